@@ -1,0 +1,20 @@
+"""Plain PyTorch training code. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainers.heads.margin import Margin
+    from trainers.heads.partial_fc import PartialFC
+    from trainers.tasks.task import Task
+
+__all__ = ["Margin", "PartialFC", "Task"]
+
+# Imported on first use, so that config checks can use the modules that need no torch.
+_HOMES = {"Margin": "heads.margin", "PartialFC": "heads.partial_fc", "Task": "tasks.task"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,68 @@
+"""The margin softmax by its definition, in float64 autograd. Shares no code with the heads."""
+
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+RULES = {
+    "sgd": {},
+    "plain": {"momentum": 0.0, "weight_decay": 0.0},
+    "nesterov": {"nesterov": True},
+    "dampened": {"dampening": 0.3},
+    # A large eps, or Adam would magnify the rounding error of near-zero gradients.
+    "adam": {"rule": "adam", "weight_decay": 0.1, "eps": 1e-3},
+    "adamw": {"rule": "adamw", "weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-3},
+}
+
+
+def margin_loss(embeddings, centers, labels, scale=64.0, m1=1.0, m2=0.5, m3=0.0):
+    cosines = F.normalize(embeddings.double()) @ F.normalize(centers.double()).T
+    own = cosines.gather(1, labels[:, None])[:, 0]
+    target = torch.cos(m1 * own.acos() + m2) - m3
+    return F.cross_entropy(scale * cosines.scatter(1, labels[:, None], target[:, None]), labels)
+
+
+def optimizer_for(centers, lr, rule="sgd", **settings):
+    defaults = {"weight_decay": 5e-4} | ({"momentum": 0.9} if rule == "sgd" else {})
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[rule]
+    return kind([centers], lr=lr, **defaults | settings)
+
+
+def make_batch(size, num_classes, embedding_size=8, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    embeddings = torch.randn(size, embedding_size, generator=generator)
+    return embeddings, torch.randint(num_classes, (size,), generator=generator)
+
+
+def spread(head):
+    """Give the centers about unit length, so that a step is small and rounding doesn't grow."""
+    head.rows()["centers"].mul_(32)
+    return head
+
+
+def train_step(head, embeddings, labels, lr=0.01, loss_scale=1.0):
+    """One step. Returns the loss and the embeddings' gradient."""
+    embeddings = embeddings.clone().requires_grad_()
+    loss = head(embeddings, labels)
+    (loss * loss_scale).backward()
+    head.step(lr, grad_scale=loss_scale)
+    return loss.detach(), embeddings.grad / loss_scale
+
+
+def snapshot(head):
+    return {name: value.clone() for name, value in head.state_dict().items() if name != "steps"}
+
+
+def changed_rows(head, before):
+    return (head.centers != before["centers"]).any(1).nonzero()[:, 0]
+
+
+def assert_near(actual, expected, tolerance=2e-5):
+    """Equal to within a share of the largest expected value."""
+    expected = expected.detach().double().cpu()
+    atol = tolerance * float(expected.abs().max()) + 1e-12
+    assert_close(actual.detach().double().cpu(), expected, rtol=0, atol=atol)
+
+
+def assert_same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0)

@@ -1,0 +1,165 @@
+"""What both heads share: the margin loss, input checks, and saved state."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainers.errors import InputError
+from trainers.heads.checks import check_count, check_label_type
+from trainers.heads.margin import Margin, arcface
+from trainers.heads.ranks import Ranks
+
+_COUNTERS = ("seed", "steps")
+
+
+class Head(nn.Module):
+    """A margin softmax over class centers.
+
+    A step is `sample` (needed only to accumulate), then forward and backward for each
+    micro-batch, then `step`, or `zero_grad` to drop it.
+    """
+
+    centers: Tensor
+    first_class = 0
+    sharded = False
+    backend = "torch"
+    # For the training loop, which passes `lr * head.lr_scale` to `step`.
+    lr_scale = 1.0
+
+    def __init__(
+        self,
+        num_classes: int,
+        embedding_size: int,
+        margin: Margin | None,
+        seed: int | None,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__()
+        check_count("num_classes", num_classes)
+        check_count("embedding_size", embedding_size)
+        if not isinstance(margin, Margin | None):
+            raise InputError(f"margin must be a Margin, such as Margin(m2=0.5), not {margin!r}.")
+        if seed is None:
+            seed = ranks.agree(int(torch.randint(2**62, (), device="cpu")))
+        elif not isinstance(seed, int) or not -(2**63) <= seed < 2**63:
+            raise InputError(f"seed must be a 64-bit integer or None, not {seed!r}.")
+        self.num_classes = int(num_classes)
+        self.embedding_size = int(embedding_size)
+        self.margin = (arcface() if margin is None else margin).to(device)
+        self.seed = seed
+        self.steps = 0
+        self._ranks = ranks
+
+    def sample(self, labels: Tensor) -> None:
+        """Begin a step, given this rank's labels for all of its micro-batches."""
+        raise NotImplementedError
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """The mean cross-entropy, in fp32."""
+        check_label_type(labels)
+        self._check_embeddings(embeddings, len(labels))
+        device = embeddings.device.type
+        product_dtype = _product_dtype(device)
+        with torch.autocast("cuda" if device == "cuda" else "cpu", enabled=False):
+            embeddings = embeddings.float()
+            others, own = self._score(F.normalize(embeddings), labels, product_dtype)
+            return F.softplus(others - self.margin(own, embeddings)).mean()
+
+    def step(self, lr: float, grad_scale: float = 1.0) -> None:
+        """End the step. `grad_scale` is the factor by which the loss was multiplied."""
+        raise NotImplementedError
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the step in progress."""
+        super().zero_grad(set_to_none)
+        self.margin.discard()
+
+    def rows(self) -> dict[str, Tensor]:
+        """The live tensors that have a row for each of this rank's classes."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """One line for a start-up summary."""
+        raise NotImplementedError
+
+    def _score(
+        self, units: Tensor, labels: Tensor, product_dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Per sample: the log-sum-exp of the other classes' logits, and the cosine to its own."""
+        raise NotImplementedError
+
+    def _check_embeddings(self, embeddings: Tensor, batch: int) -> None:
+        if embeddings.shape != (batch, self.embedding_size):
+            raise InputError(
+                f"Embeddings must have shape ({batch}, {self.embedding_size}), one row for each "
+                f"label, not {tuple(embeddings.shape)}."
+            )
+        if not embeddings.is_floating_point():
+            raise InputError(f"Embeddings must be floating point, not {embeddings.dtype}.")
+        if embeddings.device != self.centers.device:
+            raise InputError(
+                f"The embeddings are on {embeddings.device}, but the head is on "
+                f"{self.centers.device}. Call head.to('{embeddings.device}')."
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Follow a move, but not a cast: `model.half()` must not round the centers.
+        device = self._destination(fn)
+        return super()._apply(lambda tensor: tensor.to(device), recurse)
+
+    def _destination(self, fn: Callable[[Tensor], Tensor]) -> torch.device:
+        return fn(torch.empty(0, device=self.centers.device)).device
+
+    def _plain_state(self) -> dict[str, Tensor]:
+        """What is saved besides parameters and buffers."""
+        return {name: torch.tensor(getattr(self, name), device="cpu") for name in _COUNTERS}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: value for name, value in self._plain_state().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state = self._plain_state()
+        saved = {
+            name: state_dict.pop(prefix + name) for name in state if prefix + name in state_dict
+        }
+        missing_keys += [prefix + name for name in state if name not in saved]
+        misfits = [
+            f"size mismatch for {prefix}{name}: {tuple(value.shape)} was saved, but this head "
+            f"holds {tuple(state[name].shape)}. Use the same classes, embedding size and ranks."
+            for name, value in saved.items()
+            if value.shape != state[name].shape
+        ]
+        error_msgs += misfits
+        if not misfits:
+            for name, value in saved.items():
+                state[name].copy_(value.detach())
+            self.seed, self.steps = (int(state[name]) for name in _COUNTERS)
+            self.zero_grad()
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    return torch.empty(0, device=device).device
+
+
+def _product_dtype(device: str) -> torch.dtype:
+    # Half-precision products are many times slower than fp32 ones on most CPUs.
+    if device == "cuda" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return torch.float32

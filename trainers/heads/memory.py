@@ -1,0 +1,81 @@
+"""How the heads spend memory. Imports no torch, so a config can be checked without it."""
+
+import math
+from dataclasses import dataclass
+
+DEFAULT_WORKSPACE_MB = 240
+INIT_BLOCK_ROWS = 1024
+STORAGE_BYTES = {"fp32": 4, "bf16": 2}
+
+# Elements in the larger of a tile's two matrices, such that the CPU's cache holds its work.
+_CPU_TILE_ELEMENTS = 1 << 20
+_MIN_TILE_ROWS = 16
+# fp32 buffers of a tile's rows: centers, unit centers, gradient, two of state, one of scratch.
+_ROW_BUFFERS = 6
+# fp32 buffers of a tile's logits: the logits, and their half-precision copy.
+_LOGIT_BUFFERS = 1.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    tile_rows: int
+    keep_bytes: int  # Room for the probabilities that the update needn't compute again.
+
+
+def negative_count(shard_size: int, sample_rate: float) -> int:
+    # Rounding first keeps 0.07 × 100 = 7.000000000000001 from becoming 8.
+    return max(1, math.ceil(round(sample_rate * shard_size, 6)))
+
+
+def plan_workspace(
+    sample_size: int, embedding_size: int, batch_size: int, workspace_mb: float, device: str
+) -> Plan:
+    """Split the workspace between the tile in hand and kept probabilities."""
+    budget = int(workspace_mb * 2**20)
+    row_bytes = int(4 * (_ROW_BUFFERS * embedding_size + _LOGIT_BUFFERS * batch_size))
+    rows = budget // 2 // row_bytes
+    if device == "cpu":
+        rows = min(rows, _CPU_TILE_ELEMENTS // max(embedding_size, batch_size))
+    rows = min(sample_size, max(_MIN_TILE_ROWS, rows - rows % _MIN_TILE_ROWS))
+    return Plan(rows, max(0, budget - rows * row_bytes))
+
+
+def head_bytes(
+    *,
+    num_classes: int,
+    embedding_size: int,
+    sample_rate: float,
+    batch_size: int,
+    accumulate: int,
+    ranks: int,
+    rule: str,
+    momentum: float,
+    dtype: str,
+    workspace_mb: float,
+    device: str,
+) -> int:
+    """Peak bytes of `PartialFC` on one device. `batch_size` is a micro-batch over all ranks."""
+    shard = -(-num_classes // ranks)
+    labels = batch_size * accumulate
+    sample = min(shard, negative_count(shard, sample_rate) + labels)
+    tables = (1 + _state_tables(rule, momentum)) * embedding_size * STORAGE_BYTES[dtype]
+    counts = 0 if rule == "sgd" else 4
+    plan = plan_workspace(sample, embedding_size, batch_size, workspace_mb, device)
+    tile = 4 * plan.tile_rows * (_ROW_BUFFERS * embedding_size + _LOGIT_BUFFERS * batch_size)
+    kept = min(plan.keep_bytes, 4 * sample * labels)
+    sampler = 64 * sample if sample_rate < 1 else 0
+    embeddings = 4 * embedding_size * (labels + 8 * batch_size)
+    return int(shard * (tables + counts) + tile + kept + sampler + embeddings)
+
+
+def dense_head_bytes(
+    *, num_classes: int, embedding_size: int, batch_size: int, rule: str, momentum: float
+) -> int:
+    """Peak bytes of `DenseHead` with its optimizer state. `batch_size` is one device's."""
+    table, logits = 4 * num_classes * embedding_size, 4 * num_classes * batch_size
+    # Autograd peaks either in the softmax or in the gradient of the centers' normalisation.
+    return (1 + _state_tables(rule, momentum)) * table + max(table + 5 * logits, 5 * table)
+
+
+def _state_tables(rule: str, momentum: float) -> int:
+    return int(momentum > 0) if rule == "sgd" else 2

@@ -1,0 +1,259 @@
+"""Partial FC: class centers sharded over ranks, sampled each step, and updated row by row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from trainers.errors import InputError
+from trainers.heads import checks
+from trainers.heads.base import Head, resolve_device
+from trainers.heads.kernels import TorchKernels, Update
+from trainers.heads.margin import Margin
+from trainers.heads.memory import DEFAULT_WORKSPACE_MB, plan_workspace
+from trainers.heads.ranks import Ranks
+from trainers.heads.rules import UPDATES, make_rule
+from trainers.heads.sampler import Sample, draw_sample
+from trainers.heads.softmax import Batch, TiledSoftmax, normalize_weights
+from trainers.heads.tables import allocate, derive_seed, initial_centers, rounding_noise, send
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_ACCUMULATE = "To accumulate, call head.sample() first, with the labels of all the micro-batches."
+
+
+@dataclass
+class _Step:
+    """A step in progress."""
+
+    sample: Sample
+    announced: bool  # By a call of `sample`, and so open to several micro-batches.
+    softmax: TiledSoftmax | None = None
+    batches: list[Batch] = field(default_factory=list)  # Those whose backward pass has run.
+
+
+class PartialFC(Head):
+    """A margin softmax that touches only the sampled classes, and is its own optimizer.
+
+        loss = head(embeddings, labels)
+        loss.backward()
+        head.step(lr=0.1)
+
+    `centers` is this rank's shard. It is neither a parameter nor a buffer, so optimizers and DDP
+    leave it alone. The default margin is ArcFace, at scale 64 and 0.5 radians.
+    """
+
+    sharded = True
+
+    def __init__(
+        self,
+        num_classes: int,
+        embedding_size: int,
+        sample_rate: float = 1.0,
+        margin: Margin | None = None,
+        *,
+        rule: str = "sgd",
+        momentum: float = 0.9,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        weight_decay: float = 5e-4,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        dtype: str = "fp32",
+        backend: str = "auto",
+        workspace_mb: float = DEFAULT_WORKSPACE_MB,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        device, ranks = resolve_device(device), Ranks(group)
+        super().__init__(num_classes, embedding_size, margin, seed, device, ranks)
+        checks.check_number("sample_rate", sample_rate, "(0, 1]")
+        checks.check_number("workspace_mb", workspace_mb, "(0, inf)")
+        checks.check_choice("dtype", dtype, _DTYPES)
+        checks.check_choice("backend", backend, ("auto", "torch", "triton"))
+        if num_classes < ranks.size:
+            raise InputError(
+                f"Can't shard {num_classes} classes over {ranks.size} ranks. "
+                "Use fewer ranks, or the dense head."
+            )
+        self.sample_rate = sample_rate
+        self.workspace_mb = workspace_mb
+        # The Triton kernels have yet to prove themselves on a GPU.
+        self.backend = "torch" if backend == "auto" else backend
+        self._rule = make_rule(rule, weight_decay, momentum, dampening, nesterov, betas, eps)
+        self._summary = f"{rule}, {dtype}"
+        self._shard = ranks.shard(self.num_classes)
+        self.first_class = self._shard.start
+
+        storage = _DTYPES[dtype]
+        centers = initial_centers(self._shard, self.embedding_size, self.seed, storage, device)
+        self._tables = {"centers": centers}
+        for name in self._rule.state:
+            layout = (
+                (centers.shape[:1], torch.int32) if name == UPDATES else (centers.shape, storage)
+            )
+            self._tables[name] = allocate(*layout, device).zero_()
+        self._kernels: TorchKernels | None = None
+        self._step: _Step | None = None
+
+    @property
+    def centers(self) -> Tensor:  # type: ignore[override]
+        return self._tables["centers"]
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """The mean cross-entropy over all ranks, in fp32."""
+        if torch.compiler.is_compiling():
+            # Not as a decorator, which would import the compiler for everyone.
+            return torch.compiler.disable(self.forward)(embeddings, labels)
+        return self._ranks.mean_loss(super().forward(embeddings, labels))
+
+    def sample(self, labels: Tensor) -> None:
+        checks.check_label_type(labels)
+        if self._step and self._step.batches:
+            raise RuntimeError(
+                "head.sample() came mid-step. Call head.step() or zero_grad() first."
+            )
+        self._step = _Step(self._draw(self._all_labels(labels)), announced=True)
+
+    @torch.no_grad()
+    def step(self, lr: float, grad_scale: float = 1.0) -> None:
+        """Update the sampled rows, unless any gradient on any rank was not finite."""
+        checks.check_number("lr", lr, "[0, inf)")
+        checks.check_number("grad_scale", grad_scale, "(0, inf)")
+        step = self._step
+        if not (step and step.softmax and step.batches):
+            raise RuntimeError("head.step() has no gradient to apply. Call loss.backward() first.")
+        # Every rank has every sample's weights, so all reach the same verdict.
+        scale = normalize_weights(step.batches) / (grad_scale * self._ranks.size)
+        finite = scale.isfinite()
+        noise = None
+        if self.centers.dtype == torch.bfloat16:
+            seed = derive_seed(self.seed, "rounding", self.steps)
+            noise = rounding_noise(seed, self.first_class, self.embedding_size, scale.device)
+        update = Update(self._rule, lr, scale, noise)
+        with torch.autocast("cuda" if scale.is_cuda else "cpu", enabled=False):
+            if not checks.on_host(finite):
+                live = step.sample.size if step.sample.live is None else step.sample.live
+                step.softmax.update(step.batches, update, finite * live)
+            elif finite:
+                step.softmax.update(step.batches, update, None)
+        self.margin.commit(self._ranks, finite)
+        self._step = None
+        self.steps += 1
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._step = None
+
+    def rows(self) -> dict[str, Tensor]:
+        return dict(self._tables)
+
+    def describe(self) -> str:
+        return (
+            f"Partial FC, {self.num_classes:,} classes, rate {self.sample_rate:g}, "
+            f"{self._summary}, {self.backend} backend"
+        )
+
+    def extra_repr(self) -> str:
+        return self.describe()
+
+    def _score(
+        self, units: Tensor, labels: Tensor, product_dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        labels = self._all_labels(labels)
+        step = self._step
+        if not (step and step.announced):
+            if step and step.batches and torch.is_grad_enabled():
+                raise RuntimeError(f"The last backward pass awaits head.step(). {_ACCUMULATE}")
+            step = _Step(self._draw(labels), announced=False)
+        slots = step.sample.find(labels)
+        if step.softmax is None:
+            plan = plan_workspace(
+                step.sample.size, units.shape[1], len(labels), self.workspace_mb, units.device.type
+            )
+            step.softmax = TiledSoftmax(self._load_kernels(), step.sample, plan, self._ranks)
+        if torch.is_grad_enabled():
+            self._step = step
+            # The centers must learn even from embeddings that need no gradient.
+            units.requires_grad_()
+        return _Scores.apply(units, self, step, slots, product_dtype, torch.is_grad_enabled())
+
+    def _all_labels(self, labels: Tensor) -> Tensor:
+        labels, device = labels.long(), self.centers.device
+        # Where it costs no wait, check after the exchange, so that all ranks raise together.
+        check_first = labels.device != device
+        if check_first:
+            checks.check_label_range(labels, self.num_classes)
+        labels = send(labels, device)
+        self._ranks.check_same_length(labels)
+        labels = self._ranks.concat(labels).contiguous()
+        if not check_first:
+            checks.check_label_range(labels, self.num_classes)
+        return labels
+
+    def _draw(self, labels: Tensor) -> Sample:
+        seed = derive_seed(self.seed, "negatives", self.steps, self.first_class)
+        return draw_sample(labels, self._shard, self.sample_rate, seed)
+
+    def _load_kernels(self) -> TorchKernels:
+        if self._kernels is None:
+            self._kernels = TorchKernels(self._tables)
+        return self._kernels
+
+    def _plain_state(self) -> dict[str, Tensor]:
+        return super()._plain_state() | self._tables
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = self._destination(fn)
+        if device != self.centers.device:
+            self._kernels = self._step = None
+            for name in self._tables:
+                self._tables[name] = self._tables[name].to(device)
+        return super()._apply(fn, recurse)
+
+
+class _Scores(torch.autograd.Function):
+    """`Head._score` over all shards. Its backward pass records the batch for `head.step`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        units: Tensor,
+        head: PartialFC,
+        step: _Step,
+        slots: Tensor,
+        product_dtype: torch.dtype,
+        for_training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        ranks, softmax = head._ranks, step.softmax
+        assert softmax is not None
+        units = ranks.concat(units)
+        batch = Batch((units * head.margin.scale).to(product_dtype), slots)
+        mean_centers = softmax.score(batch, for_training)
+        own_centers = softmax.own_centers(batch)
+        own = ranks.sum(torch.linalg.vecdot(units, own_centers))
+        ctx.save_for_backward(mean_centers, own_centers)
+        ctx.head, ctx.step, ctx.batch = head, step, batch
+        return ranks.own_part(batch.others).clone(), ranks.own_part(own)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, for_others: Tensor, for_own: Tensor) -> tuple[Tensor | None, ...]:
+        head, step, batch = ctx.head, ctx.step, ctx.batch
+        if head._step is not step:
+            raise RuntimeError(f"This loss belongs to a step that has ended. {_ACCUMULATE}")
+        ranks, scale = head._ranks, head.margin.scale
+        mean_centers, own_centers = ctx.saved_tensors
+        weights = ranks.concat(torch.stack([for_others, for_own / scale], dim=1))
+        if any(batch is recorded for recorded in step.batches):
+            batch.weights += weights.T
+        else:
+            batch.weights = weights.T.clone(memory_format=torch.contiguous_format)
+            step.batches.append(batch)
+        for_others, for_own = (weights * scale).split(1, dim=1)
+        gradient = (mean_centers * for_others).addcmul_(own_centers, for_own)
+        return ranks.sum_own_part(gradient), None, None, None, None, None

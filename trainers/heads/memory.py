@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
-DEFAULT_WORKSPACE_MB = 240
+DEFAULT_WORKSPACE_MB = 256
 INIT_BLOCK_ROWS = 1024
 STORAGE_BYTES = {"fp32": 4, "bf16": 2}
 
-# Elements in the larger of a tile's two matrices, such that the CPU's cache holds its work.
-_CPU_TILE_ELEMENTS = 1 << 20
+# Elements in a tile's centers and in its logits, such that the CPU's cache holds the work.
+_CPU_CENTERS, _CPU_LOGITS = 1 << 19, 1 << 20
+# Fewer rows than this make the products slow, whatever the cache.
+_CPU_MIN_ROWS = 512
 _MIN_TILE_ROWS = 16
 # fp32 buffers of a tile's rows: centers, unit centers, gradient, two of state, one of scratch.
 _ROW_BUFFERS = 6
@@ -35,7 +37,9 @@ def plan_workspace(
     row_bytes = int(4 * (_ROW_BUFFERS * embedding_size + _LOGIT_BUFFERS * batch_size))
     rows = budget // 2 // row_bytes
     if device == "cpu":
-        rows = min(rows, _CPU_TILE_ELEMENTS // max(embedding_size, batch_size))
+        rows = min(
+            rows, max(_CPU_MIN_ROWS, min(_CPU_CENTERS // embedding_size, _CPU_LOGITS // batch_size))
+        )
     rows = min(sample_size, max(_MIN_TILE_ROWS, rows - rows % _MIN_TILE_ROWS))
     return Plan(rows, max(0, budget - rows * row_bytes))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
@@ -84,6 +85,9 @@ class PartialFC(Head):
         self.workspace_mb = workspace_mb
         # The Triton kernels have yet to prove themselves on a GPU.
         self.backend = "torch" if backend == "auto" else backend
+        if not torch.cuda.is_available():
+            # No later move to a GPU can put a wrong backend right, so refuse it now.
+            _kernel_class(self.backend, device)
         self._rule = make_rule(rule, weight_decay, momentum, dampening, nesterov, betas, eps)
         self._summary = f"{rule}, {dtype}"
         self._shard = ranks.shard(self.num_classes)
@@ -130,17 +134,12 @@ class PartialFC(Head):
         # Every rank has every sample's weights, so all reach the same verdict.
         scale = normalize_weights(step.batches) / (grad_scale * self._ranks.size)
         finite = scale.isfinite()
-        noise = None
-        if self.centers.dtype == torch.bfloat16:
-            seed = derive_seed(self.seed, "rounding", self.steps)
-            noise = rounding_noise(seed, self.first_class, self.embedding_size, scale.device)
-        update = Update(self._rule, lr, scale, noise)
-        with torch.autocast("cuda" if scale.is_cuda else "cpu", enabled=False):
-            if not checks.on_host(finite):
-                live = step.sample.size if step.sample.live is None else step.sample.live
-                step.softmax.update(step.batches, update, finite * live)
-            elif finite:
-                step.softmax.update(step.batches, update, None)
+        if not checks.on_host(finite):
+            # Asking a GPU for the verdict would wait for it, so a bad step has no live rows.
+            live = step.sample.size if step.sample.live is None else step.sample.live
+            step.softmax.update(step.batches, self._update(lr, scale, finite * live))
+        elif finite:
+            step.softmax.update(step.batches, self._update(lr, scale, None))
         self.margin.commit(self._ranks, finite)
         self._step = None
         self.steps += 1
@@ -199,9 +198,16 @@ class PartialFC(Head):
         seed = derive_seed(self.seed, "negatives", self.steps, self.first_class)
         return draw_sample(labels, self._shard, self.sample_rate, seed)
 
+    def _update(self, lr: float, scale: Tensor, live: Tensor | None) -> Update:
+        noise = None
+        if self.centers.dtype == torch.bfloat16:
+            seed = derive_seed(self.seed, "rounding", self.steps)
+            noise = rounding_noise(seed, self.first_class, self.embedding_size, scale.device)
+        return Update(self._rule, lr, scale, live, noise)
+
     def _load_kernels(self) -> TorchKernels:
         if self._kernels is None:
-            self._kernels = TorchKernels(self._tables)
+            self._kernels = _kernel_class(self.backend, self.centers.device)(self._tables)
         return self._kernels
 
     def _plain_state(self) -> dict[str, Tensor]:
@@ -214,6 +220,17 @@ class PartialFC(Head):
             for name in self._tables:
                 self._tables[name] = self._tables[name].to(device)
         return super()._apply(fn, recurse)
+
+
+def _kernel_class(backend: str, device: torch.device) -> type[TorchKernels]:
+    if backend == "torch":
+        return TorchKernels
+    if not find_spec("triton"):
+        raise InputError("backend='triton' needs Triton. Install it, or use backend='torch'.")
+    from trainers.heads import triton_kernels
+
+    triton_kernels.check_device(device)
+    return triton_kernels.TritonKernels
 
 
 class _Scores(torch.autograd.Function):

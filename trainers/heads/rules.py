@@ -28,25 +28,30 @@ class SGD:
             raise InputError(f"dampening={self.dampening} needs momentum above 0.")
 
     @property
-    def gradient_decay(self) -> float:
-        """The multiple of the centers that the caller adds to their gradient."""
-        return self.weight_decay
-
-    @property
     def state(self) -> tuple[str, ...]:
         # A row's first update is not dampened.
         return ("momentum",) * bool(self.momentum) + (UPDATES,) * bool(self.dampening)
 
     def apply(self, rows: dict[str, Tensor], gradient: Tensor, lr: float) -> None:
         """Update `rows` in place. The gradient is overwritten."""
+        centers, decay = rows["centers"], self.weight_decay
         if self.dampening:
-            gradient.mul_(1 - self.dampening * (rows[UPDATES] > 0)[:, None])
-            rows[UPDATES].add_(1)
-        if self.momentum:
-            velocity = rows["momentum"]
-            torch.add(gradient, velocity, alpha=self.momentum, out=velocity)
-            gradient = gradient.add_(velocity, alpha=self.momentum) if self.nesterov else velocity
-        rows["centers"].add_(gradient, alpha=-lr)
+            dampened = (rows[UPDATES].add_(1) > 1)[:, None]
+            gradient.add_(centers, alpha=decay).mul_(1 - self.dampening * dampened)
+            decay = 0.0
+        # The single pass behind torch.optim.SGD(fused=True).
+        torch._fused_sgd_(
+            [centers],
+            [gradient],
+            [rows["momentum"]] if self.momentum else [],
+            weight_decay=decay,
+            momentum=self.momentum,
+            lr=lr,
+            dampening=0.0,
+            nesterov=self.nesterov,
+            maximize=False,
+            is_first_step=False,
+        )
 
 
 @dataclass(frozen=True)
@@ -65,24 +70,18 @@ class Adam:
             check_number("Each of betas", beta, "[0, 1)")
         check_number("eps", self.eps, "(0, inf)")
 
-    @property
-    def gradient_decay(self) -> float:
-        return 0.0 if self.decoupled else self.weight_decay
-
-    def corrections(self, updates: Tensor) -> tuple[Tensor, Tensor]:
-        """Per row, the bias corrections of the mean and of the root mean square."""
-        first, second = (1 - beta ** updates.double() for beta in self.betas)
-        return first.float(), second.sqrt().float()
-
     def apply(self, rows: dict[str, Tensor], gradient: Tensor, lr: float) -> None:
-        beta1, beta2 = self.betas
-        first, second = self.corrections(rows[UPDATES].add_(1)[:, None])
+        centers, (beta1, beta2) = rows["centers"], self.betas
+        if self.decoupled:
+            centers.mul_(1 - lr * self.weight_decay)
+        else:
+            gradient.add_(centers, alpha=self.weight_decay)
         mean = rows["exp_avg"].lerp_(gradient, 1 - beta1)
         square = rows["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        divisor = torch.sqrt(square, out=gradient).mul_(first / second).add_(first * self.eps)
-        if self.decoupled:
-            rows["centers"].mul_(1 - lr * self.weight_decay)
-        rows["centers"].addcdiv_(mean, divisor, value=-lr)
+        count = rows[UPDATES].add_(1)[:, None].double()
+        correction1, correction2 = ((1 - beta**count).float() for beta in self.betas)
+        divisor = torch.sqrt(square, out=gradient).mul_(correction1 * correction2.rsqrt())
+        centers.addcdiv_(mean, divisor.add_(correction1 * self.eps), value=-lr)
 
 
 Rule = SGD | Adam

@@ -57,6 +57,9 @@ def draw_sample(labels: Tensor, shard: range, rate: float, seed: int) -> Sample:
     nearest = rows[torch.searchsorted(rows, candidates).clamp_(max=len(rows) - 1)]
     free = (candidates < len(shard)) & (nearest != candidates)
     chosen = _first(torch.cat([rows, candidates]), torch.cat([positive, free]), size)
+    # Tables are read faster in order. These slots hold negatives, however many labels repeat.
+    middle = chosen[len(labels) : negatives]
+    middle.copy_(middle.int().sort().values)
 
     counts = positive.cumsum(0)
     slots, live = (counts - 1).where(held, -1), counts[-1] + negatives

@@ -1,8 +1,8 @@
 """One step's softmax over the sampled classes, walked in tiles so that it is never held whole."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,8 @@ from trainers.heads.sampler import Sample
 
 # Factors below this are dropped, or their products would be denormal.
 _NEGLIGIBLE = 1e-18
+# Finite, so that a shard with no other class gives no NaN.
+_NO_LOGIT_YET = -1e30
 
 
 @dataclass
@@ -30,6 +32,11 @@ class Batch:
     # (2, batch): the loss's gradient for `others`, and for the own class's logit before the margin.
     weights: Tensor = field(init=False)
 
+    @cached_property
+    def columns(self) -> Tensor:
+        # With this copy in place of a transposed view, the CPU's product is up to a fifth faster.
+        return self.queries.T.contiguous() if self.queries.is_cpu else self.queries.T
+
 
 class TiledSoftmax:
     def __init__(self, kernels: TorchKernels, sample: Sample, plan: Plan, ranks: Ranks) -> None:
@@ -38,6 +45,12 @@ class TiledSoftmax:
         self.plan = plan
         self.ranks = ranks
         self._room: Tensor | None = None
+        self._tiles: list[Tile] = []
+        norms = sample.labels.new_empty(sample.size, 1, dtype=torch.float32)
+        for start in range(0, sample.size, plan.tile_rows):
+            span = slice(start, min(start + plan.tile_rows, sample.size))
+            rows = None if sample.rows is None else sample.rows[span]
+            self._tiles.append(Tile(start, span.stop - start, rows, norms[span]))
 
     def score(self, batch: Batch, for_training: bool) -> Tensor | None:
         """Set `batch.others`. For training, return this shard's part of its gradient.
@@ -46,14 +59,15 @@ class TiledSoftmax:
         """
         queries = batch.queries
         total = queries.new_zeros(len(queries), dtype=torch.float32)
-        shift = torch.full_like(total, torch.finfo(total.dtype).min)
+        shift = torch.full_like(total, _NO_LOGIT_YET)
         weighted = total.new_zeros(queries.shape) if for_training else None
-        for tile in self._tiles(self.sample.live):
+        for tile in self._tiles:
             centers = self.kernels.unit_centers(tile, queries.dtype)
             room = self._reserve(tile, batch) if for_training else None
-            terms, raised, sums = self._exponentials(tile, centers, batch, shift, room)
-            decay = _flush((shift - raised).exp_())
-            total, shift = sums.addcmul_(total, decay), raised
+            logits, terms = self._logits(tile, centers, batch, room)
+            previous, shift = shift, logits.amax(0).sub_(HEADROOM).clamp_(min=shift)
+            decay = _flush((previous - shift).exp_())
+            self.kernels.exponentiate(logits, shift, terms, total.mul_(decay))
             if weighted is not None:
                 multiply(terms.T, centers, weighted.mul_(decay[:, None]), add=True)
             if room is not None:
@@ -70,9 +84,9 @@ class TiledSoftmax:
         centers = self.kernels.tables["centers"].index_select(0, rows).float()
         return F.normalize(centers, out=centers).mul_((batch.slots >= 0)[:, None])
 
-    def update(self, batches: list[Batch], update: Update, live: Tensor | None) -> None:
+    def update(self, batches: list[Batch], update: Update) -> None:
         """Form each tile's gradient from the batches' weights, and update its rows at once."""
-        for number, tile in enumerate(self._tiles(live)):
+        for number, tile in enumerate(self._tiles):
             gradient = self.kernels.scratch.take("gradient", tile.size, batches[0].queries.shape[1])
             centers = None
             for batch in batches:
@@ -81,17 +95,12 @@ class TiledSoftmax:
                 else:
                     if centers is None or centers.dtype != batch.queries.dtype:
                         centers = self.kernels.unit_centers(tile, batch.queries.dtype)
-                    terms, shift, _ = self._exponentials(tile, centers, batch, batch.shift, None)
+                    (logits, terms), shift = self._logits(tile, centers, batch), batch.shift
+                    self.kernels.exponentiate(logits, shift, terms, None)
                 terms.mul_(_flush((shift - batch.others).exp_().mul_(batch.weights[0])))
                 self._add_to_own_entries(terms, tile, batch, batch.weights[1])
                 multiply(terms, batch.queries, gradient, add=batch is not batches[0])
             self.kernels.update(tile, gradient, update)
-
-    def _tiles(self, live: Tensor | None) -> Iterator[Tile]:
-        rows = self.sample.rows
-        for start in range(0, self.sample.size, self.plan.tile_rows):
-            stop = min(start + self.plan.tile_rows, self.sample.size)
-            yield Tile(start, stop - start, None if rows is None else rows[start:stop], live)
 
     def _reserve(self, tile: Tile, batch: Batch) -> Tensor | None:
         """Room to keep this tile's exponentials in, while any is left."""
@@ -106,20 +115,20 @@ class TiledSoftmax:
         room, self._room = self._room[:count], self._room[count:]
         return room.view(tile.size, -1)
 
-    def _exponentials(
-        self, tile: Tile, centers: Tensor, batch: Batch, shift: Tensor, out: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """exp(logit − shift) without the samples' own classes, the shift used, and the sums."""
+    def _logits(
+        self, tile: Tile, centers: Tensor, batch: Batch, room: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The tile's logits, less own classes and padding, and a place for their exponentials."""
         scratch, shape = self.kernels.scratch, (tile.size, len(batch.queries))
-        if out is None:
-            out = scratch.take("exponentials", *shape, dtype=centers.dtype)
-        logits = out if out.dtype == torch.float32 else scratch.take("logits", *shape)
-        multiply(centers, batch.queries.T, logits)
+        if room is None:
+            room = scratch.take("logits", *shape, dtype=centers.dtype)
+        logits = room if room.dtype == torch.float32 else scratch.take("logits", *shape)
+        multiply(centers, batch.columns, logits)
         self._add_to_own_entries(logits, tile, batch, -math.inf)
         sample = self.sample
         if sample.live is not None and tile.start + tile.size > sample.size - len(sample.labels):
-            logits.masked_fill_(~tile.before(sample.live)[:, None], -math.inf)
-        return out, *self.kernels.exponentiate(logits, shift, out)
+            logits.masked_fill_((tile.slots() >= sample.live)[:, None], -math.inf)
+        return logits, room
 
     def _add_to_own_entries(
         self, matrix: Tensor, tile: Tile, batch: Batch, values: Tensor | float
@@ -139,9 +148,9 @@ def normalize_weights(batches: list[Batch]) -> Tensor:
     largest = torch.cat([batch.weights for batch in batches], dim=1).abs().amax()
     factor = largest.mul_(math.exp(-HEADROOM)).clamp_(min=torch.finfo(largest.dtype).tiny)
     for batch in batches:
-        _flush(batch.weights.div_(factor))
+        batch.weights = _flush(batch.weights / factor)
     return factor
 
 
 def _flush(values: Tensor) -> Tensor:
-    return torch.hardshrink(values, _NEGLIGIBLE, out=values)
+    return values.hardshrink(_NEGLIGIBLE)

@@ -1,0 +1,82 @@
+"""Time the head against the usual design and against its bare matrix products."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.head.contenders import CONTENDERS, PRECISIONS, Case
+from benchmarks.head.measure import measure
+from benchmarks.head.report import HEADER, plot, table_rows
+from trainers.heads.memory import DEFAULT_WORKSPACE_MB
+
+Shape = tuple[int, int, float]  # Classes, batch, rate.
+
+SPEED: list[Shape] = [(1_000_000, 128, 0.1), (1_000_000, 1024, 0.1), (93_431, 128, 1.0)]
+SPEED_ON_GPU: list[Shape] = [*SPEED, (2_000_000, 1024, 0.1)]
+FIXED_SAMPLE: list[Shape] = [(400_000, 128, 0.1), (4_000_000, 128, 0.01)]
+CLASS_COUNTS: list[Shape] = [(125_000 * 2**power, 128, 0.1) for power in range(5)]
+SUITES = {
+    "speed": ["ours", "baseline", "floor"],
+    "memory": ["ours", "bf16", "adam"],
+    "fixed-sample": ["ours"],
+    "classes": ["ours", "bf16", "baseline", "floor"],
+}
+
+
+def parse_shape(text: str) -> Shape:
+    classes, batch, rate = text.split(",")
+    return int(float(classes)), int(batch), float(rate)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.head", description=__doc__)
+    add = parser.add_argument
+    add("suite", nargs="?", choices=SUITES, default="speed")
+    add("--case", nargs="+", type=parse_shape, metavar="CLASSES,BATCH,RATE", help="other cases")
+    add("--only", nargs="+", choices=CONTENDERS, help="other contenders")
+    add("--steps", type=int, default=7, help="timed steps of each contender")
+    add("--dimensions", type=int, default=512)
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--precision", choices=PRECISIONS, help="of the products: fp16 on a GPU, else fp32")
+    add("--workspace-mb", type=float, default=DEFAULT_WORKSPACE_MB)
+    add("--plot", type=Path, metavar="FILE", help="draw time and memory against class count")
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    suite, on_gpu = arguments.suite, arguments.device == "cuda"
+    precision = arguments.precision or ("fp16" if on_gpu else "fp32")
+    case = partial(
+        Case,
+        dimensions=arguments.dimensions,
+        device=arguments.device,
+        precision=precision,
+        workspace_mb=arguments.workspace_mb,
+    )
+    usual = {"fixed-sample": FIXED_SAMPLE, "classes": CLASS_COUNTS}
+    shapes = arguments.case or usual.get(suite, SPEED_ON_GPU if on_gpu else SPEED)
+    contenders = arguments.only or SUITES[suite] + ["triton"] * on_gpu
+    # Whatever is compared runs side by side.
+    groups = [[(contender, case(*shape)) for contender in contenders] for shape in shapes]
+    if suite == "fixed-sample":
+        groups = [[entry for group in groups for entry in group]]
+
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"torch {torch.__version__}, {hardware}, {precision}, {arguments.dimensions} dimensions")
+    print(f"\n{HEADER}", flush=True)
+    results = []
+    for group in groups:
+        results += measure(group, arguments.steps)
+        print(table_rows(results[-len(group) :]), flush=True)
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

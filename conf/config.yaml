@@ -1,1 +1,47 @@
-{}
+# The root config. `launcher --help` explains every group and key.
+defaults:
+  - _self_
+  - scheduler: cosine
+  - amp: auto
+  - tracker: tensorboard
+  - task: recognition
+  - experiment: null
+
+name: run
+seed: 0
+output_dir: null
+fork_from: null
+weights: null
+
+trainer:
+  duration: 400steps
+  stop_after: null
+  patience: null
+  batch_size: 64
+  accumulate: 1
+  devices: 1
+  nodes: 1
+  rendezvous: null
+  device: auto
+  workers: auto
+  clip_norm: null
+  compile: false
+  deterministic: false
+  memory_fraction: null
+
+objective:
+  name: null
+  mode: null
+
+eval:
+  every: 25%
+
+checkpoint:
+  every: 10min
+  keep: 2
+
+log:
+  every: 50steps
+  level: info
+  memory: false
+  ranks: [0]

@@ -1,0 +1,6 @@
+# bf16 on a GPU that has it, fp16 on another GPU, fp32 on a CPU.
+defaults:
+  - fp16
+  - _self_
+
+_target_: trainers.precision.modes.auto

@@ -1,0 +1,2 @@
+# Full precision.
+_target_: trainers.precision.modes.fp32

@@ -1,0 +1,16 @@
+# A folder with one subfolder of images per class.
+_target_: trainers.data.image_folder.ImageFolder
+path: ???
+val_path: null
+test_path: null
+num_classes: null
+image_size: 112
+channels: 3
+holdout: 0.1
+augment:
+  flip: true
+  rotate: 0.0
+  shift: 0.0
+  zoom: 0.0
+  shear: 0.0
+  brightness: 0.0

@@ -1,0 +1,7 @@
+# Class centers sharded over devices. Each step scores and updates only a sample of them.
+_target_: trainers.heads.partial_fc.PartialFC
+sample_rate: 0.1
+dtype: fp32
+backend: auto
+workspace_mb: 240
+lr_scale: 1.0

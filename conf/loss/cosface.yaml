@@ -1,0 +1,4 @@
+# CosFace: subtracts the margin from the cosine.
+_target_: trainers.heads.margin.cosface
+scale: 64.0
+margin: 0.4

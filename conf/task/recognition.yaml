@@ -1,0 +1,17 @@
+# @package _global_
+# Embeddings for faces and other identities, scored by verifying pairs of unseen ones.
+defaults:
+  - /dataset: glyphs
+  - /model: convnet
+  - /optimizer: sgd
+  - /head: partial_fc
+  - /loss: arcface
+  - _self_
+
+task:
+  _target_: trainers.tasks.recognition.Recognition
+
+eval:
+  targets: []
+  images: null
+  flip: null

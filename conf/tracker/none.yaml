@@ -1,0 +1,2 @@
+# No dashboard. metrics.jsonl and train.log are still written.
+{}

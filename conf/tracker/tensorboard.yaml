@@ -1,0 +1,3 @@
+# Curves, settings and pictures in the run's tensorboard/ folder.
+tensorboard:
+  _target_: trainers.monitor.tensorboard.TensorBoard

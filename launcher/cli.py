@@ -1,0 +1,140 @@
+"""Reads the command line, and hands over to a command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import NoReturn
+
+from launcher import inspect_config
+from launcher.check import check
+from launcher.config.compose import Composer
+from launcher.config.schema import KEYS
+from launcher.errors import ConfigError, nearest
+from launcher.help import help_text
+from launcher.runs.folder import RunFolder
+from launcher.train import torchrun_overrides, train
+from trainers.errors import InputError
+
+_COMMANDS = ("check", "resume")
+_USAGE = """\
+launcher [OVERRIDES]               train
+       launcher --from FILE [OVERRIDES]   train from a saved config, in a new folder
+       launcher check [OVERRIDES]         validate, and start nothing
+       launcher resume DIR [OVERRIDES]    continue a run"""
+_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    try:
+        return _dispatch(_parse(arguments))
+    except InputError as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            for problem in getattr(error, "problems", [error]):
+                print(f"error: {problem}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `launcher --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(args: argparse.Namespace) -> int:
+    if args.version:
+        print(f"launcher {metadata.version('launcher')}")
+        return 0
+    overrides, saved, implied = args.overrides, args.saved, torchrun_overrides()
+    if args.command == "resume" and not args.help:
+        saved, overrides = _run_to_resume(args), overrides[1:]
+        implied.append(f"output_dir={saved}")
+    composer = Composer.create(args.config_dir, args.config_name, saved)
+    if args.help:
+        config = composer.compose(overrides, complete=False)
+        print(help_text(_parser().format_help(), composer.library, config))
+    elif args.shell_completion:
+        inspect_config.complete_in_shell(composer, overrides)
+    elif args.cfg:
+        inspect_config.show_config(composer, overrides, args.cfg, args.package)
+    elif args.info:
+        inspect_config.show_info(composer, overrides, args.info)
+    elif args.command == "check":
+        return check(composer.compose([*implied, *overrides]), overrides, args.build)
+    else:
+        return train(composer.compose([*implied, *overrides]), overrides)
+    return 0
+
+
+def _run_to_resume(args: argparse.Namespace) -> Path:
+    if not args.overrides or args.saved:
+        raise ConfigError("resume: name one run, as in: launcher resume DIR")
+    folder = Path(args.overrides[0]).expanduser().absolute()
+    if not RunFolder(folder).holds_run:
+        raise ConfigError(f"resume: {folder} is not a run folder, since it has no run.json.")
+    if any(text.startswith(("output_dir=", "hydra.run.dir=")) for text in args.overrides[1:]):
+        raise ConfigError("output_dir: resume stays in the run's folder. To leave, use fork_from=.")
+    return folder
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("launcher", usage=_USAGE, add_help=False, allow_abbrev=False)
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("-h", "--help", action="store_true", help="this text, for the chosen options")
+    add("--version", action="store_true", help="print the version")
+    add("--from", dest="saved", type=Path, metavar="FILE", help="a saved config, YAML or JSON")
+    add(
+        "-cd",
+        "--config-dir",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="a folder with more options",
+    )
+    add("-cn", "--config-name", default="config", metavar="NAME", help="another root config")
+    add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the resolved config")
+    add("-p", "--package", metavar="KEY", help="with --cfg: print only this part")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # --cfg always resolves
+    add("-i", "--info", nargs="?", const="all", metavar="TOPIC", help=", ".join(_TOPICS))
+    add(
+        "-sc", "--shell-completion", action="store_true", help='eval "$(launcher -sc install=bash)"'
+    )
+    add("--build", action="store_true", help="with check: also build everything and take a step")
+    return parser
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    args, unknown = parser.parse_known_intermixed_args(arguments)
+    if flags := [flag.partition("=")[0] for flag in unknown if flag.startswith("-")]:
+        raise ConfigError(*(f"{flag}: no such flag. {_instead_of(flag, parser)}" for flag in flags))
+    if args.info and args.info not in _TOPICS:
+        if "=" not in args.info:
+            parser.error(f"--info takes one of {', '.join(_TOPICS)}")
+        args.overrides, args.info = [*args.overrides, args.info], "all"
+    first = args.overrides[0] if args.overrides else "="
+    args.command = args.overrides.pop(0) if first in _COMMANDS else None
+    if not args.command and first.isalpha() and (close := nearest(first, _COMMANDS)):
+        raise ConfigError(f"{first}: no such command. Did you mean {close}?")
+    if args.build and args.command != "check":
+        parser.error("--build goes with check")
+    if (args.package or args.resolve) and not (args.cfg or args.help):
+        parser.error("--package and --resolve go with --cfg")
+    return args
+
+
+def _instead_of(flag: str, parser: argparse.ArgumentParser) -> str:
+    if close := nearest(flag, parser._option_string_actions, cutoff=0.8):
+        return f"Did you mean {close}?"
+    by_name = {key.rpartition(".")[2]: key for key in reversed(KEYS)} | {key: key for key in KEYS}
+    close = nearest(flag.lstrip("-").replace("-", "_"), by_name)
+    return f"Did you mean {by_name[close]}=VALUE?" if close else "See --help."

@@ -1,0 +1,110 @@
+"""The kinds of value that a key can take."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from trainers.duration import Duration
+
+
+@dataclass(frozen=True)
+class Kind:
+    expected: str
+    convert: Callable[[Any], Any]  # raises ValueError
+    verbatim: bool = False  # on the command line, 1.10 and a,b are text
+    is_list: bool = False
+
+    def or_(self, special: str | None) -> "Kind":
+        def convert(value: Any) -> Any:
+            return special if value == special else self.convert(value)
+
+        return replace(self, expected=f"{self.expected}, or {special or 'null'}", convert=convert)
+
+
+def _typed(expected: str, annotation: Any) -> Kind:
+    return Kind(expected, lambda value: msgspec.convert(value, annotation, strict=False))
+
+
+def number(expected: str, **bounds: float) -> Kind:
+    # An upper bound is what refuses inf.
+    limit = {} if {"le", "lt"} & bounds.keys() else {"le": sys.float_info.max}
+    return _typed(expected, Annotated[float, msgspec.Meta(**bounds, **limit)])  # type: ignore[arg-type]
+
+
+def whole(minimum: int) -> Kind:
+    bounds = msgspec.Meta(ge=minimum, le=2**63 - 1)
+    return _typed(f"a whole number, {minimum} or more", Annotated[int, bounds])
+
+
+def one_of(*options: str | int) -> Kind:
+    kind = _typed(" or ".join(map(str, options)), Literal[options])
+    spellings = {str(option).lower(): option for option in options}
+    return replace(
+        kind, convert=lambda value: kind.convert(spellings.get(str(value).lower(), value))
+    )
+
+
+def list_of(item: Kind, length: int | None = None) -> Kind:
+    def convert(value: Any) -> list[Any]:
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        if length not in (None, len(values)):
+            raise ValueError(value)
+        return [item.convert(each) for each in values]
+
+    expected = f"a list{f' of {length}' if length else ''}, each {item.expected}"
+    return Kind(expected, convert, item.verbatim, is_list=True)
+
+
+def _duration(expected: str, allowed: Callable[[Duration, Any], bool]) -> Kind:
+    def convert(value: Any) -> str | int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if not allowed(Duration.parse(value), value):
+            raise ValueError(value)
+        return value
+
+    return Kind(expected, convert)
+
+
+def _text(value: Any) -> str:
+    # YAML has already turned 1.10 into 1.1, so only integers can be trusted as text.
+    if type(value) not in (str, int) or value == "" or "\0" in str(value):
+        raise ValueError(value)
+    return str(value)
+
+
+def _path(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(_text(value)))
+
+
+def show(value: Any) -> str:
+    """A value as it would be typed."""
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
+
+FLAG = _typed("true or false", bool)
+COUNT = whole(1)
+POSITIVE = number("a number above 0", gt=0)
+NON_NEGATIVE = number("a number, 0 or more", ge=0)
+BELOW_ONE = number("a number from 0 to below 1", ge=0, lt=1)
+SHARE = number("a number above 0, up to 1", gt=0, le=1)
+DEGREES = number("degrees from 0 to 180", ge=0, le=180)
+TEXT = Kind("text (in YAML, quote it)", _text, verbatim=True)
+PATH = Kind("a path", _path, verbatim=True)
+SOURCE = Kind("a path or URL", lambda v: v if "://" in _text(v) else _path(v), verbatim=True)
+LENGTH = _duration("a duration such as 500steps, 2epochs or 10%", lambda d, _: not d.is_time)
+PERIOD = _duration(
+    "a duration above 0, such as 500steps or 1epochs", lambda d, _: d.amount > 0 and not d.is_time
+)
+INTERVAL = _duration(
+    "a duration above 0, such as 500steps, 1epochs, 10% or 30min", lambda d, _: d.amount > 0
+)
+RUN_LENGTH = _duration(
+    "a length with its unit, such as 500steps, 20epochs or 1e6samples",
+    lambda d, text: d.unit not in ("%", "seconds") and str(text).strip()[-1].isalpha(),
+)

@@ -1,0 +1,131 @@
+"""The config groups on offer: ours, and those in the user's `--config-dir`."""
+
+import copy
+from collections.abc import Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from hydra import version
+from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
+from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+
+from launcher.config.sources import FolderSource
+from launcher.config.tree import Tree, merge_into, nested
+from launcher.errors import ConfigError, suggest
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries conf/ inside the package; a checkout has it alongside.
+_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+class Layer(NamedTuple):
+    """One file's contribution to a config."""
+
+    path: str
+    parent: str  # the file whose defaults list brought it in
+    values: Tree
+
+
+class Library:
+    def __init__(self, config_dirs: Sequence[Path] = ()) -> None:
+        version.setbase("1.3")
+        setup_globals()
+        Plugins.instance().register(FolderSource)
+        self.search_path: ConfigSearchPath = create_config_search_path(f"folder://{_CONF}")
+        for folder in config_dirs:
+            if not folder.is_dir():
+                raise ConfigError(f"--config-dir: there is no folder {folder}.")
+            # First in the path, so that a user's optimizer/sgd.yaml wins over ours.
+            uri = f"folder://{folder.resolve()}"
+            self.search_path.prepend("command-line", uri, SearchPathQuery(provider="main"))
+        self._repository = CachingConfigRepository(ConfigRepository(self.search_path))
+        self._contents: dict[str, Tree] = {}
+
+    @cached_property
+    def groups(self) -> list[str]:
+        names = self._repository.get_group_options("", ObjectType.GROUP)
+        return [name for name in names if name != "hydra" and self.options(name)]
+
+    def is_group(self, name: str) -> bool:
+        return self._repository.group_exists(name) and bool(self.options(name))
+
+    def options(self, group: str) -> list[str]:
+        return self._repository.get_group_options(group)
+
+    def has(self, config_path: str) -> bool:
+        return self._repository.config_exists(config_path)
+
+    def file(self, config_path: str) -> Path | None:
+        sources = (s for s in self._repository.get_sources() if isinstance(s, FolderSource))
+        return next(filter(None, (source.find(config_path) for source in sources)), None)
+
+    def has_defaults_list(self, config_path: str) -> bool:
+        loaded = self._repository.load_config(config_path)
+        return bool(loaded and loaded.defaults_list)
+
+    def layers(self, root: str, choices: Sequence[HydraOverride] = ()) -> tuple[list[Layer], Tree]:
+        """The files that Hydra's defaults lists select, in order, and each group's option."""
+        try:
+            found = create_defaults_list(
+                self._repository, root, list(choices), prepend_hydra=True, skip_missing=False
+            )
+        except MissingConfigException as error:
+            group, _, option = (error.missing_cfg_file or "").rpartition("/")
+            hint = suggest(option, self.options(group)) if group else ""
+            raise ConfigError(f"{str(error).splitlines()[0]}. {hint}") from error
+        except (HydraException, ValueError) as error:
+            if isinstance(error, ConfigError):
+                raise
+            raise ConfigError(" ".join(str(error).strip().splitlines()[:2])) from error
+        except RecursionError as error:
+            raise ConfigError("A defaults list includes itself. Rename the file.") from error
+        layers = [
+            Layer(path, default.parent or "", nested(default.package or "", self._content(path)))
+            for default in found.defaults
+            if (path := default.config_path) and not path.startswith("hydra/")
+        ]
+        return layers, dict(found.overrides.known_choices)
+
+    def values_of(self, config_path: str) -> Tree:
+        """What one file sets, together with the files that it extends."""
+        values: Tree = {}
+        for layer in self.layers(config_path)[0]:
+            if layer.path.partition("/")[0] == config_path.partition("/")[0]:
+                merge_into(values, layer.values)
+        return values
+
+    def _content(self, config_path: str) -> Tree:
+        if config_path not in self._contents:
+            loaded = self._repository.load_config(config_path)
+            assert loaded is not None
+            content: Tree = OmegaConf.to_container(loaded.config)  # type: ignore[assignment]
+            self._contents[config_path] = {k: v for k, v in content.items() if k != "defaults"}
+        return copy.deepcopy(self._contents[config_path])
+
+
+@cache
+def built_in() -> Library:
+    return Library()
+
+
+@cache
+def built_in_options(group: str) -> dict[str, Tree]:
+    """The values of each option that we ship for a group, by its name."""
+    library = built_in()
+    return {name: library.values_of(f"{group}/{name}")[group] for name in library.options(group)}
+
+
+def built_in_option(group: str, node: object) -> tuple[str, Tree] | None:
+    """The option that has the same `_target_` as `node`, and so defines its keys."""
+    target = node.get("_target_") if isinstance(node, dict) else None
+    options = built_in_options(group).items() if target and target != "???" else ()
+    return next(((name, values) for name, values in options if values["_target_"] == target), None)

@@ -1,0 +1,74 @@
+"""Command-line overrides: Hydra's grammar, except that text needs no quotes."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.errors import HydraException
+
+from launcher.errors import ConfigError
+
+_OVERRIDE = re.compile(r"(\+\+|\+|~|)([\w$][\w$/@.-]*)(?:=(.*))?", re.DOTALL)
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ITEM = re.compile(rf"\s*({_QUOTED})\s*(?:,|$)|((?:\$\{{[^{{}}]*\}}|\\.|[^,])*)(?:,|$)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Override:
+    prefix: str
+    key: str
+    text: str | None
+
+    @classmethod
+    def parse(cls, argument: str) -> "Override":
+        match = _OVERRIDE.fullmatch(argument)
+        if not match or (match[3] is None and match[1] != "~") or "" in match[2].split("."):
+            raise ConfigError(f"{argument}: expected KEY=VALUE, with no space around the =.")
+        return cls(*match.groups())
+
+    def __str__(self) -> str:
+        return f"{self.prefix}{self.key}" + ("" if self.text is None else f"={self.text}")
+
+    def value(self) -> Any:
+        """As Hydra reads it. What its grammar refuses, such as a path with accents, is text."""
+        parsed = parse_with_hydra(f"key={self.text}")
+        if parsed and parsed.is_sweep_override():
+            raise ConfigError(
+                f"{self}: this is several values. Add -m to sweep over them, "
+                "or write a list as [a,b]."
+            )
+        return parsed.value() if parsed else self.text
+
+    def verbatim_value(self, is_list: bool) -> str | list[str | None] | None:
+        """For keys that hold text: `1.10` stays `1.10`."""
+        text = self.text or ""
+        if is_list and text.startswith("[") and text.endswith("]"):
+            return [_unquote(item) for item in split_items(text[1:-1])]
+        return _unquote(text)
+
+
+@cache
+def parse_with_hydra(argument: str) -> HydraOverride | None:
+    try:
+        return OverridesParser.create().parse_overrides([argument])[0]
+    except (HydraException, RecursionError):
+        return None
+
+
+def split_items(text: str) -> list[str]:
+    """Split at the commas that are outside quotes and interpolations."""
+    items = ((match[1] or match[2]).strip() for match in _ITEM.finditer(text))
+    return [item for item in items if item]
+
+
+def _unquote(text: str) -> str | None:
+    if text == "null":
+        return None
+    if re.fullmatch(_QUOTED, text, re.DOTALL) or "\\" in text:
+        parsed = parse_with_hydra(f"key={text}")
+        if parsed and not parsed.is_sweep_override() and isinstance(parsed.value(), str):
+            return str(parsed.value())
+    return text

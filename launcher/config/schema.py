@@ -1,0 +1,176 @@
+"""The kind and the meaning of every key.
+
+Defaults live in `conf/`, and an option has just the keys that its YAML file lists.
+"""
+
+from typing import NamedTuple
+
+from launcher.config.kinds import (
+    BELOW_ONE,
+    COUNT,
+    DEGREES,
+    FLAG,
+    INTERVAL,
+    LENGTH,
+    NON_NEGATIVE,
+    PATH,
+    PERIOD,
+    POSITIVE,
+    RUN_LENGTH,
+    SHARE,
+    SOURCE,
+    TEXT,
+    Kind,
+    list_of,
+    number,
+    one_of,
+    whole,
+)
+
+
+class Key(NamedTuple):
+    kind: Kind
+    meaning: str
+
+
+#: The groups whose option builds an object from a `_target_`.
+PARTS = ("task", "dataset", "model", "head", "loss", "optimizer", "scheduler", "amp")
+
+_RUN = {
+    "name": Key(TEXT, "The run's name."),
+    "seed": Key(whole(0), "Seeds the weights, data order, augmentation and sampling."),
+    "output_dir": Key(PATH.or_(None), "The run's folder; again, to continue. Null: in outputs/."),
+    "fork_from": Key(PATH.or_(None), "Start from the full state of this run or checkpoint."),
+    "weights": Key(SOURCE.or_(None), "Start from the weights in this file, run or URL."),
+}
+_TRAINER = {
+    "duration": Key(RUN_LENGTH, "Length of the run and of its schedule."),
+    "stop_after": Key(INTERVAL.or_(None), "Pause at this point of the run, or after this time."),
+    "patience": Key(COUNT.or_(None), "Stop after this many evaluations with no better objective."),
+    "batch_size": Key(COUNT, "Samples per micro-batch on each device."),
+    "accumulate": Key(COUNT, "Micro-batches per step."),
+    "devices": Key(COUNT, "Processes per node."),
+    "nodes": Key(COUNT, "Nodes. Run the same command on each."),
+    "rendezvous": Key(TEXT.or_(None), "HOST:PORT of the first node, where several nodes meet."),
+    "device": Key(one_of("auto", "cpu", "cuda"), "auto, cpu or cuda."),
+    "workers": Key(whole(0).or_("auto"), "Loader processes per device; auto is 0 on a CPU."),
+    "clip_norm": Key(POSITIVE.or_(None), "Cap on the model's gradient norm. Spares the centers."),
+    "compile": Key(FLAG, "Run the model through torch.compile."),
+    "deterministic": Key(FLAG, "Use only deterministic kernels, for exact resume on CUDA."),
+    "memory_fraction": Key(SHARE.or_(None), "Share of a GPU's memory that the run may take."),
+}
+_OBJECTIVE = {
+    "name": Key(TEXT.or_(None), "The score that picks the best checkpoint. Null: the task's."),
+    "mode": Key(one_of("max", "min").or_(None), "max or min. Null: min for losses and errors."),
+}
+_EVAL = {
+    "every": Key(INTERVAL.or_(None), "How often to validate, besides start and end. Null: never."),
+    "targets": Key(list_of(PATH), "pairs.txt files. With none, identities are held out."),
+    "images": Key(PATH.or_(None), "The folder of the images that the targets name."),
+    "flip": Key(FLAG.or_(None), "Add the mirrored image's embedding. Null: if training mirrors."),
+}
+_CHECKPOINT = {
+    "every": Key(INTERVAL.or_(None), "How often to save, besides at the best score and the end."),
+    "keep": Key(COUNT.or_(None), "Newest checkpoints to keep, besides the best. Null: all."),
+}
+_LOG = {
+    "every": Key(INTERVAL, "How often to log the training means."),
+    "level": Key(one_of("debug", "info", "warning", "error"), "debug, info, warning or error."),
+    "memory": Key(FLAG, "Log peak memory too."),
+    "ranks": Key(list_of(whole(0)), "The ranks that print log lines."),
+}
+_OPTIMIZER = {
+    "lr": Key(POSITIVE, "The peak learning rate."),
+    "weight_decay": Key(NON_NEGATIVE, "Weight decay, for the model and the sampled centers."),
+    "no_decay": Key(list_of(TEXT), "Globs of parameter names that don't decay, such as *.bias."),
+    "momentum": Key(BELOW_ONE, "Share of the last update that carries over."),
+    "dampening": Key(BELOW_ONE, "Share of the gradient that is left out of the momentum."),
+    "nesterov": Key(FLAG, "Use Nesterov's momentum."),
+    "betas": Key(list_of(BELOW_ONE, 2), "Decay of the first and second moments."),
+    "eps": Key(POSITIVE, "Added to the denominator."),
+    "amsgrad": Key(FLAG, "Divide by the largest second moment so far."),
+    "grad_averaging": Key(FLAG, "Multiply the gradient's term by 1 − betas[0]."),
+}
+_SCHEDULER = {
+    "warmup": Key(LENGTH, "Length of the linear rise to the peak."),
+    "hold": Key(LENGTH, "Time at the peak, after warm-up."),
+    "min_lr": Key(NON_NEGATIVE, "The rate at the end of the decay, and past the schedule's end."),
+    "power": Key(POSITIVE, "The exponent."),
+    "boundaries": Key(list_of(LENGTH), "Where the rate drops, counted from step 0."),
+    "gamma": Key(SHARE, "The factor of each drop."),
+    "every": Key(PERIOD, "Time between drops."),
+    "d_model": Key(COUNT.or_(None), "Divide by its square root. Null: peak at optimizer.lr."),
+    "start_step": Key(whole(0), "Begin this far into the schedule."),
+    "reference_batch": Key(COUNT.or_(None), "Multiply the rate by global batch / this."),
+}
+_AMP = {
+    "level": Key(one_of("O1", "O2"), "O1 is autocast; O2 adds half weights with fp32 masters."),
+    "force_half": Key(list_of(TEXT), "Torch functions or module globs to run in half precision."),
+    "force_fp32": Key(list_of(TEXT), "Torch functions or module globs to run in fp32."),
+    "init_scale": Key(POSITIVE, "The first loss scale."),
+    "max_scale": Key(POSITIVE, "The scale never grows past this."),
+    "dynamic": Key(FLAG, "Adapt the scale. If false, it stays at init_scale."),
+    "growth_interval": Key(COUNT, "Finite steps in a row before the scale grows."),
+    "growth_factor": Key(number("a number above 1", gt=1), "What growth multiplies by."),
+    "backoff_interval": Key(COUNT, "Overflows in a row before the scale falls."),
+    "backoff_factor": Key(number("a number between 0 and 1", gt=0, lt=1), "Its factor."),
+}
+_DATASET = {
+    "path": Key(PATH, "The training data."),
+    "val_path": Key(PATH.or_(None), "Validation data, in the same layout."),
+    "test_path": Key(PATH.or_(None), "Test data, in the same layout, scored at the end."),
+    "num_classes": Key(whole(2).or_(None), "Classes to generate; for files, a count to check."),
+    "num_samples": Key(COUNT, "Samples in an epoch."),
+    "samples_per_class": Key(COUNT, "Images of each identity."),
+    "image_size": Key(COUNT, "Side of the square that images are resized to."),
+    "channels": Key(one_of(1, 3), "1 for grey, 3 for colour."),
+    "holdout": Key(BELOW_ONE, "Share of identities set aside if there is no validation data."),
+    "augment.flip": Key(FLAG, "Mirror half of the images."),
+    "augment.rotate": Key(DEGREES, "Largest rotation, in degrees."),
+    "augment.shift": Key(BELOW_ONE, "Largest shift, as a share of the side."),
+    "augment.zoom": Key(BELOW_ONE, "Largest relative change of width and of height."),
+    "augment.shear": Key(DEGREES, "Largest shear, in degrees."),
+    "augment.brightness": Key(BELOW_ONE, "Largest relative change of brightness."),
+}
+_MODEL = {
+    "embedding_size": Key(COUNT, "Length of an embedding."),
+    "dropout": Key(BELOW_ONE, "Dropout before the embedding layer."),
+    "widths": Key(list_of(COUNT), "Channels or units of each hidden layer."),
+}
+_HEAD = {
+    "sample_rate": Key(SHARE, "Share of the classes drawn as negatives in each step."),
+    "dtype": Key(one_of("fp32", "bf16"), "Storage of the centers and their state: fp32 or bf16."),
+    "backend": Key(one_of("auto", "torch", "triton"), "auto, torch or triton."),
+    "workspace_mb": Key(POSITIVE, "Cap on the head's scratch memory."),
+    "lr_scale": Key(NON_NEGATIVE, "The centers' learning rate over the model's."),
+}
+_LOSS = {
+    "scale": Key(POSITIVE, "Multiplies the cosines."),
+    "margin": Key(NON_NEGATIVE, "The margin."),
+    "m1": Key(POSITIVE, "Multiplies the angle."),
+    "m2": Key(NON_NEGATIVE, "Is added to the angle."),
+    "m3": Key(NON_NEGATIVE, "Is subtracted from the cosine."),
+    "h": Key(NON_NEGATIVE, "How strongly the norm moves the margin."),
+    "momentum": Key(BELOW_ONE, "Share of the norm statistics that each step keeps."),
+}
+
+_SECTIONS = {
+    "trainer": _TRAINER,
+    "objective": _OBJECTIVE,
+    "eval": _EVAL,
+    "checkpoint": _CHECKPOINT,
+    "log": _LOG,
+    "optimizer": _OPTIMIZER,
+    "scheduler": _SCHEDULER,
+    "amp": _AMP,
+    "dataset": _DATASET,
+    "model": _MODEL,
+    "head": _HEAD,
+    "loss": _LOSS,
+}
+KEYS: dict[str, Key] = _RUN | {
+    f"{section}.{name}": key for section, keys in _SECTIONS.items() for name, key in keys.items()
+}
+
+#: Keys that keep their kind under a user's own `_target_`.
+UNIVERSAL = {"optimizer.lr", "optimizer.weight_decay", "optimizer.no_decay", "head.lr_scale"}

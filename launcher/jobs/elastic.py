@@ -1,0 +1,135 @@
+"""Starts this node's ranks on torch's elastic launcher, and watches over them."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
+
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from launcher.jobs.job import Job, Outcome
+from launcher.jobs.process import exit_now
+from launcher.jobs.rank import run_rank
+from trainers.lifetime import die_with
+from trainers.stopping import STOP_SIGNALS
+
+# A rank reports its number and process id when it starts, and again with its outcome.
+Report = tuple[int, int, Outcome | None]
+
+
+def run_ranks(job: Job) -> Outcome:
+    trainer = job.config["trainer"]
+    alone = trainer["nodes"] == 1
+    if alone and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    endpoint = trainer["rendezvous"] or "127.0.0.1:0"
+    config = LaunchConfig(
+        min_nodes=trainer["nodes"],
+        max_nodes=trainer["nodes"],
+        nproc_per_node=trainer["devices"],
+        run_id=job.id if alone else "launcher",
+        rdzv_backend="c10d",
+        rdzv_endpoint=endpoint,
+        local_addr="127.0.0.1" if endpoint.startswith(("127.0.0.1:", "localhost:")) else None,
+        max_restarts=0,
+        start_method="fork",
+        # For its own signals the agent allows the ranks 30 seconds, too few for a large save.
+        signals_to_handle="SIGQUIT",
+    )
+    # The agent's account of a failure would bury the rank's own.
+    logging.getLogger("torch.distributed.elastic").disabled = True
+    logging.disable(logging.ERROR)
+
+    watch = _Watch()
+    try:
+        elastic_launch(config, _run_rank)(job, watch.reports, os.getpid())
+    except ChildFailedError:
+        pass
+    except RendezvousError as error:
+        message = f"trainer.rendezvous: the nodes did not meet at {endpoint}. {error}"
+        return Outcome("failed", 1, message)
+    return watch.outcome()
+
+
+class _Watch:
+    """Passes signals to the ranks, ends them all when one fails, and finds the first cause."""
+
+    def __init__(self) -> None:
+        self.reports: SimpleQueue[Report] = multiprocessing.get_context("fork").SimpleQueue()
+        self._processes: dict[int, BaseProcess] = {}
+        self._ranks: dict[int, int] = {}  # by process id
+        self._outcomes: dict[int, Outcome] = {}  # by process id, in order of arrival
+        self._cause: Outcome | None = None
+        self._signal = 0
+        self._running = True
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._pass_on)
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def outcome(self) -> Outcome:
+        self._running = False
+        self._thread.join()
+        self._poll()
+        if self._cause or self._outcomes:
+            return self._cause or self._outcomes[min(self._outcomes, key=self._ranks.__getitem__)]
+        return Outcome("failed", 1, "The ranks ended before they could start.")
+
+    def _pass_on(self, number: int, _frame: object) -> None:
+        self._signal = self._signal or number
+        if not self._ranks:  # still meeting the other nodes
+            exit_now(128 + number)
+        for pid in list(self._ranks):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _watch(self) -> None:
+        while self._running:
+            self._poll()
+            time.sleep(0.02)
+
+    def _poll(self) -> None:
+        self._processes |= {p.pid: p for p in multiprocessing.active_children() if p.pid}
+        exits = {pid: p.exitcode for pid, p in self._processes.items() if p.exitcode}
+        while not self.reports.empty():
+            rank, pid, outcome = self.reports.get()
+            self._ranks[pid] = rank
+            if outcome:
+                self._outcomes[pid] = outcome
+        if exits and not self._cause:
+            self._cause = self._first_cause(exits)
+            # Under NCCL the others would wait for the dead rank until a long timeout.
+            for process in self._processes.values():
+                process.kill()
+
+    def _first_cause(self, exits: dict[int, int]) -> Outcome:
+        for pid, code in exits.items():
+            if pid not in self._outcomes and -code in STOP_SIGNALS:
+                return Outcome("interrupted", 128 - code)
+            if pid not in self._outcomes:
+                return Outcome.of_death(f"Rank {self._ranks.get(pid, '?')}", code)
+        pid, first = next(item for item in self._outcomes.items() if item[1].status == "failed")
+        where = f"Rank {self._ranks[pid]}: " if first.traceback else ""
+        return replace(first, error=f"{where}{first.error}")
+
+
+def _run_rank(job: Job, reports: "SimpleQueue[Report]", agent: int) -> None:
+    die_with(agent)
+    for number in (*STOP_SIGNALS, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    logging.disable(logging.NOTSET)
+    rank = int(os.environ["RANK"])
+    reports.put((rank, os.getpid(), None))
+    outcome = run_rank(job)
+    reports.put((rank, os.getpid(), outcome))
+    if outcome.status == "failed":
+        exit_now(1)

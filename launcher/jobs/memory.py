@@ -1,0 +1,58 @@
+"""What a config's head needs in memory. Imports no torch."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.config.library import built_in_option
+from launcher.config.tree import Tree
+from trainers.heads.memory import dense_head_bytes, head_bytes
+
+
+def head_memory(config: Tree, num_classes: int, embedding_size: int, device: str) -> int | None:
+    """Peak bytes on one device; None for a user's own head."""
+    trainer, head, optimizer = config["trainer"], config["head"], config["optimizer"]
+    ranks = trainer["devices"] * trainer["nodes"]
+    common: dict[str, Any] = {
+        "num_classes": num_classes,
+        "embedding_size": embedding_size,
+        "rule": "sgd" if optimizer["_target_"].endswith(".SGD") else "adam",
+        "momentum": optimizer.get("momentum", 0),
+    }
+    match built_in_option("head", head):
+        case ("dense", _):
+            return dense_head_bytes(**common, batch_size=trainer["batch_size"])
+        case ("partial_fc", _):
+            return head_bytes(
+                **common,
+                **{key: head[key] for key in ("sample_rate", "dtype", "workspace_mb")},
+                batch_size=trainer["batch_size"] * ranks,
+                accumulate=trainer["accumulate"],
+                ranks=ranks,
+                device=device,
+            )
+    return None
+
+
+def remedies(config: Tree) -> str:
+    head, optimizer = config["head"], config["optimizer"]
+    ways = {
+        "head=partial_fc": "dtype" not in head,
+        "head.dtype=bf16": head.get("dtype") == "fp32",
+        "optimizer=sgd": not optimizer["_target_"].endswith(".SGD"),
+        "optimizer.momentum=0": optimizer.get("momentum"),
+    }
+    choices = [way for way, helps in ways.items() if helps]
+    return f"Try {', '.join([*choices, 'a lower model.embedding_size'])}, or more GPUs or nodes."
+
+
+def host_memory() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,0 +1,128 @@
+"""What each process of a job does: build, pick up where the run stands, train, record."""
+
+import logging
+import os
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import trainers
+from launcher.config.tree import leaves
+from launcher.errors import ConfigError
+from launcher.jobs.build import build_trainer
+from launcher.jobs.job import Job, Outcome
+from launcher.jobs.record import LiveRecord
+from launcher.jobs.start import continue_run, start_run
+from launcher.jobs.summary import log_summary
+from launcher.runs.folder import Record, RunFolder
+from trainers.duration import Timeline
+from trainers.loop import Trainer
+from trainers.monitor.console import FILE_ONLY, JobLog
+from trainers.monitor.lines import status_line
+from trainers.monitor.tracker import RunInfo
+from trainers.stopping import StopRequest
+from trainers.world import World
+
+log = logging.getLogger(__name__)
+
+
+def run_rank(job: Job) -> Outcome:
+    # Our `trainers` hides a folder of that name in the user's project, so it lends it its name.
+    if os.path.isdir("trainers"):
+        trainers.__path__.append(os.path.abspath("trainers"))
+    rank = _Rank(job)
+    try:
+        outcome = rank.run()
+    except (Exception, SystemExit) as error:
+        outcome = Outcome.of_exception(error)
+        log.error("%s", outcome.traceback or outcome.error, extra=FILE_ONLY)
+        if rank.record:
+            with suppress(OSError):
+                rank.record.write("failed", error=outcome.error)
+    return replace(outcome, directory=rank.folder.path)
+
+
+class _Rank:
+    def __init__(self, job: Job) -> None:
+        self.job, self.config, self.folder = job, job.config, RunFolder(job.directory)
+        self.record: LiveRecord | None = None
+
+    def run(self) -> Outcome:
+        """Everything that can refuse the job comes before the first write to the folder."""
+        config, settings = self.config, self.config["trainer"]
+        world = World.join(settings["device"], settings["devices"] * settings["nodes"])
+        self._log = JobLog(config["log"]["level"], world.rank, config["log"]["ranks"])
+        self.folder = RunFolder(world.on_main(lambda: self.job.directory))
+        earlier = None if self.job.rehearsal else world.on_main(self._claim_existing)
+        if earlier and earlier["status"] == "finished":
+            return Outcome("finished")
+
+        timeline = Timeline(**earlier["timeline"]) if earlier else None
+        try:
+            trainer = build_trainer(config, world, self.folder.path, timeline)
+        except FileNotFoundError as error:
+            raise ConfigError(f"{error.filename or error} does not exist.") from error
+        log.info("%s", "Built:" if self.job.rehearsal else f"Run folder: {self.folder.path}")
+        log_summary(config, trainer)
+        resumed = bool(earlier) and continue_run(trainer, config, self.folder, earlier or {})
+        if not resumed:
+            start_run(trainer, config)
+        if self.job.rehearsal:
+            trainer.rehearse()
+            return Outcome("finished")
+
+        stop = StopRequest()
+        stop.listen()
+        world.on_main(lambda: self._open_folder(trainer, earlier))
+        self._log.write_to(self.folder.path)
+        with closing(trainer.recorder):
+            if config["fork_from"] and not resumed:
+                trainer.save()  # from here on, the run doesn't depend on its source
+            return self._train(trainer, stop)
+
+    def _claim_existing(self) -> Record | None:
+        if not self.folder.admit(self.config):
+            return None
+        self.folder.lock()
+        return self.folder.admit(self.config)
+
+    def _open_folder(self, trainer: Trainer, earlier: Record | None) -> None:
+        if not earlier:
+            self.folder.lock()
+            if self.folder.holds_run:
+                raise ConfigError(
+                    f"output_dir: another launch has just used {self.folder.path}. "
+                    "Run the command again to continue its run."
+                )
+        progress = trainer.progress
+        record = LiveRecord(self.folder, self.job, trainer, earlier)
+        self.folder.write_config(self.config)
+        record.write()
+        self.record = record
+        trainer.store.tidy(progress.step, progress.best_step)
+        run = RunInfo(
+            name=self.config["name"],
+            directory=self.folder.path,
+            first_step=progress.step + 1 if progress.events else 0,
+            settings=dict(leaves(self.config)),
+            objective=trainer.plan.objective.name,
+        )
+        trainer.recorder.start(run, keep_events=progress.events)
+
+    def _train(self, trainer: Trainer, stop: StopRequest) -> Outcome:
+        progress, total = trainer.progress, trainer.plan.timeline.total_steps
+        with self._log.progress_bar(progress.step, total) as show:
+
+            def after_step() -> None:
+                show(progress.step, lambda: status_line(progress.metrics))
+                if self.record:
+                    self.record.refresh()
+
+            ending = trainer.run(stop, after_step, Path(self.folder.path, "model.safetensors"))
+        trainer.recorder.sync()
+        log.info("%s at step %d.", ending.status.capitalize(), progress.step)
+        # Together, so that no rank ends the job before its record is written.
+        trainer.world.on_main(
+            lambda: self.record and self.record.write(ending.status, ending.objective)
+        )
+        return Outcome(ending.status, 128 + ending.signal if ending.signal else 0)

@@ -1,0 +1,62 @@
+"""Keeps `run.json` up to date while a job runs."""
+
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import torch
+
+from launcher.jobs.job import Job
+from launcher.jobs.summary import resolved_autos
+from launcher.runs.folder import FORMAT, Record, RunFolder
+from launcher.runs.provenance import provenance
+from trainers.loop import Trainer
+from trainers.monitor.events import finite_or_none
+
+_SECONDS_BETWEEN_UPDATES = 5
+
+
+class LiveRecord:
+    def __init__(
+        self, folder: RunFolder, job: Job, trainer: Trainer, earlier: Record | None
+    ) -> None:
+        self._folder, self._trainer, self._written = folder, trainer, 0.0
+        made_with, device = provenance(), trainer.world.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        made_with["hardware"] |= {"device": name, "ranks": trainer.world.size}
+        self._record: Record = {
+            "format": FORMAT,
+            "name": job.config["name"],
+            "status": "running",
+            "overrides": earlier["overrides"] if earlier else job.overrides,
+            "started": earlier["started"] if earlier else _now(),
+            "launch": job.id,
+            "timeline": asdict(trainer.plan.timeline),
+            "fingerprint": trainer.state.fingerprint,
+            "provenance": made_with | {"auto": resolved_autos(trainer)},
+        }
+
+    def write(
+        self, status: str = "running", objective: float | None = None, error: str | None = None
+    ) -> None:
+        progress = self._trainer.progress
+        value = None if objective is None else finite_or_none({"": objective})[""]
+        self._record |= {
+            "status": status,
+            "updated": _now(),
+            "step": progress.step,
+            "samples": progress.samples,
+            "metrics": finite_or_none(progress.metrics),
+            "objective": asdict(self._trainer.plan.objective) | {"value": value},
+            "error": error,
+        }
+        self._folder.write_record(self._record)
+        self._written = time.monotonic()
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._written > _SECONDS_BETWEEN_UPDATES:
+            self.write()
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,85 @@
+"""What a run says about itself before it starts."""
+
+import logging
+
+from launcher.config.kinds import show
+from launcher.config.library import built_in_option
+from launcher.config.tree import Tree
+from launcher.jobs.memory import head_memory, in_units
+from trainers.loop import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def resolved_autos(trainer: Trainer) -> dict[str, str | int]:
+    autos: dict[str, str | int] = {
+        "amp": trainer.stepper.precision.name,
+        "trainer.device": trainer.world.device.type,
+        "trainer.workers": trainer.loader.workers,
+    }
+    return autos | {f"{name}.backend": h.backend for name, h in trainer.stepper.heads.items()}
+
+
+def log_summary(config: Tree, trainer: Trainer) -> None:
+    stepper, timeline, loader = trainer.stepper, trainer.plan.timeline, trainer.loader
+    precision, objective = stepper.precision, trainer.plan.objective
+    weights = sum(parameter.numel() for parameter in trainer.task.model.parameters())
+    rows = {
+        "task": f"{_option(config, 'task')}; objective: {objective.mode} {objective.name}",
+        "dataset": f"{_option(config, 'dataset')}, {len(trainer.task.train_data):,} to train on",
+        "model": f"{_with_settings(config, 'model')}; {weights:,} parameters",
+    }
+    for name, head in stepper.heads.items():
+        rows[name] = head.describe()
+    if "head" in config and (head := stepper.heads.get("head")) is not None:
+        size = head_memory(config, head.num_classes, head.embedding_size, loader.world.device.type)
+        rows["head"] += f"; {in_units(size)} per device" if size else ""
+    rows |= {
+        p: _with_settings(config, p) for p in ("loss", "optimizer", "scheduler") if p in config
+    }
+    if not stepper.rows_follow_optimizer:
+        rows["optimizer"] += "; the centers use the Adam rule"
+    rows["precision"] = precision.name + (f", level {precision.level}" if precision.mixed else "")
+    rows["batch"] = (
+        f"{loader.global_batch} = {loader.batch_size} × {loader.accumulate} accumulated × "
+        f"{loader.world.size} {loader.world.device.type} device(s); {loader.workers} worker(s)"
+    )
+    rows["duration"] = f"{timeline.total_steps:,} steps, {timeline.epoch_steps:,} per epoch"
+    for name, text in rows.items():
+        log.info("  %-10s %s", name, text)
+    for warning in _idle_settings(config, trainer):
+        log.warning(warning)
+
+
+def _idle_settings(config: Tree, trainer: Trainer) -> list[str]:
+    """Settings that are valid, but can't have their effect in this run."""
+    scheduler, timeline = config["scheduler"], trainer.plan.timeline
+    half_settings = built_in_option("amp", config["amp"])
+    idle = {
+        "scheduler.warmup is longer than the run, so the rate never reaches its peak.": (
+            built_in_option("scheduler", scheduler)
+            and timeline.steps(scheduler["warmup"]) > timeline.total_steps + scheduler["start_step"]
+        ),
+        "scheduler.min_lr applies under this scheduler only past the schedule's end.": (
+            _option(config, "scheduler") in ("constant", "inverse_sqrt") and scheduler["min_lr"]
+        ),
+        "amp=auto is fp32 on a CPU, so the other amp keys have no effect here.": (
+            not trainer.stepper.precision.mixed
+            and half_settings
+            and any(config["amp"][key] != value for key, value in half_settings[1].items())
+        ),
+        "On a CPU, trainer.memory_fraction limits only the size of the head.": (
+            config["trainer"]["memory_fraction"] and trainer.world.device.type == "cpu"
+        ),
+    }
+    return [warning for warning, applies in idle.items() if applies]
+
+
+def _option(config: Tree, part: str) -> str:
+    option = built_in_option(part, config[part])
+    return option[0] if option else config[part]["_target_"]
+
+
+def _with_settings(config: Tree, part: str) -> str:
+    settings = [f"{k}={show(v)}" for k, v in config[part].items() if v and not k.startswith("_")]
+    return " ".join([_option(config, part), *settings])

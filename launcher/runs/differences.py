@@ -1,0 +1,68 @@
+"""How two configs differ, and which differences change a run's results."""
+
+import math
+from fnmatch import fnmatchcase
+from typing import Any
+
+from launcher.config.kinds import show
+from launcher.config.tree import Tree, leaves
+
+_OPERATIONAL = (
+    "name",
+    "output_dir",
+    "log.*",
+    "tracker.*",
+    "checkpoint.*",
+    "trainer.stop_after",
+    "trainer.workers",
+    "trainer.rendezvous",
+    "trainer.memory_fraction",
+    # Data may move. Its fingerprint says whether it is still the same.
+    "dataset.path",
+    "dataset.val_path",
+    "dataset.test_path",
+    "eval.targets",
+    "eval.images",
+)
+_BATCH = ("trainer.batch_size", "trainer.accumulate", "trainer.devices", "trainer.nodes")
+#: These may change on a resume, at the price of bit-for-bit equality.
+INEXACT = (
+    *_BATCH,
+    "trainer.device",
+    "trainer.compile",
+    "trainer.deterministic",
+    "head.backend",
+    "head.workspace_mb",
+)
+
+Differences = dict[str, tuple[Any, Any]]
+
+
+def global_batch(config: Tree) -> int:
+    return math.prod(config["trainer"][key.removeprefix("trainer.")] for key in _BATCH)
+
+
+def differences(before: Tree, after: Tree) -> Differences:
+    old, new = dict(leaves(before)), dict(leaves(after))
+    changed = {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+    # Another option has other keys, which needn't be listed one by one.
+    replaced = tuple(key.removesuffix("_target_") for key in changed if key.endswith("._target_"))
+    return {
+        k: v for k, v in changed.items() if k.endswith("_target_") or not k.startswith(replaced)
+    }
+
+
+def result_changing(before: Tree, after: Tree) -> Differences:
+    changed = differences(before, after)
+    allowed = {*_OPERATIONAL, *INEXACT}
+    if global_batch(before) != global_batch(after):
+        allowed -= {"trainer.batch_size", "trainer.accumulate"}
+    if not after["trainer"]["patience"] and None not in changed.get("eval.every", ()):
+        allowed.add("eval.every")
+    return {k: v for k, v in changed.items() if not any(fnmatchcase(k, glob) for glob in allowed)}
+
+
+def describe(changes: Differences) -> str:
+    return "\n".join(
+        f"  {k}: was {show(old)}, now {show(new)}" for k, (old, new) in changes.items()
+    )

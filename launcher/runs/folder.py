@@ -1,0 +1,123 @@
+"""A run folder: its record, its config and its lock."""
+
+import fcntl
+import json
+import os
+import shlex
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+from omegaconf import OmegaConf
+
+from launcher.config.sources import read_config_file
+from launcher.config.tree import Tree, to_yaml
+from launcher.config.validate import fill_defaults
+from launcher.errors import ConfigError
+from launcher.runs.differences import Differences, describe, result_changing
+from trainers.files import replace_file
+
+FORMAT = 1
+Record = dict[str, Any]
+_OUR_FILES = ("checkpoints", "metrics.jsonl", "model.safetensors", "config.yaml", "train.log")
+
+
+def new_run_path(name: str) -> Path:
+    """The random suffix keeps apart runs that start in the same second."""
+    slug = "".join(c if c.isalnum() or c in "._-" else "-" for c in name)[:40]
+    return (
+        Path.cwd() / "outputs" / f"{datetime.now():%Y-%m-%d/%H-%M-%S}_{slug}_{os.urandom(2).hex()}"
+    )
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: IO[bytes] | None = None
+
+    @property
+    def holds_run(self) -> bool:
+        return os.path.isfile(self.path / "run.json")
+
+    def read_record(self) -> Record:
+        file = self.path / "run.json"
+        try:
+            record = json.loads(file.read_bytes())
+            version, _ = int(record["format"]), record["status"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ConfigError(
+                f"{file} is not a run's record. Choose another output_dir; if the folder has "
+                f"checkpoints, add fork_from={shlex.quote(str(self.path))}."
+            ) from error
+        if version > FORMAT:
+            raise ConfigError(
+                f"{file} has format {version}, and this release reads up to {FORMAT}. "
+                "Upgrade launcher."
+            )
+        return record
+
+    def write_record(self, record: Record) -> None:
+        replace_file(self.path / "run.json", json.dumps(record, indent=2).encode() + b"\n")
+
+    def read_config(self) -> Tree:
+        content = read_config_file(self.path / "config.yaml")[0]
+        config: Tree = OmegaConf.to_container(content, resolve=True)  # type: ignore[assignment]
+        fill_defaults(config)
+        return config
+
+    def write_config(self, config: Tree) -> None:
+        # Without its own path, so that the folder can move and --from starts a new one.
+        replace_file(self.path / "config.yaml", to_yaml(config | {"output_dir": None}).encode())
+
+    def admit(self, config: Tree) -> Record | None:
+        """The record of the run that `config` continues, if there is one. Changes nothing."""
+        if not self.holds_run:
+            self._check_is_free()
+            return None
+        record = self.read_record()
+        if changes := result_changing(self.read_config(), config):
+            raise self.refusal("these settings would change its results", changes)
+        return record
+
+    def refusal(self, reason: str, changes: Differences) -> ConfigError:
+        return ConfigError(
+            f"Can't continue {self.path}: {reason}.\n{describe(changes)}\n"
+            "Undo the change, or choose a new output_dir; to carry this run's state there, "
+            f"add fork_from={shlex.quote(str(self.path))}."
+        )
+
+    def lock(self) -> None:
+        """The system drops the lock when this process dies, and children don't inherit it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("ab")
+        except OSError as error:
+            raise ConfigError(
+                f"output_dir: can't write to {self.path}: {error.strerror}."
+            ) from error
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            lock.close()
+            raise ConfigError(
+                f"output_dir: {self.path} is in use by a running job. Wait for it, stop it, "
+                "or choose another output_dir."
+            ) from error
+        self._lock = lock
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def _check_is_free(self) -> None:
+        ancestor = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        if not ancestor.is_dir():
+            raise ConfigError(f"output_dir: {ancestor} is a file. Choose a folder.")
+        found = [name for name in _OUR_FILES if os.path.exists(self.path / name)]
+        # A launch that was killed at its very start leaves just the lock and the config.
+        if found and not (found == ["config.yaml"] and (self.path / ".lock").exists()):
+            raise ConfigError(
+                f"output_dir: {self.path} has no run.json, but a {found[0]} that a run would "
+                "overwrite. Choose another folder."
+            )

@@ -1,0 +1,71 @@
+"""The training command: one config, one job, one run folder."""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.config.tree import Tree
+from launcher.errors import ConfigError
+from launcher.jobs.job import Job, Outcome
+from launcher.jobs.process import run_in_process
+from launcher.runs.folder import RunFolder, new_run_path
+
+_RESULT_FIELDS = ("status", "step", "objective", "metrics")
+
+
+def torchrun_overrides() -> list[str]:
+    """Under torchrun, the sizes that it has chosen; otherwise nothing."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return []
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    nodes, uneven = divmod(int(os.environ["WORLD_SIZE"]), devices)
+    if uneven:
+        raise ConfigError("torchrun: give every node the same --nproc-per-node.")
+    return [f"trainer.devices={devices}", f"trainer.nodes={nodes}"]
+
+
+def train(config: Tree, overrides: Sequence[str]) -> int:
+    directory = Path(config["output_dir"] or new_run_path(config["name"]))
+    folder = RunFolder(directory)
+    earlier = folder.admit(config)
+    if earlier and earlier["status"] == "finished":
+        return report(Outcome("finished", directory=directory))
+    if earlier and not torchrun_overrides() and config["trainer"]["nodes"] == 1:
+        folder.lock()  # to refuse a busy folder before torch is imported
+        folder.unlock()
+    return report(run_job(Job(config, directory, list(overrides))))
+
+
+def run_job(job: Job) -> Outcome:
+    trainer = job.config["trainer"]
+    if sizes := torchrun_overrides():
+        for size in sizes:
+            if size != f"{(key := size.partition('=')[0])}={trainer[key.partition('.')[2]]}":
+                raise ConfigError(f"{key}: torchrun has started {size}. Leave this key out.")
+        from launcher.jobs.rank import run_rank
+
+        return run_rank(job)
+    if trainer["nodes"] > 1 and not trainer["rendezvous"]:
+        raise ConfigError(
+            "trainer.rendezvous: give the first node's HOST:PORT, for the nodes to meet at."
+        )
+    return run_in_process(job)
+
+
+def report(outcome: Outcome) -> int:
+    """Print the error to stderr, or the result to stdout, and return the exit code."""
+    if outcome.error:
+        print(f"{outcome.traceback or ''}error: {outcome.error}", file=sys.stderr)
+    elif outcome.directory and os.environ.get("RANK", "0") == "0":
+        folder = RunFolder(outcome.directory)
+        if folder.holds_run:
+            record = folder.read_record()
+            print(json.dumps({"dir": str(folder.path)} | {k: record[k] for k in _RESULT_FIELDS}))
+            if outcome.status != "finished":
+                print(
+                    f"To continue: launcher resume {shlex.quote(str(folder.path))}", file=sys.stderr
+                )
+    return outcome.exit_code

@@ -1,0 +1,99 @@
+"""One checkpoint folder: files of tensors and JSON, and a manifest of their checksums."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from trainers.checkpoint.packing import pack, unpack
+from trainers.errors import InputError
+from trainers.files import write_synced
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+def serialise(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    # Tied weights share memory, which safetensors refuses, so repeats are copied.
+    seen, separate = set(), {}
+    for name, tensor in tensors.items():
+        memory = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.detach().to("cpu", copy=memory in seen).contiguous()
+        seen.add(memory)
+    return safetensors.torch.save(separate, metadata={"format": "pt"})
+
+
+class ArchiveWriter:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self.checksums: dict[str, str] = {}
+
+    def write_tensors(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._write(f"{name}.safetensors", serialise(tensors))
+
+    def write_tree(self, name: str, tree: Mapping[str, Any]) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        packed = {key: pack(value, tensors, key) for key, value in tree.items()}
+        self._write(f"{name}.json", json.dumps(packed, indent=1).encode())
+        self.write_tensors(name, tensors)
+
+    def write_manifest(self, checksums: Mapping[str, str]) -> None:
+        manifest = {"format": FORMAT, "crc32": dict(sorted(checksums.items()))}
+        write_synced(self._directory / MANIFEST, json.dumps(manifest, indent=1).encode())
+
+    def _write(self, file: str, data: bytes) -> None:
+        write_synced(self._directory / file, data)
+        self.checksums[file] = _checksum(data)
+
+
+class Archive:
+    """Checks each file against the manifest as it is read."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        try:
+            manifest = json.loads(self._bytes(MANIFEST))
+            version, self._checksums = int(manifest["format"]), dict(manifest["crc32"])
+        except DamagedCheckpoint:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{directory / MANIFEST} is damaged.") from error
+        if version > FORMAT:
+            raise InputError(
+                f"{directory} has checkpoint format {version}, and this release reads up to "
+                f"{FORMAT}. Upgrade launcher."
+            )
+
+    @property
+    def files(self) -> list[str]:
+        return list(self._checksums)
+
+    def read_tensors(self, name: str) -> dict[str, torch.Tensor]:
+        return safetensors.torch.load(self._verified(f"{name}.safetensors"))
+
+    def read_tree(self, name: str) -> dict[str, Any]:
+        return unpack(json.loads(self._verified(f"{name}.json")), self.read_tensors(name))
+
+    def _verified(self, file: str) -> bytes:
+        data = self._bytes(file)
+        if _checksum(data) != self._checksums.get(file):
+            raise DamagedCheckpoint(f"{self.directory / file} is damaged: its checksum is wrong.")
+        return data
+
+    def _bytes(self, file: str) -> bytes:
+        try:
+            return (self.directory / file).read_bytes()
+        except FileNotFoundError as error:
+            raise DamagedCheckpoint(f"{self.directory / file} is missing.") from error
+
+
+def _checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"

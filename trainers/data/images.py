@@ -1,0 +1,37 @@
+"""What the built-in image data sets share."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainers.data.augment import Augment
+from trainers.data.loader import Indices
+from trainers.seeds import Keys
+
+Shape = tuple[int, int, int]
+
+
+class LabelledImages:
+    """uint8 images of one shape, with labels from 0 to `num_classes` − 1."""
+
+    input_shape: Shape
+    num_classes: int
+    labels: Indices
+    augment: Augment | None = None
+
+    def read_images(self, indices: Indices) -> torch.Tensor:
+        raise NotImplementedError
+
+    def read_batch(self, indices: Indices, keys: Keys | None) -> tuple[torch.Tensor, torch.Tensor]:
+        images = self.read_images(indices)
+        if self.augment and keys is not None:
+            images = self.augment(images, keys)
+        return images, torch.from_numpy(self.labels[indices])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Any:
+        images, labels = self.read_batch(np.array([index]), None)
+        return images[0], int(labels[0])

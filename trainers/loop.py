@@ -1,0 +1,244 @@
+"""The training loop: when to step, log, evaluate, save and stop."""
+
+import difflib
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL.Image import Image
+
+from trainers.checkpoint.state import TrainingState
+from trainers.checkpoint.store import CheckpointStore
+from trainers.data.loader import Loader
+from trainers.duration import Interval, Timeline
+from trainers.errors import InputError, TrainingError
+from trainers.evaluation import evaluate
+from trainers.monitor.console import ROUTINE
+from trainers.monitor.lines import scores_line, training_line
+from trainers.monitor.meters import Timings, peak_memory
+from trainers.monitor.recorder import Recorder, numbers_in
+from trainers.progress import Objective, Progress
+from trainers.stepper import Stepper, StepResult
+from trainers.stopping import STOP_SIGNALS, StopRequest
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILURES = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    timeline: Timeline
+    rate: Callable[[int], float]
+    objective: Objective
+    log_every: str | int
+    eval_every: str | int | None
+    checkpoint_every: str | int | None
+    stop_after: str | int | None
+    patience: int | None
+    log_memory: bool
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: str  # finished, paused or interrupted
+    signal: int = 0
+    objective: float | None = None
+
+
+class Trainer:
+    def __init__(
+        self,
+        stepper: Stepper,
+        loader: Loader,
+        plan: Plan,
+        store: CheckpointStore,
+        recorder: Recorder,
+    ) -> None:
+        self.stepper, self.loader, self.plan = stepper, loader, plan
+        self.store, self.recorder = store, recorder
+        self.task, self.world = stepper.task, stepper.world
+        self.state = TrainingState(stepper, Progress())
+        self._timings = Timings()
+        self._baseline: Mapping[str, float | Image] = {}
+
+    @property
+    def progress(self) -> Progress:
+        return self.state.progress
+
+    def score_baseline(self) -> None:
+        """Evaluate before training, which also proves the validation data and the objective."""
+        if self.plan.eval_every is not None:
+            self._baseline = self._evaluate("val")
+        name, known = self.plan.objective.name, [*numbers_in(self._baseline), "train/loss"]
+        if name not in known and not name.startswith(("train/", "test/")):
+            raise _unknown_objective(name, known)
+        if self.plan.patience and not name.startswith("val/"):
+            raise InputError(
+                f"trainer.patience needs a validation score, but the objective is {name}. "
+                "Give validation data, or set trainer.patience=null."
+            )
+
+    def run(self, stop: StopRequest, after_step: Callable[[], None], model: Path) -> Ending:
+        """Train from the current step. If the run finishes, write its weights to `model`."""
+        self._report(self._baseline)
+        return self._train(stop, after_step) or self._finish(model)
+
+    def rehearse(self) -> None:
+        """Take one step that nothing records."""
+        step = self.progress.step
+        with closing(self.loader.steps(self.task.train_data, step, step + 1)) as steps:
+            result = self.stepper.step(step, next(steps), self.plan.rate(step))
+        if not math.isfinite(result.means["loss"]):
+            raise TrainingError(f"The first step's loss is {result.means['loss']}.")
+
+    def save(self) -> None:
+        self.world.on_main(self.recorder.sync)
+        self.state.save(self.store)
+
+    @property
+    def _done(self) -> bool:
+        patience = self.plan.patience or math.inf
+        return (
+            self.progress.step >= self.plan.timeline.total_steps or self.progress.stale >= patience
+        )
+
+    def _train(self, stop: StopRequest, after_step: Callable[[], None]) -> Ending | None:
+        plan, progress, began = self.plan, self.progress, time.perf_counter()
+        logs, evaluations, saves, pause = (
+            Interval(every, plan.timeline)
+            for every in (plan.log_every, plan.eval_every, plan.checkpoint_every, plan.stop_after)
+        )
+        steps = self.loader.steps(self.task.train_data, progress.step, plan.timeline.total_steps)
+        with closing(steps):
+            while not self._done:
+                started = time.perf_counter()
+                batches = next(steps)
+                loaded = time.perf_counter()
+                # Ranks must agree on signals and on the time, or they would part ways.
+                ballot = [(loaded - began) / self.world.size]
+                ballot += [float(stop.signal == number) for number in STOP_SIGNALS]
+                lr = plan.rate(progress.step)
+                result = self.stepper.step(progress.step, batches, lr, ballot)
+                self._timings.add(time.perf_counter() - started, loaded - started)
+                elapsed, *votes = result.ballots
+                self._count(result)
+
+                step, improved = progress.step, False
+                if step == 1:
+                    self._after_first_step(batches[0])
+                if logs.due(step, elapsed) or self._done:
+                    self._log(lr)
+                if plan.eval_every is not None and (evaluations.due(step, elapsed) or self._done):
+                    improved = self._validate()
+
+                signal = next((n for n, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
+                halt = signal or pause.first_reached(step, elapsed)
+                # While steps keep failing, a routine save could push out the last healthy one.
+                routine = saves.due(step, elapsed) and not progress.failures
+                if routine or improved or halt or self._done:
+                    self.save()
+                after_step()
+                if halt and not self._done:
+                    return Ending("interrupted" if signal else "paused", signal)
+        return None
+
+    def _count(self, result: StepResult) -> None:
+        progress, scale = self.progress, self.stepper.precision.loss_scale
+        progress.step += 1
+        progress.samples += self.loader.global_batch
+        progress.add_to_means(result.means, result.count)
+        if result.applied:
+            progress.failures = 0
+            return
+        progress.skipped += 1
+        bad_loss = not math.isfinite(result.means["loss"])
+        cause = f"the loss is {result.means['loss']}" if bad_loss else "gradients are not finite"
+        if scale and scale.can_fall and not bad_loss:
+            log.info("step %d skipped: overflow; loss scale now %g", progress.step, scale.value)
+            return
+        progress.failures += 1
+        log.warning("step %d skipped: %s", progress.step, cause)
+        if progress.failures >= min(_MAX_FAILURES, max(1, self.plan.timeline.total_steps // 2)):
+            remedy = "Lower optimizer.lr, set trainer.clip_norm, or check the data for NaN"
+            if scale and bad_loss:
+                remedy += "; if fp16's range is the cause, use amp=bf16 or amp.force_fp32"
+            elif scale and not scale.dynamic:
+                remedy = "Lower amp.init_scale, or set amp.dynamic=true"
+            raise TrainingError(
+                f"Stopped at step {progress.step}, after {progress.failures} non-finite step(s) "
+                f"in a row: {cause}. {remedy}."
+            )
+
+    def _after_first_step(self, batch: object) -> None:
+        if self.world.is_main and (picture := self.task.preview(batch)):
+            self.recorder.record(0, {"train/inputs": picture})
+        precision = self.stepper.precision
+        if precision.mixed and (unused := precision.forced.never_called()):
+            log.warning("amp force lists: the model never calls %s.", ", ".join(unused))
+
+    def _log(self, lr: float) -> None:
+        progress, precision = self.progress, self.stepper.precision
+        values = {f"train/{name}": mean for name, mean in progress.take_means().items()}
+        values["train/skipped"], progress.skipped = progress.skipped, 0
+        values["lr"] = lr
+        values |= {f"lr/{name}": lr * head.lr_scale for name, head in self.stepper.heads.items()}
+        if precision.loss_scale:
+            values["amp/scale"] = precision.scale
+        values |= self._timings.take(self.loader.global_batch)
+        if self.plan.log_memory:
+            values |= peak_memory(self.world.device)
+        if (name := self.plan.objective.name).startswith("train/") and name not in values:
+            raise _unknown_objective(name, list(values))
+        self._record(values)
+        log.info(training_line(progress.step, self.plan.timeline, values), extra=ROUTINE)
+
+    def _validate(self) -> bool:
+        """Returns whether this is the best score yet."""
+        progress, objective = self.progress, self.plan.objective
+        scores = self._report(self._evaluate("val"))
+        if objective.name not in scores:
+            return False
+        progress.stale += 1
+        if objective.beats(scores[objective.name], progress.best_value):
+            progress.best_value, progress.best_step = scores[objective.name], progress.step
+            progress.stale = 0
+        return progress.stale == 0
+
+    def _finish(self, model: Path) -> Ending:
+        progress, value = self.progress, None
+        if self.plan.patience and progress.best_step not in (None, progress.step):
+            assert progress.best_step is not None
+            if self.state.load_model(self.store.path(progress.best_step)):
+                log.info("Keeping the best weights, from step %d.", progress.best_step)
+                value = progress.best_value
+        scores = self._evaluate("test")
+        self.state.export_model(model)
+        self._report(scores)
+        if value is None:
+            value = progress.metrics.get(self.plan.objective.name)
+        return Ending("finished", objective=value)
+
+    def _evaluate(self, split: str) -> dict[str, float | Image]:
+        return evaluate(self.task, split, self.loader, self.stepper.precision)
+
+    def _report(self, scores: Mapping[str, float | Image]) -> dict[str, float]:
+        if numbers := numbers_in(scores):
+            self._record(scores)
+            log.info(scores_line(self.progress.step, numbers))
+        return numbers
+
+    def _record(self, values: Mapping[str, float | Image]) -> None:
+        self.recorder.record(self.progress.step, values)
+        self.progress.events += 1
+        self.progress.metrics |= numbers_in(values)
+
+
+def _unknown_objective(name: str, known: list[str]) -> InputError:
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}."
+    return InputError(f"objective.name: this run has no score {name}. {hint}")

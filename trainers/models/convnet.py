@@ -1,0 +1,47 @@
+"""A small convolutional network that maps images to embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class ConvNet(nn.Module):
+    """Each width adds a 3×3 convolution with batch norm, and halves the image."""
+
+    def __init__(
+        self, input_shape: Sequence[int], widths: Sequence[int], embedding_size: int, dropout: float
+    ) -> None:
+        super().__init__()
+        channels, height, width = input_shape
+        self.stages = nn.Sequential()
+        for stage_width in widths:
+            self.stages.append(_Stage(channels, stage_width))
+            channels, height, width = stage_width, (height + 1) // 2, (width + 1) // 2
+        self.dropout = nn.Dropout(dropout)
+        self.embed = nn.Linear(channels * height * width, embedding_size)
+        self.norm = _EmbeddingNorm(embedding_size)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.norm(self.embed(self.dropout(self.stages(images).flatten(1))))
+
+
+class _Stage(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel_size=3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Pooling first leaves a quarter of the work to the activation.
+        return F.relu(F.max_pool2d(self.norm(self.conv(x)), 2, ceil_mode=True))
+
+
+class _EmbeddingNorm(nn.BatchNorm1d):
+    """A batch of one has no spread of its own, so it takes the running statistics."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if len(input) > 1:
+            return super().forward(input)
+        return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias)

@@ -1,0 +1,40 @@
+"""Measurements of time and memory."""
+
+import resource
+import sys
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Timings:
+    """Time in the training steps since the last log line, without evaluation and saving."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+
+    def add(self, seconds: float, data_seconds: float) -> None:
+        self.steps += 1
+        self.seconds += seconds
+        self.data_seconds += data_seconds
+
+    def take(self, global_batch: int) -> dict[str, float]:
+        values = {
+            "time/step": self.seconds / self.steps,
+            "time/data": self.data_seconds / self.steps,
+            "samples_per_second": global_batch * self.steps / self.seconds,
+        }
+        self.steps, self.seconds, self.data_seconds = 0, 0.0, 0.0
+        return values
+
+
+def peak_memory(device: torch.device) -> dict[str, float]:
+    if device.type == "cuda":
+        return {
+            "memory/allocated_mb": torch.cuda.max_memory_allocated(device) / 2**20,
+            "memory/reserved_mb": torch.cuda.max_memory_reserved(device) / 2**20,
+        }
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return {"memory/resident_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit}

@@ -1,0 +1,52 @@
+"""Sends a run's events to `metrics.jsonl` and to its trackers."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from PIL.Image import Image
+
+from trainers.monitor.events import EventLog
+from trainers.monitor.tracker import RunInfo, Tracker
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """Does nothing until it is started, which happens on rank 0 only."""
+
+    def __init__(self, trackers: Sequence[Tracker]) -> None:
+        self._configured = trackers
+        self._trackers: list[Tracker] = []
+        self._events: EventLog | None = None
+
+    def start(self, run: RunInfo, keep_events: int) -> None:
+        self._events = EventLog(run.directory / "metrics.jsonl", keep_events)
+        self._trackers = list(self._configured)
+        self._each(lambda tracker: tracker.start(run))
+
+    def record(self, step: int, values: Mapping[str, float | Image]) -> None:
+        if self._events and (numbers := numbers_in(values)):
+            self._events.append(step, numbers)
+        self._each(lambda tracker: tracker.log(step, values))
+
+    def sync(self) -> None:
+        """Call before a checkpoint, which promises that its events are on disk."""
+        if self._events:
+            self._events.sync()
+        self._each(lambda tracker: tracker.flush())
+
+    def close(self) -> None:
+        self._each(lambda tracker: tracker.close())
+        self._trackers = []
+
+    def _each(self, action: Callable[[Tracker], None]) -> None:
+        for tracker in list(self._trackers):
+            try:
+                action(tracker)
+            except Exception as error:  # a dashboard is not worth a run
+                self._trackers.remove(tracker)
+                log.warning("%s failed and is now off: %r", type(tracker).__name__, error)
+
+
+def numbers_in(values: Mapping[str, float | Image]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if not isinstance(value, Image)}

@@ -1,0 +1,53 @@
+"""Where a run stands, and how it is judged."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "wer", "cer", "perplexity", "std")
+
+
+@dataclass(frozen=True)
+class Objective:
+    name: str
+    mode: str
+
+    @classmethod
+    def choose(cls, name: str | None, mode: str | None, default: tuple[str, str]) -> "Objective":
+        if name in (None, default[0]):
+            return cls(default[0], mode or default[1])
+        assert name is not None
+        return cls(name, mode or ("min" if name.endswith(_LOWER_IS_BETTER) else "max"))
+
+    def beats(self, value: float, best: float | None) -> bool:
+        if not math.isfinite(value):
+            return False
+        return best is None or (value > best if self.mode == "max" else value < best)
+
+
+@dataclass
+class Progress:
+    """The loop's whole state, beside weights. Random state follows from `step` and the seed."""
+
+    step: int = 0
+    samples: int = 0
+    events: int = 0  # lines in metrics.jsonl
+    metrics: dict[str, float] = field(default_factory=dict)  # the last value of each
+    totals: dict[str, list[float]] = field(default_factory=dict)  # sum and weight, for log lines
+    skipped: int = 0  # steps, since the last log line
+    failures: int = 0  # non-finite steps in a row that a lower loss scale can't cure
+    best_value: float | None = None
+    best_step: int | None = None
+    stale: int = 0  # evaluations since the best
+
+    def add_to_means(self, values: Mapping[str, float], weight: float) -> None:
+        for name, value in values.items():
+            total = self.totals.setdefault(name, [0.0, 0.0])
+            if math.isfinite(value):
+                total[0] += value * weight
+                total[1] += weight
+
+    def take_means(self) -> dict[str, float]:
+        """Weighted means of the finite values since the last call."""
+        totals, self.totals = self.totals, {}
+        return {name: sum_ / n if n else math.nan for name, (sum_, n) in totals.items()}

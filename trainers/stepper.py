@@ -1,0 +1,172 @@
+"""One optimisation step: accumulation, precision, the overflow decision, clipping, the update."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainers.data.loader import to_device
+from trainers.errors import InputError
+from trainers.heads.base import Head
+from trainers.optim.factory import OptimizerFactory
+from trainers.precision.buffer_backup import BufferBackup
+from trainers.precision.modes import Precision
+from trainers.seeds import Stream, derive, seed_globals
+from trainers.tasks.task import Task
+from trainers.world import World
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    means: dict[str, float]  # the loss, the task's other values, and grad_norm
+    count: float
+    applied: bool
+    ballots: list[float]  # summed over the ranks
+
+
+class Stepper:
+    def __init__(
+        self,
+        task: Task,
+        optimizer: OptimizerFactory,
+        precision: Precision,
+        world: World,
+        seed: int,
+        clip_norm: float | None = None,
+    ) -> None:
+        self.task, self.precision, self.world = task.to(world.device), precision, world
+        self._seed, self._clip_norm = seed, clip_norm
+        self.heads = {name: m for name, m in task.named_modules() if isinstance(m, Head)}
+        _use_channels_last(task.model, precision)
+        self.masters = precision.prepare(task.model)
+
+        self.parameters = {
+            name.removeprefix("model."): self.masters.of(parameter)
+            for name, parameter in task.named_parameters()
+            if parameter.requires_grad
+        }
+        centers = {f"{name}.centers": head.lr_scale for name, head in self.heads.items()}
+        self.optimizer = optimizer(self.parameters, lr_scales=centers)
+        self.rows_follow_optimizer = optimizer.rows_match or not any(
+            head.sharded for head in self.heads.values()
+        )
+        self._clipped = [p for name, p in self.parameters.items() if name not in centers]
+        self._statistics = BufferBackup(task.model)
+        self._module = _replicate(task, world)
+
+    def step(
+        self, number: int, batches: Sequence[Any], lr: float, ballot: Sequence[float] = ()
+    ) -> StepResult:
+        """`ballot` is for the loop's own agreements, which ride on the step's one exchange."""
+        self._statistics.save()
+        for head in self.heads.values():
+            head.steps = number
+        means, count = self._accumulate(number, batches)
+        norm, all_finite = self._unscale()
+
+        # The only read from the device. It also makes all ranks skip an overflow together.
+        local = torch.stack([*means.values(), norm / self.world.size, ~all_finite])
+        *values, overflows, ballots = self._sum_over_ranks(local, ballot)
+        totals = dict(zip([*means, "grad_norm"], values, strict=True))
+        applied = not overflows and math.isfinite(totals["loss"])
+
+        if applied:
+            self._update(lr, norm)
+        else:
+            self._statistics.restore()
+            for head in self.heads.values():
+                head.zero_grad()
+        self.optimizer.zero_grad()
+        if self.precision.loss_scale:
+            self.precision.loss_scale.update(applied)
+        return StepResult(totals, count, applied, ballots)
+
+    def _accumulate(
+        self, number: int, batches: Sequence[Any]
+    ) -> tuple[dict[str, torch.Tensor], float]:
+        """Leaves scaled gradients, and returns this rank's share of each global mean."""
+        counts = [self.task.count(batch) for batch in batches]
+        total = self.world.sum_(torch.tensor(float(sum(counts)))).item()
+        keys = derive(Stream.FORWARD, self._seed, number, self.world.rank, np.arange(len(batches)))
+        self.task.begin_step(batches)
+        means: dict[str, torch.Tensor] = {}
+        for index, batch in enumerate(batches):
+            seed_globals(keys[index], self.world.device)
+            share = counts[index] / max(total, 1)
+            with self._sync_gradients(index == len(batches) - 1):
+                with self.precision.autocast():
+                    values = _named(self._module(to_device(batch, self.world.device)))
+                # DDP averages gradients, so each rank weighs in with `size` times its share.
+                (values["loss"] * (share * self.world.size * self.precision.scale)).backward()
+            for name, value in values.items():
+                means[name] = means.get(name, 0) + value.detach() * share
+        return means, total
+
+    def _sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        replicated = isinstance(self._module, DistributedDataParallel)
+        return self._module.no_sync() if replicated and not now else nullcontext()  # type: ignore[operator]
+
+    def _unscale(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the norm of the model's gradient, and whether every gradient is finite."""
+        self.masters.take_gradients()
+        every = _gradients(list(self.parameters.values()))
+        if every and self.precision.scale != 1:
+            torch._foreach_mul_(every, 1 / self.precision.scale)
+        clipped = _gradients(self._clipped)
+        norm = nn.utils.get_total_norm(clipped).to(self.world.device)
+        whole = norm if len(clipped) == len(every) else nn.utils.get_total_norm(every)
+        return norm, whole.isfinite()
+
+    def _sum_over_ranks(self, local: torch.Tensor, ballot: Sequence[float]) -> list[Any]:
+        if self.world.size == 1:
+            return [*local.tolist(), list(ballot)]
+        # Summed on the host, where the ballot is, and where the answer is needed.
+        sums = self.world.sum_(torch.tensor([*local.tolist(), *ballot], dtype=torch.float64))
+        return [*sums[: len(local)].tolist(), sums[len(local) :].tolist()]
+
+    def _update(self, lr: float, norm: torch.Tensor) -> None:
+        if self._clip_norm is not None:
+            nn.utils.clip_grads_with_norm_(self._clipped, self._clip_norm, norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        self.optimizer.step()
+        self.masters.copy_to_model()
+        for head in self.heads.values():
+            head.step(lr * head.lr_scale, grad_scale=self.precision.scale)
+
+
+def _replicate(task: Task, world: World) -> nn.Module:
+    if world.size == 1:
+        return task
+    # Without find_unused_parameters DDP regroups its buckets after a process's first step, so
+    # a resumed run would sum that step's gradients in another order than an unbroken one.
+    return DistributedDataParallel(task, find_unused_parameters=True)
+
+
+def _use_channels_last(model: nn.Module, precision: Precision) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d) and precision.device.type == "cuda":
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    values = output if isinstance(output, Mapping) else {"loss": output}
+    if "loss" not in values or any(torch.as_tensor(v).ndim for v in values.values()):
+        raise InputError(
+            "task: forward must return the mean loss as a scalar tensor, "
+            'or a mapping of "loss" and other scalar tensors.'
+        )
+    device = values["loss"].device
+    return {name: torch.as_tensor(value, device=device).float() for name, value in values.items()}
+
+
+def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]

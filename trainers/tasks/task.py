@@ -1,0 +1,74 @@
+"""What the training loop needs to know about a problem."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import default_collate
+
+from trainers.data.loader import Samples
+
+Infer = Callable[[Samples], Any]
+Scores = Mapping[str, float | Image]
+
+
+class Task(nn.Module):
+    """A model, its training data, a loss and scores. Only `forward` must be written.
+
+    The loop supplies devices, precision, accumulation, checkpoints and logging. It also steps
+    and saves any `PartialFC` that is an attribute of the task.
+    """
+
+    #: The score that ranks runs, and whether its "max" or its "min" is best.
+    objective: tuple[str, str] = ("train/loss", "min")
+
+    def __init__(self, model: nn.Module, dataset: Samples) -> None:
+        super().__init__()
+        self.model = model
+        self.train_data = dataset
+
+    def forward(self, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
+        """The batch's mean loss, or a mapping of "loss" and other means to log."""
+        raise NotImplementedError
+
+    def evaluate(self, split: str, infer: Infer) -> Scores:
+        """Numbers and pictures for the split "val" or "test"; none if there is no such data.
+
+        `infer(data)` runs `predict` on every sample exactly once, shared among the devices, and
+        returns the joined outputs in order, on the CPU.
+        """
+        return {}
+
+    def predict(self, batch: Any) -> Any:
+        """A tensor or list with an entry per sample, or a tuple or dict of those."""
+        raise NotImplementedError
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join samples into a batch."""
+        return default_collate(samples)
+
+    def count(self, batch: Any) -> int:
+        """How many things the loss is a mean over, such as samples or tokens."""
+        return len(next(x for x in tree_leaves(batch) if isinstance(x, torch.Tensor)))
+
+    def begin_step(self, batches: Sequence[Any]) -> None:
+        """See a step's micro-batches, still on the CPU, before the first `forward`."""
+
+    def preview(self, batch: Any) -> Image | None:
+        """A picture of a training batch, for the dashboard."""
+        return None
+
+    def fingerprint(self) -> dict[str, str]:
+        """Names for the data in use. A run resumes only while they stay the same.
+
+        The entry "classes" also decides whether `weights=` may load a head's centers.
+        """
+        return {"training data": fingerprint_of(self.train_data)}
+
+
+def fingerprint_of(data: Samples) -> str:
+    digest = f", hash {data.fingerprint()[:16]}" if hasattr(data, "fingerprint") else ""
+    return f"{len(data)} samples{digest}"

@@ -1,0 +1,86 @@
+"""The processes that train one model, and how they agree."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainers.errors import InputError, TrainingError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, device: str, size: int) -> "World":
+        """Take a device, and meet the other ranks that the elastic launcher has started."""
+        local_rank = int(os.environ["LOCAL_RANK"]) if size > 1 else 0
+        chosen = _choose_device(device, local_rank)
+        if size == 1:
+            return cls(chosen)
+        # Python objects and counts travel over gloo, so that they never wait for the GPU.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo")
+        return cls(chosen, dist.get_rank(), dist.get_world_size())
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast_(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, src=0)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank. If it fails on one, it raises that error on all."""
+        outcome: T | Exception
+        try:
+            outcome = action()
+        except (InputError, TrainingError, OSError) as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
+        return results
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give its result or its error to all."""
+        results: list[Any] = self.together(action if self.is_main else lambda: None)
+        return results[0]
+
+
+def _choose_device(wanted: str, local_rank: int) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    if visible == 0:
+        raise InputError("trainer.device=cuda: torch sees no GPU. Use trainer.device=cpu.")
+    if local_rank >= visible:
+        raise InputError(
+            f"trainer.devices: torch sees only {visible} GPU(s) on this node. "
+            f"Use trainer.devices={visible}, or trainer.device=cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

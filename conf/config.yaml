@@ -14,7 +14,7 @@ fork_from: null
 weights: null
 
 trainer:
-  duration: 400steps
+  duration: 600steps
   stop_after: null
   patience: null
   batch_size: 64

@@ -1,14 +1,42 @@
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import settings
+
+from tests.command import Command
+from tests.references import reference_cases
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 # Test workers run side by side, one to a core.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="kills for each kill-and-resume case")
+    parser.addoption("--reference", type=Path, default=Path(__file__).parent / "reference")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("reference"):
+        cases = reference_cases(metafunc.config.getoption("reference"), *marker.args)
+        metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    """The real command, in a working folder that holds a user's own modules and `conf/`."""
+    shutil.copytree(Path(__file__).parent / "project", tmp_path, dirs_exist_ok=True)
+    command = Command(tmp_path)
+    yield command
+    command.kill_all()

@@ -1,6 +1,6 @@
 # SGD with momentum: the usual choice for convolutional networks.
 _target_: torch.optim.SGD
-lr: 0.1
+lr: 0.01
 momentum: 0.9
 dampening: 0.0
 nesterov: false

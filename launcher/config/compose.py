@@ -16,7 +16,7 @@ from launcher.config.library import Library, built_in, built_in_option
 from launcher.config.overrides import Override
 from launcher.config.rules import misfits, missing_files
 from launcher.config.schema import KEYS, PARTS
-from launcher.config.sources import read_config_file
+from launcher.config.sources import BUILT_IN_ROOT, read_config_file
 from launcher.config.tree import Tree, has, leaves, map_text, merge_into, nested, select
 from launcher.config.validate import fill_defaults, validate
 from launcher.errors import ConfigError
@@ -43,7 +43,7 @@ class Composer:
         own_root = library.file(root)
         if own_root and not library.has_defaults_list(root):
             # Not a root of defaults lists, but settings, such as a run's config.yaml.
-            root, saved = str(built_in().file("config")), saved or own_root
+            root, saved = BUILT_IN_ROOT, saved or own_root
         return cls(library, root, _read_saved(saved) if saved else None)
 
     def compose(self, arguments: Sequence[str], complete: bool = True) -> Tree:
@@ -155,9 +155,9 @@ def _apply(config: Tree, override: Override) -> None:
             raise ConfigError(explain_unknown(config, key))
     if isinstance(current, dict) and not isinstance(value, dict) and not is_users_own(config, key):
         raise ConfigError(explain_unknown(config, key))
-    if kind is None and isinstance(current, int | float) and isinstance(value, str):
-        if "${" not in value:
-            raise ConfigError(f"{key}: expected a value like {show(current)}, got {value}.")
+    is_text = isinstance(value, str) and "${" not in value
+    if kind is None and isinstance(current, int | float) and is_text:
+        raise ConfigError(f"{key}: expected a value like {show(current)}, got {value}.")
     if kind is None and type(current) is int and isinstance(value, float) and value.is_integer():
         value = int(value)
     merge_into(config, nested(key, copy.deepcopy(value)))

@@ -47,18 +47,22 @@ def kind_of(config: Tree, key: str) -> Kind | None:
 def explain_unknown(config: Tree, key: str) -> str:
     section, _, rest = key.partition(".")
     present = [name for name, _ in leaves(config) if is_known(config, name)]
+    option = built_in_option(section, config.get(section)) if section in PARTS else None
+    present += [name for name, _ in leaves({section: option[1]} if option else {})]
+    if section in ("experiment", "task") and rest.partition(".")[0] in config:
+        return f"{key}: no such key. Begin the {section}'s file with the line # @package _global_"
     if inner := [name for name in KEYS if name.startswith(f"{key}.")]:
         return f"{key}: this is a section. Set one of its keys, such as {inner[0]}."
     if section in PARTS and section not in config:
         return f"{key}: this task has no {section}."
     if section in PARTS and rest and not is_users_own(config, key):
         owners = [name for name, values in built_in_options(section).items() if has(values, rest)]
-        if owners and (option := built_in_option(section, config[section])):
+        if owners and option:
             return (
                 f"{key}: {section}={option[0]} has no such key. "
                 f"It belongs to {section}={' or '.join(owners)}."
             )
-    return f"{key}: no such key. {_hint(key, present)}"
+    return f"{key}: no such key. {_hint(key, list(dict.fromkeys(present)))}"
 
 
 def _hint(key: str, present: list[str]) -> str:

@@ -14,6 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.errors import ConfigError
 
 _SUFFIXES = (".yaml", ".yml")
+#: Our config.yaml, under a name that a user's config.yaml doesn't hide.
+BUILT_IN_ROOT = "_launcher_"
 
 
 def read_config_file(path: Path) -> tuple[DictConfig, str]:
@@ -44,6 +46,8 @@ class FolderSource(ConfigSource):
         return "folder"
 
     def find(self, config_path: str) -> Path | None:
+        if config_path == BUILT_IN_ROOT and self.provider == "main":
+            config_path = "config"
         endings = ("",) if config_path.endswith(_SUFFIXES) else _SUFFIXES
         candidates = (Path(self.path, config_path + ending) for ending in endings)
         return next((path for path in candidates if os.path.isfile(path)), None)

@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import shlex
+import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +20,7 @@ from launcher.runs.differences import Differences, describe, result_changing
 from trainers.files import replace_file
 
 FORMAT = 1
+_LOCK_ATTEMPTS = 20
 Record = dict[str, Any]
 _OUR_FILES = ("checkpoints", "metrics.jsonl", "model.safetensors", "config.yaml", "train.log")
 
@@ -95,15 +98,18 @@ class RunFolder:
             raise ConfigError(
                 f"output_dir: can't write to {self.path}: {error.strerror}."
             ) from error
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            lock.close()
-            raise ConfigError(
-                f"output_dir: {self.path} is in use by a running job. Wait for it, stop it, "
-                "or choose another output_dir."
-            ) from error
-        self._lock = lock
+        # The processes of a job that was just killed may need a moment to go.
+        for _ in range(_LOCK_ATTEMPTS):
+            with suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock = lock
+                return
+            time.sleep(0.05)
+        lock.close()
+        raise ConfigError(
+            f"output_dir: {self.path} is in use by a running job. Wait for it, stop it, "
+            "or choose another output_dir."
+        )
 
     def unlock(self) -> None:
         if self._lock:

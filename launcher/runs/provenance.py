@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -12,7 +13,8 @@ _PACKAGES = ("launcher", "torch", "numpy", "pillow", "hydra-core")
 def provenance() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):  # a checkout needn't be installed
+            versions[package] = metadata.version(package)
     commit = _git("rev-parse", "HEAD")
     changes = commit and _git("--no-optional-locks", "status", "--porcelain", "-uno")
     return {

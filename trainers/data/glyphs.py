@@ -42,8 +42,8 @@ class Glyphs(LabelledImages):
         x, y = cos * x - sin * y + 0.1 * shift_x, sin * x + cos * y + 0.1 * shift_y
         ink = ((0.17 + 0.04 * width - self._distance_to_strokes(x, y)) / 0.12).clamp(0, 1)
 
-        paper = 0.3 + 0.1 * (light + slope_x * self._x + slope_y * self._y)
-        image = paper + (0.45 + 0.15 * contrast) * ink + 0.05 * noise
+        paper = 0.3 + 0.2 * light + 0.15 * (slope_x * self._x + slope_y * self._y)
+        image = paper + (0.4 + 0.12 * contrast) * ink + 0.05 * noise
         return (255 * image.clamp(0, 1)).byte().view(-1, *self.input_shape)
 
     def _distance_to_strokes(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from trainers.errors import InputError
 log = logging.getLogger(__name__)
 
 Picture = tuple[str, int]  # an identity's name, and the number of one of its images
+_FORMS = "'name i j' or 'name1 i name2 j'"
 _MAX_BYTES = 2**30
 
 
@@ -49,7 +50,7 @@ def read_pairs(path: Path, images: Path, shape: Shape) -> Pairs:
 def parse_pairs(path: Path) -> list[tuple[int, Picture, Picture]]:
     """Each pair, with the number of its line."""
     pairs: list[tuple[int, Picture, Picture]] = []
-    promised = None
+    promised = stray = None
     for line, text in enumerate(_read_lines(path), start=1):
         fields = _split(text)
         kinds = "".join("n" if re.fullmatch("[0-9]{1,9}", field) else "t" for field in fields)
@@ -59,15 +60,15 @@ def parse_pairs(path: Path) -> list[tuple[int, Picture, Picture]]:
             pairs.append((line, (fields[0], int(fields[1])), (fields[2], int(fields[3]))))
         elif kinds in ("n", "nn") and not pairs:
             promised = 2 * int(np.prod([int(field) for field in fields]))
-        elif fields and (pairs or (promised is not None and "n" in kinds)):
-            # Anything else above the header is a title, and a row of words names the columns.
-            raise InputError(
-                f"{path}, line {line}: expected 'name i j' or 'name1 i name2 j', got {text[:60]!r}."
-            )
+            stray = None  # what stands above the header is a title
+        elif fields and (pairs or "n" in kinds):  # a row of words names the columns
+            stray = stray or f"line {line}: expected {_FORMS}, got {text[:60]!r}"
+        if stray and pairs:
+            raise InputError(f"{path}, {stray}.")
     if len(pairs) < 2:
         raise InputError(
             f"{path}: found {len(pairs)} pair(s), and scoring needs two. "
-            "Write one per line, as 'name i j' or 'name1 i name2 j'."
+            f"Write one per line, as {_FORMS}."
         )
     if promised not in (None, len(pairs)):
         log.warning("%s: the header promises %d pairs, but %d follow.", path, promised, len(pairs))

@@ -21,7 +21,8 @@ class ConvNet(nn.Module):
             channels, height, width = stage_width, (height + 1) // 2, (width + 1) // 2
         self.dropout = nn.Dropout(dropout)
         self.embed = nn.Linear(channels * height * width, embedding_size)
-        self.norm = _EmbeddingNorm(embedding_size)
+        # With a bias, a margin loss can be lowered by moving all embeddings to one side.
+        self.norm = _EmbeddingNorm(embedding_size, affine=False)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.norm(self.embed(self.dropout(self.stages(images).flatten(1))))
@@ -44,4 +45,4 @@ class _EmbeddingNorm(nn.BatchNorm1d):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if len(input) > 1:
             return super().forward(input)
-        return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias)
+        return F.batch_norm(input, self.running_mean, self.running_var)

@@ -47,7 +47,9 @@ class OptimizerFactory:
     ) -> Optimizer:
         """Group the named parameters by their share of the rate and by whether they decay."""
         for pattern in self._no_decay:
-            if not any(fnmatchcase(name, pattern) for name in [*parameters, CENTERS]):
+            # LAMB's default spares biases, and must also suit a model that has none.
+            names = [*parameters, CENTERS, "layer.bias"]
+            if not any(fnmatchcase(name, pattern) for name in names):
                 raise InputError(
                     f"optimizer.no_decay: {pattern!r} matches no parameter. "
                     f"Their names look like {', '.join(list(parameters)[-3:])}."

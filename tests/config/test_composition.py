@@ -1,0 +1,152 @@
+import json
+import os
+
+import pytest
+from hydra import compose as hydra_compose
+from hydra import initialize_config_dir
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from launcher.config.compose import Composer
+from launcher.config.library import built_in, built_in_options
+from launcher.config.schema import KEYS, PARTS
+from launcher.config.tree import leaves, select, to_yaml
+
+OPTIONS = {
+    "optimizer": "adam adamw custom lamb novograd sgd",
+    "scheduler": "constant cosine exponential inverse_sqrt linear noam piecewise polynomial",
+    "amp": "auto bf16 fp16 fp32",
+    "head": "dense partial_fc",
+    "loss": "adaface arcface combined cosface sphereface",
+}
+
+
+@pytest.mark.parametrize("group", OPTIONS)
+def test_groups_list_their_options_and_no_schemas(group):
+    assert built_in().options(group) == OPTIONS[group].split()
+
+
+@pytest.mark.parametrize(
+    "choice", [f"{g}={option}" for g in built_in().groups for option in built_in().options(g)]
+)
+def test_every_option_composes_as_in_plain_hydra(compose, choice):
+    with initialize_config_dir(str(built_in().file("config").parent), version_base="1.3"):
+        expected = OmegaConf.to_container(hydra_compose("config", [choice]))
+    assert compose(choice, complete=False) == expected
+
+
+def test_schema_and_files_name_the_same_keys(compose):
+    shipped = {key for key, _ in leaves(compose())}
+    for group in PARTS:
+        shipped |= {k for o in built_in_options(group).values() for k, _ in leaves({group: o})}
+    assert {key for key in shipped if not key.endswith("_target_")} == KEYS.keys()
+
+
+@pytest.mark.parametrize(
+    "path", ["/data/größe", "/faces (1)", "/runs/lr=0.1/x", "/a,b", "/it's", "/x[1]", "/a#b", "/顔"]
+)
+def test_paths_need_no_quotes(compose, path):
+    config = compose("dataset=image_folder", f"dataset.path={path}", complete=False)
+    assert config["dataset"]["path"] == path
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("name=1.10", "1.10"),
+        ("name=007", "007"),
+        ("name=true", "true"),
+        ("name='a b'", "a b"),
+        (r"name=a\ b", "a b"),
+        ("name=lr${optimizer.lr}", "lr0.01"),
+        ("name=${hydra:runtime.choices.optimizer}", "sgd"),
+        ("weights=https://example.org/m.pt?x=1&y=2", "https://example.org/m.pt?x=1&y=2"),
+        ("output_dir=~/runs", os.path.expanduser("~/runs")),
+        ("trainer.batch_size=1e3", 1000),
+        ("trainer.duration=1e6samples", "1e6samples"),
+        ("scheduler.warmup=10%", "10%"),
+        ("scheduler.warmup=1e3", 1000),
+        ("+seed=3", 3),
+        ("amp.level=o2", "O2"),
+        ("eval.targets=[/a (1).txt, '/b,c', /é]", ["/a (1).txt", "/b,c", "/é"]),
+        ("eval.targets=/one.txt", ["/one.txt"]),
+        ("optimizer.no_decay=[*.bias,stages.[01].*]", ["*.bias", "stages.[01].*"]),
+        ("model.widths.0=5", 5),
+    ],
+)
+def test_values_mean_what_was_typed(compose, override, expected):
+    config = compose(override, "eval.images=/", "eval.targets=/x", override, complete=False)
+    value = select(config, override.lstrip("+").partition("=")[0])
+    assert (value, type(value)) == (expected, type(expected))
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\\$'\""), min_size=1))
+def test_any_name_survives_the_command_line_and_the_saved_file(name):
+    config = Composer.create().compose([f"name=x{name}"])
+    assert OmegaConf.create(to_yaml(config)).name == config["name"] == f"x{name}"
+
+
+def test_hydras_folder_key_sets_the_output_dir(compose, tmp_path):
+    assert compose("hydra.run.dir=a b")["output_dir"] == str(tmp_path / "a b")
+
+
+RECIPE = "# @package _global_\noptimizer: {lr: 0.7, momentum: 0.5}\nseed: 9\n"
+
+
+def test_choosing_an_option_discards_the_recipes_values_for_that_group(compose):
+    files = {"experiment/x.yaml": RECIPE}
+    assert compose("experiment=x", files=files)["optimizer"]["lr"] == 0.7
+    config = compose("experiment=x", "optimizer=adamw", files=files)
+    assert config["optimizer"] == compose("optimizer=adamw")["optimizer"]
+    assert config["seed"] == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.yml", RECIPE),
+        ("x.yaml", "\ufeff" + RECIPE),
+        ("x.yaml", RECIPE.replace("\n", "\r\n").rstrip()),
+        ("x.yaml", "# My recipe.\n\n" + RECIPE),
+        ("x.yaml", RECIPE.replace("9", "${nine}") + "nine: 9\n"),
+    ],
+)
+def test_files_as_people_save_them_work(compose, name, content):
+    assert compose("experiment=x", files={f"experiment/{name}": content})["seed"] == 9
+
+
+def test_a_users_file_wins_over_ours(compose):
+    files = {"optimizer/sgd.yaml": "_target_: torch.optim.SGD\nlr: 0.5\n"}
+    assert compose(files=files)["optimizer"] == {"_target_": "torch.optim.SGD", "lr": 0.5}
+
+
+def test_a_users_root_config_extends_ours(compose):
+    files = {"mine.yaml": "defaults: [config, {override optimizer: adam}, _self_]\nseed: 4\n"}
+    config = compose(files=files, root="mine")
+    assert (config["seed"], config["optimizer"]["_target_"]) == (4, "torch.optim.Adam")
+
+
+def test_trackers_take_a_list(compose):
+    assert list(compose("tracker=[tensorboard,none]")["tracker"]) == ["tensorboard"]
+    assert compose("tracker=none")["tracker"] == {}
+
+
+@pytest.mark.parametrize("form", ["yaml", "json", "config-dir"])
+def test_a_saved_config_loads_back_equal(compose, tmp_path, form):
+    config = compose("optimizer=lamb", "amp=bf16", "head=dense", "tracker=none", "name=1e3")
+    if form == "config-dir":
+        assert compose(files={"config.yaml": to_yaml(config)}) == config
+    else:
+        path = tmp_path / f"saved.{form}"
+        path.write_text(to_yaml(config) if form == "yaml" else json.dumps(config, indent="\t"))
+        assert compose(saved=path) == config
+
+
+def test_a_saved_config_takes_overrides_and_may_be_partial(compose, tmp_path):
+    path = tmp_path / "saved.json"
+    path.write_text('{"optimizer": {"lr": 0.7}, "trainer.batch_size": 5}')
+    assert compose("seed=2", saved=path) == compose(
+        "seed=2", "optimizer.lr=0.7", "trainer.batch_size=5"
+    )
+    assert compose("optimizer=adam", saved=path)["optimizer"]["lr"] != 0.7

@@ -1,0 +1,2 @@
+_target_: mine.Points
+size: 96

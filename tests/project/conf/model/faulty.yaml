@@ -1,0 +1,4 @@
+_target_: mine.Faulty
+widths: [4]
+embedding_size: 8
+dropout: 0.0

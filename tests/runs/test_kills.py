@@ -1,0 +1,65 @@
+"""Kills real processes at random moments, and expects the same bits as from an unbroken run."""
+
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.command import TINY, Run, all_gone, assert_same_run, wait_until
+
+EVERYTHING = (
+    *TINY,
+    "amp=fp16",
+    "amp.init_scale=65536",
+    "amp.growth_interval=3",
+    "loss=adaface",
+    "model.dropout=0.2",
+    "dataset.augment={flip:true,rotate:10,shift:0.1}",
+    "trainer.workers=1",
+    "trainer.accumulate=2",
+    "head.sample_rate=0.3",
+    "checkpoint.every=3",
+    "eval.every=10",
+)
+STEPS_PER_KILL = 12
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_killed_again_and_again_equals_an_unbroken_one(launcher, request, ranks):
+    kills, chance = request.config.getoption("kills"), random.Random(ranks)
+    settings = (*EVERYTHING, f"trainer.devices={ranks}")
+    settings += (f"trainer.duration={STEPS_PER_KILL * (kills + 2)}steps",)
+    run, tally = Run(launcher.cwd / "run"), Counter()
+
+    def saving():
+        return any(run.dir.glob("checkpoints/.step-*"))
+
+    for kill in range(kills):
+        launch = launcher.start(*settings, "output_dir=run")
+        moment = max(run.step, 0) + chance.randint(1, 6)
+        wait_until(lambda: run.step >= moment or not launch.running)  # noqa: B023
+        processes = launch.descendants()
+        if kill // 2 % 2:
+            wait_until(saving)
+        else:
+            time.sleep(chance.uniform(0, 0.02))
+        number = (signal.SIGKILL, signal.SIGTERM)[kill % 2]
+        in_a_save = saving()
+        # As a scheduler or the out-of-memory killer would: every process, in no special order.
+        for process in chance.sample(processes, len(processes)):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        launch.signal(number)
+        result = launch.wait()
+        wait_until(lambda: all_gone(processes))  # noqa: B023
+        assert result.code in ((143,) if number == signal.SIGTERM else (-9, 1)), result.err
+        tally[f"{number.name} in a {'save' if in_a_save else 'step'}"] += 1
+
+    launcher.train(base=settings)
+    assert_same_run(run, launcher.train(base=settings, into="unbroken"))
+    assert sum(run.series("train/skipped").values()) > 0
+    print(f"\n{ranks} rank(s), {run.record['step']} steps, equal after {dict(tally)}")

@@ -1,0 +1,180 @@
+"""Several processes, over gloo on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.command import TINY, Run, all_gone, assert_same_run, wait_until
+
+FAULTY = ("-cd", "conf", "model=faulty", "trainer.devices=2")
+ENDLESS = (*TINY, "trainer.duration=1e6steps", "eval.every=null", "output_dir=run")
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "head.sample_rate=1",  # 37 classes, which 2 doesn't divide
+        "head.sample_rate=1 dataset.num_classes=2000 loss=adaface",
+        "head=dense trainer.clip_norm=1",
+    ],
+)
+def test_ranks_and_accumulation_equal_one_big_batch(launcher, settings):
+    common = ("model=mlp", "model.widths=[16]", "optimizer.lr=0.01", *settings.split())
+    whole = launcher.train(*common, "trainer.batch_size=32", into="whole")
+    for name, split in {
+        "ranks": ("trainer.batch_size=16", "trainer.devices=2"),
+        "accumulated": ("trainer.batch_size=8", "trainer.accumulate=4"),
+    }.items():
+        run = launcher.train(*common, *split, into=name)
+        for series in ("train/loss", "train/grad_norm", "val/auc"):
+            assert run.series(series) == pytest.approx(whole.series(series), rel=2e-4)
+        torch.testing.assert_close(run.weights, whole.weights, atol=1e-4, rtol=1e-4)
+        centers = (each.rows()["centers"] for each in (run, whole))
+        torch.testing.assert_close(*centers, atol=1e-4, rtol=1e-4)
+
+
+def test_a_shard_with_no_positives_equals_one_rank(launcher):
+    # Labels 0 to 3 of 6 classes: the third shard never holds one.
+    base = ("-cd", "conf", "dataset=points", "dataset.size=4", "model=mlp", *TINY[3:])
+    common = ("head.sample_rate=1", "optimizer.lr=0.001")
+    whole = launcher.train(*common, "trainer.batch_size=3", base=base, into="whole")
+    run = launcher.train(*common, "trainer.batch_size=1", "trainer.devices=3", base=base)
+    assert run.series("train/loss") == pytest.approx(whole.series("train/loss"), rel=1e-4)
+    torch.testing.assert_close(run.rows()["centers"], whole.rows()["centers"], atol=1e-4, rtol=0)
+
+
+def test_evaluation_counts_each_sample_once(launcher):
+    base = ("-cd", "conf", "task=regression", "trainer.duration=0steps", "trainer.batch_size=12")
+    one = launcher.train(base=base, into="one").record["metrics"]
+    # 23 samples make two batches, so the third rank has none.
+    assert launcher.train("trainer.devices=3", base=base).record["metrics"] == one
+    assert one["val/count"] == 23
+
+
+def test_three_ranks_resume_bit_for_bit(launcher):
+    settings = ("trainer.devices=3", "model.dropout=0.1", "log.ranks=[0,2]")
+    launcher.train(*settings, "trainer.stop_after=3")
+    run = launcher.train(*settings)
+    assert_same_run(run, launcher.train(*settings, into="unbroken"))
+    assert "[rank 2] epoch" in run.result.err
+    assert "[rank 1]" not in run.result.err
+
+
+def test_an_overflow_on_one_rank_is_skipped_by_all(launcher):
+    settings = ("amp=fp16", "amp.init_scale=4", "log.every=1", "checkpoint.keep=null")
+    launcher.train(*FAULTY, *settings, "trainer.stop_after=2")
+    fault = {"FAULT": "infinite", "FAULT_RANK": "1", "FAULT_AT": "1-1"}
+    run = launcher.train(*FAULTY, *settings, "trainer.stop_after=3", **fault)
+    torch.testing.assert_close(run.rows(3), run.rows(2), rtol=0, atol=0)
+    models = [(run.checkpoint(step) / "model.safetensors").read_bytes() for step in (2, 3)]
+    assert models[0] == models[1]
+    launcher.train(*FAULTY, *settings)
+    assert list(run.series("train/skipped").values()) == [0, 0, 1, 0, 0, 0]
+    assert list(run.series("amp/scale").values()) == [4, 4, 2, 2, 2, 2]
+    assert all(table.isfinite().all() for table in run.rows().values())
+
+
+def test_resuming_on_2_then_3_then_1_ranks_keeps_every_center(launcher):
+    common = ("model=mlp", "head.sample_rate=1", "optimizer=adam", "trainer.duration=9steps")
+    whole = launcher.train(*common, "trainer.batch_size=12", into="whole")
+    for ranks, stop in ((2, 3), (3, 6), (1, "null")):
+        sizes = (f"trainer.devices={ranks}", f"trainer.batch_size={12 // ranks}")
+        run = launcher.train(*common, *sizes, f"trainer.stop_after={stop}")
+    assert run.series("train/loss") == pytest.approx(whole.series("train/loss"), rel=1e-3)
+    torch.testing.assert_close(run.rows(), whole.rows(), atol=1e-4, rtol=1e-2)
+
+
+def test_another_global_batch_keeps_the_schedule_and_the_centers(launcher):
+    settings = ("head.lr_scale=0", "trainer.duration=96samples", "log.every=1", "scheduler=linear")
+    run = launcher.train(*settings, "trainer.devices=2", "trainer.stop_after=3")
+    before = run.rows()["centers"]
+    assert "global batch was 16 and is now 8" in launcher("resume", "run", "trainer.devices=1").err
+    assert list(run.series("lr").values()) == pytest.approx([0.01 * (1 - t / 6) for t in range(6)])
+    assert run.record["samples"] == 3 * 16 + 3 * 8
+    assert torch.equal(run.rows()["centers"], before)
+
+
+def test_a_signal_to_one_rank_saves_on_all(launcher):
+    run = launcher.train(*FAULTY, FAULT="SIGUSR1", FAULT_RANK="1", FAULT_AT="4-4", code=138)
+    assert (run.record["status"], run.saved_steps[-1]) == ("interrupted", 4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "cause"),
+    [
+        ("raise", "1", "Rank 1: KeyError: 'planted'"),
+        ("SIGKILL", "1", "Rank 1 was killed by SIGKILL"),
+        ("SIGKILL", "0", "Rank 0 was killed by SIGKILL"),
+    ],
+)
+def test_a_dead_rank_ends_the_job_with_its_own_error(launcher, fault, rank, cause):
+    run = launcher.train(*FAULTY, FAULT=fault, FAULT_RANK=rank, code=1)
+    assert run.record["error"].startswith(cause)
+    assert f"error: {cause}" in run.result.err
+    assert "Connection" not in run.result.err
+
+
+def test_a_dead_rank_ends_one_that_is_stuck(launcher):
+    launch = launcher.start(*ENDLESS, *FAULTY, FAULT="hang")
+    wait_until(lambda: Run(launcher.cwd / "run").step >= 2)
+    processes = launch.descendants()
+    max(processes, key=lambda process: process.pid).kill()
+    # The elastic agent alone would wait 30 seconds.
+    assert launch.wait(timeout=20).code == 1
+    wait_until(lambda: all_gone(processes))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_killing_the_parent_leaves_no_process(launcher, number):
+    launch = launcher.start(*ENDLESS, "trainer.devices=2", "trainer.workers=1")
+    wait_until(lambda: Run(launcher.cwd / "run").step >= 2)
+    processes = launch.descendants()
+    assert len(processes) >= 5
+    launch.signal(number)
+    assert launch.wait().code == (143 if number == signal.SIGTERM else -9)
+    wait_until(lambda: all_gone(processes), timeout=20)
+
+
+def test_two_nodes_share_one_dated_folder(launcher):
+    nodes = ("trainer.nodes=2", f"trainer.rendezvous={free_address()}")
+    launches = [launcher.start(*TINY, *nodes, GLOO_SOCKET_IFNAME="lo") for _ in range(2)]
+    results = [launch.wait() for launch in launches]
+    assert [result.code for result in results] == [0, 0], [result.err for result in results]
+    (folder,) = launcher.cwd.glob("outputs/*/*")
+    assert_same_run(Run(folder), launcher.train("trainer.devices=2"))
+
+
+def test_two_torchrun_agents_train_as_two_nodes(launcher):
+    host, port = free_address().split(":")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += [f"--master-addr={host}", f"--master-port={port}"]
+    agents = [
+        subprocess.Popen(
+            [*torchrun, f"--node-rank={node}", "-m", "launcher", *TINY],
+            cwd=launcher.cwd,
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+            stdout=subprocess.PIPE,
+        )
+        for node in range(2)
+    ]
+    try:
+        printed = b"".join(agent.communicate(timeout=180)[0] for agent in agents)
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert [agent.returncode for agent in agents] == [0, 0]
+    folder = Path(json.loads(printed)["dir"])
+    assert list(launcher.cwd.glob("outputs/*/*")) == [folder]
+    assert_same_run(Run(folder), launcher.train("trainer.devices=2"))

@@ -45,12 +45,13 @@ def measure(entries: Sequence[tuple[str, Case]], steps: int) -> list[Result]:
             process.join()
     return [
         Result(
-            *entry,
+            contender,
+            case,
             seconds=statistics.median(seconds for seconds, _ in readings),
             peak_bytes=readings[-1][1],
-            predicted_bytes=predicted_bytes(*entry),
+            predicted_bytes=predicted_bytes(contender, case),
         )
-        for entry, *readings in zip(entries, *rounds[WARM_UP_STEPS:], strict=True)
+        for (contender, case), *readings in zip(entries, *rounds[WARM_UP_STEPS:], strict=True)
     ]
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from trainers.heads.rules import UPDATES, Rule
 from trainers.heads.scratch import Scratch
 
-# A sample's largest exponential is e^HEADROOM, near the top of fp16, so that small ones survive.
-HEADROOM = 10.0
-# Exponents are raised to this. The error is e^−40 of the largest term, and it keeps denormal
+# A sample's largest exponential is 2^HEADROOM, near the top of fp16, so that small ones survive.
+HEADROOM = 14.0
+# Exponents are raised to this. The error is 2^−56 of the largest term, and it keeps denormal
 # numbers, which stall many CPUs, out of the products.
-LOWEST_EXPONENT = HEADROOM - 40.0
+LOWEST_EXPONENT = HEADROOM - 56.0
 MIN_NORM = 1e-12
 
 
@@ -48,6 +48,27 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Ten
     return torch.mm(left, right, out_dtype=torch.float32, out=out)
 
 
+class ProductSum:
+    """A running sum of terms.T @ centers over tiles, with a row for each query."""
+
+    def __init__(self, queries: Tensor) -> None:
+        # MKL is slow to share so deep and narrow a product among threads, so hand it two halves.
+        halves = queries.is_cpu and queries.dtype == torch.float32
+        self._parts = queries.new_zeros(1 + halves, *queries.shape, dtype=torch.float32)
+
+    def add(self, decay: Tensor, terms: Tensor, centers: Tensor) -> None:
+        """Multiply the sum so far by `decay`, and add a tile."""
+        parts = self._parts.mul_(decay[:, None])
+        count, batch, width = parts.shape
+        if count == 2 and len(terms) % 2 == 0:
+            parts.baddbmm_(terms.view(2, -1, batch).mT, centers.view(2, -1, width))
+        else:
+            multiply(terms.T, centers, parts[0], add=True)
+
+    def total(self, factor: Tensor) -> Tensor:
+        return self._parts.sum(0).mul_(factor[:, None])
+
+
 class TorchKernels:
     def __init__(self, tables: dict[str, Tensor]) -> None:
         self.tables = tables
@@ -61,11 +82,11 @@ class TorchKernels:
         return torch.mul(centers, tile.norms.reciprocal(), out=out)
 
     def exponentiate(self, logits: Tensor, shift: Tensor, out: Tensor, sums: Tensor | None) -> None:
-        """Write exp(logits − shift) to `out`, and add each sample's sum to `sums`, if given.
+        """Write 2^(logits − shift) to `out`, and add each sample's sum to `sums`, if given.
 
         `logits` is overwritten, and may be `out`.
         """
-        logits.sub_(shift).clamp_(min=LOWEST_EXPONENT).exp_()
+        logits.sub_(shift).clamp_(min=LOWEST_EXPONENT).exp2_()
         if out is not logits:
             out.copy_(logits)
         if sums is not None:

@@ -12,8 +12,9 @@ _CPU_CENTERS, _CPU_LOGITS = 1 << 19, 1 << 20
 # Fewer rows than this make the products slow, whatever the cache.
 _CPU_MIN_ROWS = 512
 _MIN_TILE_ROWS = 16
-# fp32 buffers of a tile's rows: centers, unit centers, gradient, two of state, one of scratch.
-_ROW_BUFFERS = 6
+# The most fp32 buffers of a tile's rows: centers and their half-precision copy, the gradient
+# before and after projection, two of state, and the old values that a GPU may have to restore.
+_ROW_BUFFERS = 6.5
 # fp32 buffers of a tile's logits: the logits, and their half-precision copy.
 _LOGIT_BUFFERS = 1.5
 
@@ -62,14 +63,21 @@ def head_bytes(
     shard = -(-num_classes // ranks)
     labels = batch_size * accumulate
     sample = min(shard, negative_count(shard, sample_rate) + labels)
-    tables = (1 + _state_tables(rule, momentum)) * embedding_size * STORAGE_BYTES[dtype]
-    counts = 0 if rule == "sgd" else 4
+    states, narrow = _state_tables(rule, momentum), dtype == "bf16"
+    tables = shard * ((1 + states) * embedding_size * STORAGE_BYTES[dtype] + 4 * (rule != "sgd"))
+
     plan = plan_workspace(sample, embedding_size, batch_size, workspace_mb, device)
-    tile = 4 * plan.tile_rows * (_ROW_BUFFERS * embedding_size + _LOGIT_BUFFERS * batch_size)
+    in_place = device == "cpu" and sample_rate == 1 and not narrow
+    row_buffers = 3 + states * (not in_place) + 0.5 * narrow + 1.5 * (device != "cpu")
     kept = min(plan.keep_bytes, 4 * sample * labels)
-    sampler = 64 * sample if sample_rate < 1 else 0
-    embeddings = 4 * embedding_size * (labels + 8 * batch_size)
-    return int(shard * (tables + counts) + tile + kept + sampler + embeddings)
+    # On the CPU, logits that will be kept are made where they stay.
+    logit_buffers = (kept == plan.keep_bytes) if device == "cpu" else _LOGIT_BUFFERS
+    tile = 4 * plan.tile_rows * (row_buffers * embedding_size + logit_buffers * batch_size)
+    # The sampler's temporaries, or just the norms.
+    indices = sample * (64 if sample_rate < 1 else 4)
+    # Two copies of each micro-batch await the update; the one in hand has more.
+    embeddings = 4 * embedding_size * (2 * labels + 10 * batch_size)
+    return int(tables + tile + kept + indices + embeddings)
 
 
 def dense_head_bytes(

@@ -19,7 +19,7 @@ from trainers.heads.memory import DEFAULT_WORKSPACE_MB, plan_workspace
 from trainers.heads.ranks import Ranks
 from trainers.heads.rules import UPDATES, make_rule
 from trainers.heads.sampler import Sample, draw_sample
-from trainers.heads.softmax import Batch, TiledSoftmax, normalize_weights
+from trainers.heads.softmax import LN2, Batch, TiledSoftmax, normalize_weights
 from trainers.heads.tables import allocate, derive_seed, initial_centers, rounding_noise, send
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -164,22 +164,23 @@ class PartialFC(Head):
         self, units: Tensor, labels: Tensor, product_dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         labels = self._all_labels(labels)
-        step = self._step
+        step, training = self._step, torch.is_grad_enabled()
         if not (step and step.announced):
-            if step and step.batches and torch.is_grad_enabled():
+            if step and step.batches and training:
                 raise RuntimeError(f"The last backward pass awaits head.step(). {_ACCUMULATE}")
             step = _Step(self._draw(labels), announced=False)
+        elif not training:
+            step = _Step(step.sample, announced=False)
         slots = step.sample.find(labels)
         if step.softmax is None:
-            plan = plan_workspace(
-                step.sample.size, units.shape[1], len(labels), self.workspace_mb, units.device.type
-            )
+            shape = step.sample.capacity, self.embedding_size, len(labels)
+            plan = plan_workspace(*shape, self.workspace_mb, units.device.type)
             step.softmax = TiledSoftmax(self._load_kernels(), step.sample, plan, self._ranks)
-        if torch.is_grad_enabled():
+        if training:
             self._step = step
             # The centers must learn even from embeddings that need no gradient.
             units.requires_grad_()
-        return _Scores.apply(units, self, step, slots, product_dtype, torch.is_grad_enabled())
+        return _Scores.apply(units, self, step, slots, product_dtype, training)
 
     def _all_labels(self, labels: Tensor) -> Tensor:
         labels, device = labels.long(), self.centers.device
@@ -249,13 +250,13 @@ class _Scores(torch.autograd.Function):
         ranks, softmax = head._ranks, step.softmax
         assert softmax is not None
         units = ranks.concat(units)
-        batch = Batch((units * head.margin.scale).to(product_dtype), slots)
+        batch = Batch((units * (head.margin.scale / LN2)).to(product_dtype), slots)
         mean_centers = softmax.score(batch, for_training)
         own_centers = softmax.own_centers(batch)
         own = ranks.sum(torch.linalg.vecdot(units, own_centers))
         ctx.save_for_backward(mean_centers, own_centers)
         ctx.head, ctx.step, ctx.batch = head, step, batch
-        return ranks.own_part(batch.others).clone(), ranks.own_part(own)
+        return ranks.own_part(batch.others) * LN2, ranks.own_part(own)
 
     @staticmethod
     @once_differentiable
@@ -263,14 +264,14 @@ class _Scores(torch.autograd.Function):
         head, step, batch = ctx.head, ctx.step, ctx.batch
         if head._step is not step:
             raise RuntimeError(f"This loss belongs to a step that has ended. {_ACCUMULATE}")
-        ranks, scale = head._ranks, head.margin.scale
+        ranks, scale = head._ranks, head.margin.scale / LN2
         mean_centers, own_centers = ctx.saved_tensors
-        weights = ranks.concat(torch.stack([for_others, for_own / scale], dim=1))
+        weights = ranks.concat(torch.stack([for_others * LN2, for_own / scale], dim=1))
         if any(batch is recorded for recorded in step.batches):
             batch.weights += weights.T
         else:
             batch.weights = weights.T.clone(memory_format=torch.contiguous_format)
             step.batches.append(batch)
         for_others, for_own = (weights * scale).split(1, dim=1)
-        gradient = (mean_centers * for_others).addcmul_(own_centers, for_own)
+        gradient = (own_centers * for_own).addcmul_(mean_centers, for_others)
         return ranks.sum_own_part(gradient), None, None, None, None, None

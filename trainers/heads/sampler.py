@@ -12,7 +12,7 @@ from trainers.heads.tables import send
 
 # Up to this many classes, shuffling them all is the cheaper way.
 _SHUFFLE_LIMIT = 8192
-_FEISTEL_ROUNDS = 6
+_FEISTEL_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,16 @@ class Sample:
     distinct labels there are, so it leaves room for the most that there can be.
     """
 
-    size: int
+    capacity: int  # The most slots that this many labels can need.
     rows: Tensor | None  # None for the whole shard, in order.
     live: Tensor | None  # How many slots come before the padding; None if there is none.
     label_slots_end: int  # No label has a slot from here on.
     labels: Tensor  # The step's labels from all ranks, sorted.
     slots: Tensor  # The slot of each, or −1 if another rank holds it.
+
+    @property
+    def size(self) -> int:
+        return self.capacity if self.rows is None else len(self.rows)
 
     def find(self, labels: Tensor) -> Tensor:
         """The slot of each label, or −1 if another rank holds it."""
@@ -64,8 +68,7 @@ def draw_sample(labels: Tensor, shard: range, rate: float, seed: int) -> Sample:
     counts = positive.cumsum(0)
     slots, live = (counts - 1).where(held, -1), counts[-1] + negatives
     if checks.on_host(live):
-        chosen = chosen[: int(live)]
-        return Sample(len(chosen), chosen, None, len(labels), labels, slots)
+        return Sample(size, chosen[: int(live)], None, len(labels), labels, slots)
     return Sample(size, chosen, live, len(labels), labels, slots)
 
 
@@ -84,8 +87,9 @@ def _shuffled(limit: int, count: int, seed: int, device: torch.device) -> Tensor
     # evaluated for just the first cells. Few cells lie past the limit, so take that many more.
     side = math.isqrt(limit - 1) + 1
     rounds = torch.randint(side, (_FEISTEL_ROUNDS, side), generator=generator, device="cpu")
-    cells = torch.arange(count + side**2 - limit, device=device)
-    left, right = (cells // side).int(), (cells % side).int()
+    line = torch.arange(side, dtype=torch.int32, device=device)
+    height = math.ceil((count + side**2 - limit) / side)
+    left, right = (grid.flatten() for grid in torch.meshgrid(line[:height], line, indexing="ij"))
     for offsets in send(rounds.int(), device):
         left, right = right, offsets.index_select(0, right).add_(left).remainder_(side)
     return left.long().mul_(side).add_(right)

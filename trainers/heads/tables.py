@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import math
 import mmap
+import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from trainers.heads.memory import INIT_BLOCK_ROWS
 _HUGE_PAGE_BYTES = 2 << 20
 _INIT_STD = 0.01
 _NOISE_ROWS = 61
+
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def derive_seed(*keys: int | str) -> int:
@@ -36,7 +40,25 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # The kernel may be built without them.
         pages.madvise(mmap.MADV_HUGEPAGE)
+    _mappings.add(pages)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+@contextlib.contextmanager
+def withheld_from_forks() -> Iterator[None]:
+    """Processes forked within this block get no large table, and must not touch a head.
+
+    Otherwise a loader's workers keep the old copy of every page that training changes, until the
+    tables take twice their memory.
+    """
+    mappings = list(_mappings)
+    for pages in mappings:
+        pages.madvise(mmap.MADV_DONTFORK)
+    try:
+        yield
+    finally:
+        for pages in mappings:
+            pages.madvise(mmap.MADV_DOFORK)
 
 
 def initial_centers(

@@ -3,6 +3,9 @@
 Offsets are 64-bit, since tables pass 2³¹ elements. A pointer that is None drops its code.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
 import math
 from typing import Any
 
@@ -67,7 +70,7 @@ def softmax_kernel(logits, shift, out, partial_sums, size, batch, BLOCK: tl.cons
     mask = (place < size) & (sample < batch)
     exponent = tl.load(logits + place * batch + sample, mask=mask, other=0.0)
     exponent -= tl.load(shift + sample, mask=sample < batch, other=0.0)
-    terms = tl.where(mask, tl.exp(tl.maximum(exponent, _LOWEST_EXPONENT)), 0.0)
+    terms = tl.where(mask, tl.exp2(tl.maximum(exponent, _LOWEST_EXPONENT)), 0.0)
     tl.store(out + place * batch + sample, terms.to(out.dtype.element_ty), mask=mask)
     if partial_sums is not None:
         # Not atomic adds, whose order would change from run to run.

@@ -1,0 +1,26 @@
+"""The benchmark's contenders do the same work, and its report is right. Nothing is timed."""
+
+import math
+
+import pytest
+
+from benchmarks.head import contenders
+from benchmarks.head.measure import Result
+from benchmarks.head.report import table_rows
+from tests.heads.reference import assert_near, make_batch, margin_loss
+
+CASE = contenders.Case(1024, 8, 1.0, 256, "cpu", "fp32", 256)
+
+
+def test_the_baseline_computes_the_same_loss_as_the_head(monkeypatch):
+    monkeypatch.setattr(contenders, "_with_sgd", lambda case, centers, loss: (centers, loss))
+    centers, loss = contenders.baseline(CASE)
+    embeddings, labels = make_batch(CASE.batch, CASE.classes, CASE.dimensions)
+    assert_near(loss(embeddings, labels), margin_loss(embeddings, centers, labels))
+
+
+@pytest.mark.parametrize(("other", "ratios"), [("baseline", "4.00 | "), ("floor", " | 0.25")])
+def test_the_report_compares_contenders_of_one_case(other, ratios):
+    results = [Result("ours", CASE, 0.5, 2**21, 2**20), Result(other, CASE, 2, 2**22, math.nan)]
+    expected = f"| 1,024 | 8 | 1 | ours | 0.5 | {ratios} | 2 | 2.000 | 0.50 |"
+    assert table_rows(results).splitlines()[0] == expected

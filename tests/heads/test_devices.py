@@ -1,0 +1,102 @@
+"""What a GPU does differently: half-precision products, and no reading of values."""
+
+import pytest
+import torch
+
+from tests.heads.reference import RULES, assert_near, assert_same, make_batch, spread, train_step
+from trainers import PartialFC
+from trainers.heads import base
+from trainers.heads.dense import DenseHead
+from trainers.heads.margin import AdaFace, cosface
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
+
+
+@pytest.mark.parametrize("rate", [0.1, 1.0])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("rule", ["dampened", "adam"])
+def test_a_step_never_reads_a_value(rule, dtype, rate, monkeypatch):
+    # Tensors on the meta device have shapes but no values, so any read raises.
+    monkeypatch.setattr(base, "_product_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(torch, "_fused_sgd_", lambda *args, **kwargs: None)  # No meta kernel.
+    head = PartialFC(10_000, 8, rate, AdaFace(), dtype=dtype, device="meta", **RULES[rule])
+    embeddings, labels = make_batch(6, 10_000)
+    head.sample(labels)
+    _, gradient = train_step(head, embeddings.to("meta"), labels.to("meta"))
+    assert (gradient.shape, head.steps) == (embeddings.shape, 1)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("loss_scale", [2.0**-24, 2.0**24])
+@pytest.mark.parametrize("workspace_mb", [64, 0.03])
+def test_half_products_neither_overflow_nor_underflow(dtype, loss_scale, workspace_mb, monkeypatch):
+    exact, half = (PartialFC(900, 32, 0.5, workspace_mb=workspace_mb, seed=0) for _ in range(2))
+    batch = make_batch(16, 900, 32)
+    expected = train_step(exact, *batch)
+    monkeypatch.setattr(base, "_product_dtype", lambda device: dtype)
+    for pair in zip(train_step(half, *batch, loss_scale=loss_scale), expected, strict=True):
+        assert_near(*pair, TOLERANCES[dtype])
+    assert_near(half.rows()["momentum"], exact.rows()["momentum"], TOLERANCES[dtype])
+
+
+def test_fp16_products_keep_a_probability_of_a_hundred_millionth(monkeypatch):
+    monkeypatch.setattr(base, "_product_dtype", lambda device: torch.float16)
+    head = PartialFC(3, 2, margin=cosface(18.4, 0), weight_decay=0)
+    head.centers.copy_(torch.tensor([[-1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]))
+    train_step(head, torch.tensor([[1.0, 0.0]]), torch.tensor([0]))
+    expected = 18.4 * torch.tensor(-18.4).exp()
+    assert_near(head.rows()["momentum"][2, 0], expected, 0.02)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("rate", [0.3, 1.0])
+@pytest.mark.parametrize("rule", RULES)
+def test_cuda_matches_the_cpu_without_waiting_for_it(rule, rate, dtype, backend):
+    settings = {"workspace_mb": 4, "seed": 0, **RULES[rule]}
+    cpu = spread(PartialFC(9001, 72, rate, **settings))
+    gpu = spread(PartialFC(9001, 72, rate, backend=backend, **settings)).cuda()
+    embeddings, labels = make_batch(33, 9001, 72)
+    on_gpu = embeddings.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        gpu.sample(labels)
+        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+            actual = train_step(gpu, on_gpu, labels, loss_scale=2.0**16)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for pair in zip(actual, train_step(cpu, embeddings, labels), strict=True):
+        assert_near(*pair, TOLERANCES[dtype])
+    for name, table in cpu.rows().items():
+        assert_near(gpu.rows()[name], table, 2 * TOLERANCES[dtype])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_cuda_updates_rows_past_two_billion_elements(backend):
+    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+        pytest.skip("needs 6 GiB of GPU memory")
+    classes = 2**31 // 512 + 100
+    head = PartialFC(classes, 512, 1e-3, momentum=0, dtype="bf16", backend=backend, device="cuda")
+    embedding, label = torch.randn(1, 512, device="cuda"), torch.tensor([classes - 1])
+    train_step(head, embedding, label, lr=1.0)
+    assert torch.cosine_similarity(head.centers[-1:].float(), embedding) > 0.9
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_cuda_skips_a_non_finite_step(backend):
+    head = PartialFC(100, 16, 0.5, backend=backend, device="cuda")
+    before = head.centers.clone()
+    train_step(head, torch.full((2, 16), torch.inf, device="cuda"), torch.tensor([0, 1]))
+    assert_same(head.centers, before)
+
+
+@pytest.mark.cuda
+def test_the_dense_head_on_cuda_matches_the_cpu():
+    head, (embeddings, labels) = DenseHead(100, 16), make_batch(8, 100, 16)
+    expected = head(embeddings, labels).detach()
+    with torch.autocast("cuda", torch.float16):
+        assert_near(head.cuda()(embeddings.cuda(), labels), expected, 0.01)

@@ -1,0 +1,60 @@
+"""Prints aligned columns. rich's Table would take seconds over a thousand rows."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+
+from launcher.results.cells import printable
+
+_GAP = "  "
+
+
+@dataclass
+class Column:
+    title: str
+    cells: list[str]
+    numeric: bool = False
+    folds: bool = False  # on a narrow terminal, moves to a line of title=cell below its row
+
+
+def print_columns(columns: Sequence[Column]) -> None:
+    """Nothing is ever cut off, and on a pipe each row is one line."""
+    lines, width = _aligned(columns), _terminal_width()
+    folded = [column for column in columns if column.folds]
+    if folded and width and max(map(cell_len, lines)) > width:
+        header, *rows = _aligned([column for column in columns if not column.folds])
+        lines = [header]
+        for index, row in enumerate(rows):
+            pairs = (f"{c.title}={c.cells[index]}" for c in folded if c.cells[index])
+            lines += [row, *wrapped(_GAP.join(pairs), indent=" " * 5)]
+    print("\n".join(lines))
+
+
+def wrapped(text: str, indent: str = "") -> list[str]:
+    """Broken at spaces only, so that paths can be copied."""
+    return textwrap.wrap(
+        printable(text),
+        _terminal_width() or sys.maxsize,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def _aligned(columns: Sequence[Column]) -> list[str]:
+    padded = []
+    for column in columns:
+        texts = [printable(text) for text in (column.title, *column.cells)]
+        width = max(map(cell_len, texts))
+        pad = str.rjust if column.numeric else str.ljust
+        padded.append([pad(text, width + len(text) - cell_len(text)) for text in texts])
+    return [_GAP.join(cells).rstrip() for cells in zip(*padded, strict=True)]

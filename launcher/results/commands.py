@@ -1,0 +1,73 @@
+"""The commands that read results: `runs`, `diff` and `report`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from launcher.errors import ConfigError
+from launcher.results.diff import print_diff
+from launcher.results.rows import Row, find_rows, read_row
+from launcher.results.table import csv_text, json_text, print_table
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(f"launcher {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See {self.prog} --help.")
+
+
+def run(command: str, arguments: Sequence[str]) -> int:
+    {"runs": _runs, "diff": _diff}[command](arguments)
+    sys.stdout.flush()  # so that a closed pipe is noticed while the caller can still handle it
+    return 0
+
+
+def _runs(arguments: Sequence[str]) -> None:
+    parser = _Parser("runs", "Rank the runs below a folder, with the settings that differ.")
+    parser.add_argument("dir", type=_path, metavar="DIR", help="a sweep, a run or any folder")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="a list of each run.json, plus dir")
+    form.add_argument("--csv", action="store_true", help="a line for each run, with all metrics")
+    args = parser.parse_args(arguments)
+    rows = _rows_below(args.dir)
+    if args.json or args.csv:
+        sys.stdout.write(json_text(rows) if args.json else csv_text(rows))
+    else:
+        print_table(rows)
+
+
+def _diff(arguments: Sequence[str]) -> None:
+    parser = _Parser("diff", "Show the settings and results that differ between two runs.")
+    parser.add_argument("runs", type=_path, nargs=2, metavar="RUN", help="a run folder")
+    print_diff(*map(_whole_run, parser.parse_args(arguments).runs))
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _rows_below(folder: Path) -> list[Row]:
+    if not os.path.isdir(folder):
+        raise ConfigError(f"There is no folder {folder}. Name one that holds runs.")
+    if not (rows := find_rows(folder)):
+        raise ConfigError(f"{folder} holds no runs: there is no run.json below it.")
+    return rows
+
+
+def _whole_run(folder: Path) -> Row:
+    if not os.path.isfile(folder / "run.json"):
+        raise ConfigError(
+            f"{folder} is not a run folder, since it has no run.json. "
+            "To list the runs below a folder, use: launcher runs DIR"
+        )
+    row = read_row(folder)
+    if row.record["status"] == "damaged":
+        raise ConfigError(f"{folder}: {row.record['error']}")
+    if not row.config:
+        raise ConfigError(f"{folder / 'config.yaml'} is missing or damaged. Restore it to compare.")
+    return row

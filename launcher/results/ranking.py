@@ -1,0 +1,126 @@
+"""Puts runs in order of their objective, and averages them over seeds."""
+
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from launcher.results.rows import Row
+from launcher.results.settings import Settings, differing, is_bookkeeping
+
+
+class Objective(NamedTuple):
+    name: str
+    mode: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, {'highest' if self.mode == 'max' else 'lowest'} first"
+
+    def cost(self, score: float | None) -> float:
+        return float("inf") if score is None else -score if self.mode == "max" else score
+
+
+@dataclass
+class Entry:
+    row: Row
+    name: str  # the folder, from where the runs' paths part
+    settings: Settings
+    score: float | None  # the objective's value; until the run has one, its latest score
+    is_final: bool
+    rank: int | None = None  # equal scores share one
+
+
+@dataclass
+class Average:
+    """One choice of settings, over its seeds."""
+
+    settings: Settings
+    mean: float
+    deviation: float | None  # the sample standard deviation
+    seeds: int
+    seeds_tried: int
+    entries: list[Entry]
+
+
+@dataclass
+class Ranking:
+    objective: Objective | None
+    keys: list[str]  # of the settings that differ
+    entries: list[Entry]
+
+    @property
+    def swept_keys(self) -> list[str]:
+        return [key for key in self.keys if key != "seed" and not is_bookkeeping(key)]
+
+    def averages(self) -> list[Average]:
+        """Best first; empty unless some settings were tried with several seeds."""
+        if not self.objective or "seed" not in self.keys:
+            return []
+        keys, cost, alike = self.swept_keys, self.objective.cost, defaultdict(list)
+        for entry in self.entries:
+            if entry.row.config:
+                alike[repr([entry.settings.get(key, ...) for key in keys])].append(entry)
+        averages = list(filter(None, (_average(entries, keys) for entries in alike.values())))
+        if all(average.seeds_tried == 1 for average in averages):
+            return []
+        return sorted(averages, key=lambda average: cost(average.mean))
+
+
+def rank(rows: Sequence[Row]) -> list[Ranking]:
+    """A ranking for each objective, largest first, since their scores can't be compared."""
+    groups: dict[Objective | None, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[objective_of(row)].append(row)
+    unknown = groups.pop(None, [])
+    ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
+    if len(ordered) == 1:
+        ordered[0][1].extend(unknown)
+    elif unknown:
+        ordered.append((None, unknown))
+    root = os.path.commonpath([row.dir.absolute().parent for row in rows]) if rows else ""
+    return [_ranking(objective, members, root) for objective, members in ordered]
+
+
+def objective_of(row: Row) -> Objective | None:
+    objective = row.record.get("objective")
+    return Objective(objective["name"], objective["mode"]) if objective else None
+
+
+def _ranking(objective: Objective | None, rows: list[Row], root: str) -> Ranking:
+    settings, entries = differing([row.config for row in rows]), []
+    for row, values in zip(rows, settings.values, strict=True):
+        name = str(row.dir.absolute()).removeprefix(root).lstrip("/")
+        final = (row.record.get("objective") or {}).get("value")
+        if final is not None and row.record["status"] == "finished":
+            entries.append(Entry(row, name, values, final, is_final=True))
+        else:
+            latest = row.record.get("metrics", {}).get(objective.name) if objective else None
+            entries.append(Entry(row, name, values, latest, is_final=False))
+    if objective:
+        entries.sort(key=lambda e: (not e.is_final, objective.cost(e.score), e.name))
+    places: dict[float | None, int] = {}
+    for place, entry in enumerate(entries, start=1):
+        if entry.is_final:
+            entry.rank = places.setdefault(entry.score, place)
+    return Ranking(objective, settings.keys, entries)
+
+
+def _average(entries: list[Entry], keys: list[str]) -> Average | None:
+    repeats = defaultdict(list)
+    for entry in entries:
+        if entry.is_final and entry.score is not None:
+            repeats[repr(entry.settings.get("seed"))].append(entry.score)
+    if not repeats:
+        return None
+    # A seed that was run twice is still one sample.
+    scores = [statistics.fmean(values) for values in repeats.values()]
+    return Average(
+        settings={key: value for key, value in entries[0].settings.items() if key in keys},
+        mean=statistics.fmean(scores),
+        deviation=statistics.stdev(scores) if len(scores) > 1 else None,
+        seeds=len(scores),
+        seeds_tried=len({repr(entry.settings.get("seed")) for entry in entries}),
+        entries=entries,
+    )

@@ -15,8 +15,8 @@ Shape = tuple[int, int, float]  # Classes, batch, rate.
 
 SPEED: list[Shape] = [(1_000_000, 128, 0.1), (1_000_000, 1024, 0.1), (93_431, 128, 1.0)]
 SPEED_ON_GPU: list[Shape] = [*SPEED, (2_000_000, 1024, 0.1)]
-FIXED_SAMPLE: list[Shape] = [(400_000, 128, 0.1), (4_000_000, 128, 0.01)]
-CLASS_COUNTS: list[Shape] = [(125_000 * 2**power, 128, 0.1) for power in range(5)]
+FIXED_SAMPLE: list[Shape] = [(200_000, 128, 0.1), (2_000_000, 128, 0.01)]
+CLASS_COUNTS: list[Shape] = [(62_500 * 2**power, 128, 0.1) for power in range(5)]
 SUITES = {
     "speed": ["ours", "baseline", "floor"],
     "memory": ["ours", "bf16", "adam"],

@@ -58,7 +58,7 @@ def plot(results: list[Result], path: Path) -> None:
     counts = sorted({result.case.classes for result in results})
     for axes, label in ((times, "seconds per step"), (memories, "peak memory, GiB")):
         axes.set(xlabel="classes", ylabel=label)
-        axes.set_xticks(counts, [f"{count / 1e6:g}M" for count in counts])
+        axes.set_xticks(counts, [f"{count:,}" for count in counts])
         axes.set_xticks([], minor=True)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)

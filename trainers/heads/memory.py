@@ -8,7 +8,7 @@ INIT_BLOCK_ROWS = 1024
 STORAGE_BYTES = {"fp32": 4, "bf16": 2}
 
 # Elements in a tile's centers and in its logits, such that the CPU's cache holds the work.
-_CPU_CENTERS, _CPU_LOGITS = 1 << 19, 1 << 20
+_CPU_CENTERS, _CPU_LOGITS = 1536 * 512, 1024 * 1024
 # Fewer rows than this make the products slow, whatever the cache.
 _CPU_MIN_ROWS = 512
 _MIN_TILE_ROWS = 16

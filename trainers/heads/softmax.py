@@ -99,7 +99,8 @@ class TiledSoftmax:
         """Form each tile's gradient from the batches' weights, and update its rows at once."""
         width = batches[0].queries.shape[1]
         factors = [batch.factors() for batch in batches]
-        for number, tile in enumerate(self._tiles):
+        # Backwards, since the last tiles are still in the cache.
+        for number, tile in reversed(list(enumerate(self._tiles))):
             gradient = self.kernels.scratch.take("gradient", tile.size, width)
             centers = None
             for batch, factor in zip(batches, factors, strict=True):

@@ -26,6 +26,7 @@ trainer:
   workers: auto
   clip_norm: null
   compile: false
+  channels_last: true
   deterministic: false
   memory_fraction: null
 

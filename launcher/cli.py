@@ -20,16 +20,24 @@ from launcher.train import torchrun_overrides, train
 from trainers.errors import InputError
 
 _COMMANDS = ("check", "resume")
+_RESULT_COMMANDS = ("runs", "diff", "report")
 _USAGE = """\
 launcher [OVERRIDES]               train
        launcher --from FILE [OVERRIDES]   train from a saved config, in a new folder
        launcher check [OVERRIDES]         validate, and start nothing
-       launcher resume DIR [OVERRIDES]    continue a run"""
+       launcher resume DIR [OVERRIDES]    continue a run
+       launcher runs DIR                  rank the runs below a folder
+       launcher diff RUN RUN              show what differs between two runs
+       launcher report DIR --out FILE     write a page with tables and curves"""
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
 def run_command(arguments: Sequence[str]) -> int:
     try:
+        if arguments and arguments[0] in _RESULT_COMMANDS:
+            from launcher.results import commands
+
+            return commands.run(arguments[0], arguments[1:])
         return _dispatch(_parse(arguments))
     except InputError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -123,7 +131,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         args.overrides, args.info = [*args.overrides, args.info], "all"
     first = args.overrides[0] if args.overrides else "="
     args.command = args.overrides.pop(0) if first in _COMMANDS else None
-    if not args.command and first.isalpha() and (close := nearest(first, _COMMANDS)):
+    if (
+        not args.command
+        and first.isalpha()
+        and (close := nearest(first, _COMMANDS + _RESULT_COMMANDS))
+    ):
         raise ConfigError(f"{first}: no such command. Did you mean {close}?")
     if args.build and args.command != "check":
         parser.error("--build goes with check")

@@ -57,8 +57,9 @@ class Timeline:
         duration = Duration.parse(length)
         if duration.unit == "samples":
             return math.ceil(duration.amount / self.global_batch)
-        per_unit = {"steps": 1, "epochs": self.epoch_steps, "%": Fraction(self.total_steps, 100)}
-        return math.floor(duration.amount * Fraction(per_unit[duration.unit]))
+        if duration.unit == "%":
+            return math.floor(duration.amount * self.total_steps / 100)
+        return math.floor(duration.amount * {"steps": 1, "epochs": self.epoch_steps}[duration.unit])
 
 
 class Interval:

@@ -114,14 +114,17 @@ class Trainer:
             for every in (plan.log_every, plan.eval_every, plan.checkpoint_every, plan.stop_after)
         )
         steps = self.loader.steps(self.task.train_data, progress.step, plan.timeline.total_steps)
+
+        def ballot() -> list[float]:
+            # Ranks must agree on the time and on signals, or they would part ways.
+            elapsed = (time.perf_counter() - began) / self.world.size
+            return [elapsed, *(stop.signal == number for number in STOP_SIGNALS)]
+
         with closing(steps):
             while not self._done:
                 started = time.perf_counter()
                 batches = next(steps)
                 loaded = time.perf_counter()
-                # Ranks must agree on signals and on the time, or they would part ways.
-                ballot = [(loaded - began) / self.world.size]
-                ballot += [float(stop.signal == number) for number in STOP_SIGNALS]
                 lr = plan.rate(progress.step)
                 result = self.stepper.step(progress.step, batches, lr, ballot)
                 self._timings.add(time.perf_counter() - started, loaded - started)

@@ -1,7 +1,7 @@
 """One optimisation step: accumulation, precision, the overflow decision, clipping, the update."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,8 @@ from trainers.precision.modes import Precision
 from trainers.seeds import Stream, derive, seed_globals
 from trainers.tasks.task import Task
 from trainers.world import World
+
+Ballot = Callable[[], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,6 @@ class Stepper:
         self.task, self.precision, self.world = task.to(world.device), precision, world
         self._seed, self._clip_norm = seed, clip_norm
         self.heads = {name: m for name, m in task.named_modules() if isinstance(m, Head)}
-        _use_channels_last(task.model, precision)
         self.masters = precision.prepare(task.model)
 
         self.parameters = {
@@ -63,7 +64,7 @@ class Stepper:
         self._module = _replicate(task, world)
 
     def step(
-        self, number: int, batches: Sequence[Any], lr: float, ballot: Sequence[float] = ()
+        self, number: int, batches: Sequence[Any], lr: float, ballot: Ballot = tuple
     ) -> StepResult:
         """`ballot` is for the loop's own agreements, which ride on the step's one exchange."""
         self._statistics.save()
@@ -125,12 +126,12 @@ class Stepper:
         whole = norm if len(clipped) == len(every) else nn.utils.get_total_norm(every)
         return norm, whole.isfinite()
 
-    def _sum_over_ranks(self, local: torch.Tensor, ballot: Sequence[float]) -> list[Any]:
-        if self.world.size == 1:
-            return [*local.tolist(), list(ballot)]
+    def _sum_over_ranks(self, local: torch.Tensor, ballot: Ballot) -> list[Any]:
         # Summed on the host, where the ballot is, and where the answer is needed.
-        sums = self.world.sum_(torch.tensor([*local.tolist(), *ballot], dtype=torch.float64))
-        return [*sums[: len(local)].tolist(), sums[len(local) :].tolist()]
+        values = [*local.tolist(), *ballot()]
+        if self.world.size > 1:
+            values = self.world.sum_(torch.tensor(values, dtype=torch.float64)).tolist()
+        return [*values[: len(local)], values[len(local) :]]
 
     def _update(self, lr: float, norm: torch.Tensor) -> None:
         if self._clip_norm is not None:
@@ -149,12 +150,6 @@ def _replicate(task: Task, world: World) -> nn.Module:
     # Without find_unused_parameters DDP regroups its buckets after a process's first step, so
     # a resumed run would sum that step's gradients in another order than an unbroken one.
     return DistributedDataParallel(task, find_unused_parameters=True)
-
-
-def _use_channels_last(model: nn.Module, precision: Precision) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d) and precision.device.type == "cuda":
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -33,7 +33,7 @@ def _typed(expected: str, annotation: Any) -> Kind:
 def number(expected: str, **bounds: float) -> Kind:
     # An upper bound is what refuses inf.
     limit = {} if {"le", "lt"} & bounds.keys() else {"le": sys.float_info.max}
-    return _typed(expected, Annotated[float, msgspec.Meta(**bounds, **limit)])  # type: ignore[arg-type]
+    return _typed(expected, Annotated[float, msgspec.Meta(**bounds, **limit)])  # type: ignore[call-overload]
 
 
 def whole(minimum: int) -> Kind:

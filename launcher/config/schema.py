@@ -56,6 +56,7 @@ _TRAINER = {
     "workers": Key(whole(0).or_("auto"), "Loader processes per device; auto is 0 on a CPU."),
     "clip_norm": Key(POSITIVE.or_(None), "Cap on the model's gradient norm. Spares the centers."),
     "compile": Key(FLAG, "Run the model through torch.compile."),
+    "channels_last": Key(FLAG, "On CUDA, keep convolutions in channels-last memory format."),
     "deterministic": Key(FLAG, "Use only deterministic kernels, for exact resume on CUDA."),
     "memory_fraction": Key(SHARE.or_(None), "Share of a GPU's memory that the run may take."),
 }
@@ -153,6 +154,10 @@ _LOSS = {
     "h": Key(NON_NEGATIVE, "How strongly the norm moves the margin."),
     "momentum": Key(BELOW_ONE, "Share of the norm statistics that each step keeps."),
 }
+_TRACKER = {
+    "wandb.entity": Key(TEXT.or_(None), "The W&B user or team. Null: your default."),
+    "wandb.project": Key(TEXT.or_(None), "The W&B project."),
+}
 
 _SECTIONS = {
     "trainer": _TRAINER,
@@ -167,6 +172,7 @@ _SECTIONS = {
     "model": _MODEL,
     "head": _HEAD,
     "loss": _LOSS,
+    "tracker": _TRACKER,
 }
 KEYS: dict[str, Key] = _RUN | {
     f"{section}.{name}": key for section, keys in _SECTIONS.items() for name, key in keys.items()

@@ -41,6 +41,8 @@ def build_trainer(
     precision = Target.of("amp", config["amp"]).build(device=world.device)
     seed_globals(derive(Stream.WEIGHTS, seed)[0], world.device)
     task = _task(config, world, optimizer)
+    if settings["channels_last"] and world.device.type == "cuda":
+        _use_channels_last(task.model)
     stepper = Stepper(task, optimizer, precision, world, seed, settings["clip_norm"])
     if settings["compile"]:
         task.model.compile()
@@ -75,6 +77,12 @@ def _set_up_torch(settings: Tree, device: torch.device) -> None:
         torch.use_deterministic_algorithms(True)
     if settings["memory_fraction"] and device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(settings["memory_fraction"], device)
+
+
+def _use_channels_last(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.to(memory_format=torch.channels_last)
 
 
 def _workers(settings: Tree, device: torch.device) -> int:

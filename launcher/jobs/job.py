@@ -45,6 +45,8 @@ class Outcome:
         phrases = ("out of memory", "can't allocate memory", "memoryerror")
         if any(phrase in message.lower() for phrase in phrases):
             return cls("failed", 1, f"Out of memory. {_LESS_MEMORY}\n{message.splitlines()[0]}")
+        if "view size is not compatible" in message:
+            message += " Or, on CUDA, set trainer.channels_last=false."
         return cls("failed", 1, message, "".join(traceback.format_exception(error))[-_MAX_TEXT:])
 
     @classmethod

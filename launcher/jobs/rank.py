@@ -121,8 +121,11 @@ class _Rank:
             ending = trainer.run(stop, after_step, Path(self.folder.path, "model.safetensors"))
         trainer.recorder.sync()
         log.info("%s at step %d.", ending.status.capitalize(), progress.step)
-        # Together, so that no rank ends the job before its record is written.
-        trainer.world.on_main(
-            lambda: self.record and self.record.write(ending.status, ending.objective)
-        )
+
+        def record_ending() -> None:
+            assert self.record is not None
+            self.record.write(ending.status, ending.objective)
+
+        # The others wait, so that no rank ends the job before its record is written.
+        trainer.world.on_main(record_ending)
         return Outcome(ending.status, 128 + ending.signal if ending.signal else 0)

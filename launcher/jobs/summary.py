@@ -31,7 +31,8 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
     }
     for name, head in stepper.heads.items():
         rows[name] = head.describe()
-    if "head" in config and (head := stepper.heads.get("head")) is not None:
+    if "head" in config and "head" in stepper.heads:
+        head = stepper.heads["head"]
         size = head_memory(config, head.num_classes, head.embedding_size, loader.world.device.type)
         rows["head"] += f"; {in_units(size)} per device" if size else ""
     rows |= {

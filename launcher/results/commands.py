@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.errors import ConfigError
+from launcher.results.cells import printable
 from launcher.results.diff import print_diff
 from launcher.results.rows import Row, find_rows, read_row
 from launcher.results.table import csv_text, json_text, print_table
+from trainers.files import replace_file
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run(command: str, arguments: Sequence[str]) -> int:
-    {"runs": _runs, "diff": _diff}[command](arguments)
+    {"runs": _runs, "diff": _diff, "report": _report}[command](arguments)
     sys.stdout.flush()  # so that a closed pipe is noticed while the caller can still handle it
     return 0
 
@@ -45,6 +47,26 @@ def _diff(arguments: Sequence[str]) -> None:
     parser = _Parser("diff", "Show the settings and results that differ between two runs.")
     parser.add_argument("runs", type=_path, nargs=2, metavar="RUN", help="a run folder")
     print_diff(*map(_whole_run, parser.parse_args(arguments).runs))
+
+
+def _report(arguments: Sequence[str]) -> None:
+    parser = _Parser("report", "Write one offline page with the ranking and the curves.")
+    parser.add_argument("dir", type=_path, metavar="DIR", help="a sweep, a run or any folder")
+    parser.add_argument("--out", type=_path, required=True, metavar="FILE.html", help="the page")
+    args = parser.parse_args(arguments)
+    if args.out.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out: {args.out} would be a web page. Give it a name ending in .html.")
+    rows = _rows_below(args.dir)
+
+    from launcher.results.report import report_html  # NumPy and Jinja would slow `runs`
+
+    page = report_html(args.dir.name, rows).encode()
+    try:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(args.out, page)
+    except OSError as error:
+        raise ConfigError(f"--out: can't write {args.out}: {error.strerror}.") from error
+    print(printable(str(args.out)))
 
 
 def _path(text: str) -> Path:

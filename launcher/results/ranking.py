@@ -15,9 +15,6 @@ class Objective(NamedTuple):
     name: str
     mode: str
 
-    def __str__(self) -> str:
-        return f"{self.name}, {'highest' if self.mode == 'max' else 'lowest'} first"
-
     def cost(self, score: float | None) -> float:
         return float("inf") if score is None else -score if self.mode == "max" else score
 
@@ -51,6 +48,13 @@ class Ranking:
     entries: list[Entry]
 
     @property
+    def title(self) -> str:
+        if not self.objective:
+            return "Runs without an objective"
+        end = "highest" if self.objective.mode == "max" else "lowest"
+        return f"Ranked by {self.objective.name}, {end} first"
+
+    @property
     def swept_keys(self) -> list[str]:
         return [key for key in self.keys if key != "seed" and not is_bookkeeping(key)]
 
@@ -72,7 +76,7 @@ def rank(rows: Sequence[Row]) -> list[Ranking]:
     """A ranking for each objective, largest first, since their scores can't be compared."""
     groups: dict[Objective | None, list[Row]] = defaultdict(list)
     for row in rows:
-        groups[objective_of(row)].append(row)
+        groups[_objective_of(row)].append(row)
     unknown = groups.pop(None, [])
     ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
     if len(ordered) == 1:
@@ -83,7 +87,7 @@ def rank(rows: Sequence[Row]) -> list[Ranking]:
     return [_ranking(objective, members, root) for objective, members in ordered]
 
 
-def objective_of(row: Row) -> Objective | None:
+def _objective_of(row: Row) -> Objective | None:
     objective = row.record.get("objective")
     return Objective(objective["name"], objective["mode"]) if objective else None
 

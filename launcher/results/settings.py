@@ -39,7 +39,7 @@ def differing(configs: Sequence[Tree], with_implied: bool = False) -> Differing:
 
     `with_implied` lists those values too. Empty configs are unknown, and differ from nothing.
     """
-    flat = [flatten(config) for config in configs]
+    flat = [_flatten(config) for config in configs]
     known = [settings for settings in flat if settings]
     keys = [key for key in {k: None for s in known for k in s} if _varies(key, known)]
     for part in PARTS:
@@ -55,7 +55,7 @@ def differing(configs: Sequence[Tree], with_implied: bool = False) -> Differing:
     return Differing(keys, [{key: s[key] for key in keys if key in s} for s in flat])
 
 
-def flatten(config: Tree) -> Settings:
+def _flatten(config: Tree) -> Settings:
     """Each group's key holds its `_target_`, and `tracker` the trackers' names."""
     settings = {
         key.removesuffix("._target_"): value
@@ -75,7 +75,7 @@ def _varies(key: str, runs: Sequence[Settings]) -> bool:
 
 def _name_options(part: str, runs: Sequence[Settings]) -> set[str]:
     """Replace our own targets by their options' names, and return the keys set to other values."""
-    options = {name: flatten({part: tree}) for name, tree in built_in_options(part).items()}
+    options = {name: _flatten({part: tree}) for name, tree in built_in_options(part).items()}
     chosen: set[str] = set()
     for run in runs:
         own = {key: value for key, value in run.items() if key.startswith(f"{part}.")}

@@ -20,8 +20,7 @@ def print_table(rows: Sequence[Row]) -> None:
     for index, ranking in enumerate(rank(rows)):
         if index:
             print()
-        title = f"Ranked by {ranking.objective}:" if ranking.objective else "No objective:"
-        print(cells.printable(title))
+        print(cells.printable(f"{ranking.title}:"))
         print_columns(_run_columns(ranking))
         if any(entry.score is not None and not entry.is_final for entry in ranking.entries):
             print("(In parentheses: the latest score of an unfinished run.)")

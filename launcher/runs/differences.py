@@ -30,6 +30,7 @@ INEXACT = (
     *_BATCH,
     "trainer.device",
     "trainer.compile",
+    "trainer.channels_last",
     "trainer.deterministic",
     "head.backend",
     "head.workspace_mb",

@@ -275,7 +275,9 @@ def test_an_image_folder_with_targets_and_a_test_set(launcher, folder):
 def test_flip_follows_the_augmentation_unless_set(launcher, folder):
     def untrained_auc(flip):
         overrides = (f"eval.flip={flip}", "trainer.duration=0steps", "dataset.holdout=0.5")
-        return launcher.train(*overrides, base=folder, into=flip).record["metrics"]["val/auc"]
+        return launcher.train(*overrides, base=folder, into=f"flip-{flip}").record["metrics"][
+            "val/auc"
+        ]
 
     assert untrained_auc("null") == untrained_auc("true") != untrained_auc("false")
 

@@ -23,6 +23,8 @@ class ConvNet(nn.Module):
         self.embed = nn.Linear(channels * height * width, embedding_size)
         # With a bias, a margin loss can be lowered by moving all embeddings to one side.
         self.norm = _EmbeddingNorm(embedding_size, affine=False)
+        # Also on a CPU, where it nearly halves the time of a step.
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.norm(self.embed(self.dropout(self.stages(images).flatten(1))))

@@ -1,0 +1,133 @@
+"""The real W&B client, offline. What it would upload is read back from its own log files."""
+
+import json
+import signal
+import struct
+import sys
+
+import psutil
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.command import TINY, Run, all_gone, assert_same_run, wait_until
+from tests.results.folders import WANDB_OFFLINE
+from trainers.errors import InputError
+from trainers.monitor.wandb import WeightsAndBiases
+
+BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, struct.Struct("<IHB")
+WHOLE, LAST = 1, 4
+FAULTY = ("-cd", "conf", "model=faulty", *TINY, "log.every=1", "checkpoint.every=3")
+
+
+@pytest.fixture
+def offline(tmp_path):
+    folders = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
+    return folders | WANDB_OFFLINE
+
+
+def read_log(file):
+    """W&B writes LevelDB's log format."""
+    data, at, message = file.read_bytes(), FILE_HEADER, b""
+    while at + CHUNK_HEADER.size <= len(data):
+        if (left := BLOCK - at % BLOCK) < CHUNK_HEADER.size:
+            at += left
+            continue
+        _, size, kind = CHUNK_HEADER.unpack_from(data, at)
+        at += CHUNK_HEADER.size + size
+        message += data[at - size : at]
+        if kind in (WHOLE, LAST):
+            yield Record.FromString(message)
+            message = b""
+
+
+class Upload:
+    def __init__(self, file):
+        self.records = list(read_log(file))
+        self.run = self.of("run")[0]
+        self.config = decoded(self.run.config.update)
+        self.events = [decoded(row.item) for row in self.of("history")]
+
+    def of(self, kind):
+        return [getattr(record, kind) for record in self.records if record.HasField(kind)]
+
+    def series(self, name):
+        return {event["step"]: event[name] for event in self.events if name in event}
+
+
+def decoded(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def uploads(run):
+    files = sorted(run.dir.glob("wandb/offline-run-*/*.wandb"), key=lambda f: f.stat().st_mtime)
+    return [Upload(file) for file in files]
+
+
+def stopped_job(launch):
+    """Waits for the job to stop itself, and returns it with W&B's own process."""
+
+    def stopped():
+        return [p for p in launch.descendants() if p.status() == psutil.STATUS_STOPPED]
+
+    wait_until(stopped)
+    return stopped()[0], next(p for p in launch.descendants() if p.name() == "wandb-core")
+
+
+def test_a_crashed_run_continues_as_the_same_wandb_run(launcher, offline):
+    names = ("tracker=wandb", "tracker.wandb.entity=team", "tracker.wandb.project=faces")
+    launch = launcher.start(
+        *FAULTY, *names, "output_dir=run", FAULT="SIGSTOP", FAULT_AT="6-6", **offline
+    )
+    job, service = stopped_job(launch)
+    job.kill()
+    assert launch.wait().code == 1
+    wait_until(lambda: all_gone([service]))
+    run = Run((launcher.cwd / "run").rename(launcher.cwd / "moved"))
+
+    result = launcher("resume", run.dir, **offline)
+
+    assert json.loads(result.out)["status"] == "finished"
+    first, second = uploads(run)
+    assert first.run.run_id == second.run.run_id
+    assert (second.run.entity, second.run.project) == ("team", "faces")
+    assert second.config["optimizer"]["momentum"] == 0.9
+    assert ("*", "step") in [(m.glob_name, m.step_metric) for m in second.of("metric")]
+    losses = run.series("train/loss")
+    assert first.series("train/loss").items() <= losses.items()
+    assert second.series("train/loss") == {step: losses[step] for step in (4, 5, 6)}
+    assert second.series("val/roc._type") == {6: "image-file"}
+    assert [ending.exit_code for ending in second.of("exit")] == [0]
+
+
+def test_a_failed_job_is_marked_as_failed(launcher, offline):
+    run = launcher.train("tracker=wandb", base=FAULTY, code=1, FAULT="raise", **offline)
+    (upload,) = uploads(run)
+    assert upload.series("train/loss") == run.series("train/loss") != {}
+    assert [ending.exit_code for ending in upload.of("exit")] == [1]
+
+
+def test_training_is_the_same_when_wandb_dies_or_never_starts(launcher, offline):
+    launch = launcher.start(*FAULTY, "tracker=wandb", "output_dir=run", FAULT="SIGSTOP", **offline)
+    job, service = stopped_job(launch)
+    service.kill()
+    wait_until(lambda: all_gone([service]))
+    job.send_signal(signal.SIGCONT)
+    result = launch.wait(timeout=60)
+    assert result.code == 0
+    assert "WeightsAndBiases failed and is now off" in result.err
+
+    names = ("tracker=wandb", "tracker.wandb.project=no/slashes")
+    refused = launcher.train(*names, into="refused", base=FAULTY, **offline)
+    assert "WeightsAndBiases failed and is now off" in refused.result.err
+    assert not uploads(refused)
+    assert_same_run(Run(launcher.cwd / "run"), refused)
+
+
+@pytest.mark.parametrize("has_log_folder", [False, True])
+def test_a_missing_package_gives_the_install_command(monkeypatch, tmp_path, has_log_folder):
+    if has_log_folder:
+        (tmp_path / "wandb").mkdir()
+    monkeypatch.delitem(sys.modules, "wandb")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(InputError, match=r'pip install "\.\[wandb\]"'):
+        WeightsAndBiases(entity=None, project=None)

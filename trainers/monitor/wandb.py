@@ -1,0 +1,79 @@
+"""The Weights & Biases tracker."""
+
+import secrets
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from trainers.errors import InputError
+from trainers.files import replace_file
+from trainers.monitor.tracker import RunInfo
+
+# W&B would otherwise wait for a lost network for ever. What isn't sent stays for `wandb sync`.
+_SECONDS_FOR_LAST_UPLOAD = 120
+
+
+class WeightsAndBiases:
+    def __init__(self, entity: str | None, project: str | None) -> None:
+        # A wandb/ folder of logs in the working folder is found too, but has no origin.
+        if not getattr(find_spec("wandb"), "origin", None):
+            raise InputError(
+                "tracker=wandb needs the wandb package. In a clone of launcher, run: "
+                'pip install ".[wandb]"'
+            )
+        self._entity, self._project = entity, project
+
+    def start(self, run: RunInfo) -> None:
+        import wandb  # only now, so that other ranks don't pay for it
+
+        self._picture = wandb.Image
+        self._run = wandb.init(
+            entity=self._entity,
+            project=self._project,
+            name=f"{run.name}/{run.directory.name}",
+            id=_lasting_id(run.directory / "wandb" / "id"),
+            resume="allow",
+            dir=run.directory,
+            config=_nested(run.settings),
+            settings=wandb.Settings(
+                console="off", quiet=True, finish_timeout=_SECONDS_FOR_LAST_UPLOAD
+            ),
+        )
+        # W&B drops events whose own step isn't new, as those repeated after a crash aren't.
+        # So its step only counts events, and ours is the charts' axis.
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: Mapping[str, float | Image]) -> None:
+        event = {k: self._picture(v) if isinstance(v, Image) else v for k, v in values.items()}
+        self._run.log(event | {"step": step})
+
+    def flush(self) -> None:
+        """Each event has already gone to W&B's own process, which outlives a crash of ours."""
+
+    def close(self) -> None:
+        self._run.finish(exit_code=1 if sys.exception() else 0)
+
+
+def _lasting_id(file: Path) -> str:
+    """Kept in the run folder, so that it survives a move and a fork gets its own."""
+    if not file.exists():
+        file.parent.mkdir(exist_ok=True)
+        replace_file(file, secrets.token_hex(8).encode())
+    return file.read_text(encoding="ascii").strip()
+
+
+def _nested(settings: Mapping[str, object]) -> dict[str, Any]:
+    """W&B's filters don't take dots in a key."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return tree

@@ -4,6 +4,7 @@ defaults:
   - scheduler: cosine
   - amp: auto
   - tracker: tensorboard
+  - cluster: null
   - task: recognition
   - experiment: null
 
@@ -46,3 +47,8 @@ log:
   level: info
   memory: false
   ranks: [0]
+
+sweep:
+  parallel: null
+  trials: null
+  paired: []

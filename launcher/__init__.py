@@ -1,3 +1,16 @@
-"""The command line, config checks, run folders and job processes. Nothing here is public yet."""
+"""A Hydra-based experiment launcher for PyTorch. Only the names in `__all__` are public."""
 
-__all__: list[str] = []
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.api import compose, load_config, load_run, run
+
+__all__ = ["compose", "load_config", "load_run", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `python -m launcher` can put the import path in order first.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("launcher.api"), name)

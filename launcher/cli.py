@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher import inspect_config
-from launcher.check import check
-from launcher.config.compose import Composer
+from launcher.config.compose import Composer, Source
 from launcher.config.schema import KEYS
 from launcher.errors import ConfigError, nearest
 from launcher.help import help_text
@@ -23,9 +22,10 @@ _COMMANDS = ("check", "resume")
 _RESULT_COMMANDS = ("runs", "diff", "report")
 _USAGE = """\
 launcher [OVERRIDES]               train
+       launcher -m [OVERRIDES]            sweep
        launcher --from FILE [OVERRIDES]   train from a saved config, in a new folder
-       launcher check [OVERRIDES]         validate, and start nothing
-       launcher resume DIR [OVERRIDES]    continue a run
+       launcher check [OVERRIDES]         validate a run or a sweep, and start nothing
+       launcher resume DIR [OVERRIDES]    continue a run or a sweep
        launcher runs DIR                  rank the runs below a folder
        launcher diff RUN RUN              show what differs between two runs
        launcher report DIR --out FILE     write a page with tables and curves"""
@@ -57,9 +57,14 @@ def _dispatch(args: argparse.Namespace) -> int:
         return 0
     overrides, saved, implied = args.overrides, args.saved, torchrun_overrides()
     if args.command == "resume" and not args.help:
-        saved, overrides = _run_to_resume(args), overrides[1:]
+        saved, overrides = _folder_to_resume(args), overrides[1:]
+        if (saved / "sweep.json").is_file():
+            from launcher.sweeps.command import resume_sweep
+
+            return resume_sweep(saved, overrides, args.config_dir)
         implied.append(f"output_dir={saved}")
-    composer = Composer.create(args.config_dir, args.config_name, saved)
+    source = Source(args.config_dir, args.config_name, saved)
+    composer = source.composer()
     if args.help:
         config = composer.compose(overrides, complete=False)
         print(help_text(_parser().format_help(), composer.library, config))
@@ -70,18 +75,36 @@ def _dispatch(args: argparse.Namespace) -> int:
     elif args.info:
         inspect_config.show_info(composer, overrides, args.info)
     elif args.command == "check":
-        return check(composer.compose([*implied, *overrides]), overrides, args.build)
+        from launcher.check import check
+
+        return check(composer, overrides, args.build, args.junit)
+    elif args.multirun or _asks_for_sweep(composer, overrides):
+        from launcher.sweeps.command import sweep
+
+        return sweep(source, composer, overrides)
     else:
-        return train(composer.compose([*implied, *overrides]), overrides)
+        config = composer.compose([*implied, *overrides])
+        if idle := [text for text in overrides if text.startswith(("sweep.", "hydra.sweep"))]:
+            raise ConfigError(f"{idle[0]}: this is for sweeps. Add -m.")
+        return train(config, overrides)
     return 0
 
 
-def _run_to_resume(args: argparse.Namespace) -> Path:
+def _asks_for_sweep(composer: Composer, overrides: Sequence[str]) -> bool:
+    try:
+        return composer.hydra_settings(overrides)[0].get("mode") == "MULTIRUN"
+    except ConfigError:  # composing reports it, together with every other problem
+        return False
+
+
+def _folder_to_resume(args: argparse.Namespace) -> Path:
     if not args.overrides or args.saved:
-        raise ConfigError("resume: name one run, as in: launcher resume DIR")
+        raise ConfigError("resume: name one run or sweep, as in: launcher resume DIR")
     folder = Path(args.overrides[0]).expanduser().absolute()
-    if not RunFolder(folder).holds_run:
-        raise ConfigError(f"resume: {folder} is not a run folder, since it has no run.json.")
+    if not (RunFolder(folder).holds_run or (folder / "sweep.json").is_file()):
+        raise ConfigError(
+            f"resume: {folder} is not a run folder, since it has no run.json or sweep.json."
+        )
     if any(text.startswith(("output_dir=", "hydra.run.dir=")) for text in args.overrides[1:]):
         raise ConfigError("output_dir: resume stays in the run's folder. To leave, use fork_from=.")
     return folder
@@ -97,6 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)
     add("-h", "--help", action="store_true", help="this text, for the chosen options")
+    add("-m", "--multirun", action="store_true", help="sweep over a,b or range(…) or glob(*)")
     add("--version", action="store_true", help="print the version")
     add("--from", dest="saved", type=Path, metavar="FILE", help="a saved config, YAML or JSON")
     add(
@@ -117,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
         "-sc", "--shell-completion", action="store_true", help='eval "$(launcher -sc install=bash)"'
     )
     add("--build", action="store_true", help="with check: also build everything and take a step")
+    add("--junit", type=Path, metavar="FILE", help="with check: also write the verdicts as XML")
     return parser
 
 
@@ -137,8 +162,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         and (close := nearest(first, _COMMANDS + _RESULT_COMMANDS))
     ):
         raise ConfigError(f"{first}: no such command. Did you mean {close}?")
-    if args.build and args.command != "check":
-        parser.error("--build goes with check")
+    if (args.build or args.junit) and args.command != "check":
+        parser.error(f"{'--build' if args.build else '--junit'} goes with check")
+    if args.multirun and (args.cfg or args.info):
+        parser.error("-m doesn't go with --cfg or --info; launcher check lists a sweep's jobs")
     if (args.package or args.resolve) and not (args.cfg or args.help):
         parser.error("--package and --resolve go with --cfg")
     return args

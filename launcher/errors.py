@@ -27,3 +27,7 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     valid = list(valid)
     close = nearest(name, valid)
     return f"Did you mean {close}?" if close else f"Choose from: {', '.join(valid)}."
+
+
+def missing_extra(feature: str, extra: str) -> ConfigError:
+    return ConfigError(f'{feature} needs an extra. In the checkout, run: pip install ".[{extra}]"')

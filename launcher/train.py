@@ -12,6 +12,7 @@ from launcher.errors import ConfigError
 from launcher.jobs.job import Job, Outcome
 from launcher.jobs.process import run_in_process
 from launcher.runs.folder import RunFolder, new_run_path
+from launcher.runs.lock import lock_folder
 
 _RESULT_FIELDS = ("status", "step", "objective", "metrics")
 
@@ -28,18 +29,25 @@ def torchrun_overrides() -> list[str]:
 
 
 def train(config: Tree, overrides: Sequence[str]) -> int:
+    return report(launch(config, overrides))
+
+
+def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) -> Outcome:
     directory = Path(config["output_dir"] or new_run_path(config["name"]))
-    folder = RunFolder(directory)
-    earlier = folder.admit(config)
+    earlier = RunFolder(directory).admit(config)
     if earlier and earlier["status"] == "finished":
-        return report(Outcome("finished", directory=directory))
+        return Outcome("finished", directory=directory)
+    job = Job(config, directory, list(overrides))
+    if "cluster" in config and not torchrun_overrides():
+        from launcher.runners.slurm import run_on_slurm
+
+        return run_on_slurm(job)
     if earlier and not torchrun_overrides() and config["trainer"]["nodes"] == 1:
-        folder.lock()  # to refuse a busy folder before torch is imported
-        folder.unlock()
-    return report(run_job(Job(config, directory, list(overrides))))
+        lock_folder(directory).close()  # to refuse a busy folder before torch is imported
+    return run_job(job, from_server)
 
 
-def run_job(job: Job) -> Outcome:
+def run_job(job: Job, from_server: bool = False) -> Outcome:
     trainer = job.config["trainer"]
     if sizes := torchrun_overrides():
         for size in sizes:
@@ -52,7 +60,7 @@ def run_job(job: Job) -> Outcome:
         raise ConfigError(
             "trainer.rendezvous: give the first node's HOST:PORT, for the nodes to meet at."
         )
-    return run_in_process(job)
+    return run_in_process(job, from_server)
 
 
 def report(outcome: Outcome) -> int:

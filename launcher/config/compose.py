@@ -1,28 +1,24 @@
 """From overrides to a checked config: choose files, merge, override, resolve, validate."""
 
-import copy
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.apply import UnknownKey, apply_override
 from launcher.config.choices import choose_layers
-from launcher.config.keys import explain_unknown, is_known, is_users_own, kind_of
-from launcher.config.kinds import show
+from launcher.config.interpolation import resolve
 from launcher.config.library import Library, built_in, built_in_option
 from launcher.config.overrides import Override
 from launcher.config.rules import misfits, missing_files
-from launcher.config.schema import KEYS, PARTS
 from launcher.config.sources import BUILT_IN_ROOT, read_config_file
-from launcher.config.tree import Tree, has, leaves, map_text, merge_into, nested, select
+from launcher.config.tree import Tree, has, leaves, merge_into, nested
 from launcher.config.validate import fill_defaults, validate
 from launcher.errors import ConfigError
 from launcher.runs.folder import RunFolder
 
-_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+_FOR_SWEEPS = ("hydra.mode", "hydra.sweep.", "hydra.sweeper.", "hydra.launcher.")
 # Settings of Hydra's own job runner that describe what ours does anyway.
 _HARMLESS = {"hydra.job.chdir": False, "hydra.output_subdir": None}
 
@@ -46,8 +42,14 @@ class Composer:
             root, saved = BUILT_IN_ROOT, saved or own_root
         return cls(library, root, _read_saved(saved) if saved else None)
 
-    def compose(self, arguments: Sequence[str], complete: bool = True) -> Tree:
-        """Raises one ConfigError with every problem. Unless `complete`, files aren't looked for."""
+    def compose(
+        self, arguments: Sequence[str], complete: bool = True, absent: dict[str, str] | None = None
+    ) -> Tree:
+        """Raises one ConfigError with every problem.
+
+        Unless `complete`, files aren't looked for and required values may be missing. With
+        `absent`, overrides of keys that this config lacks are put there, with their message.
+        """
         problems: list[str] = []
         choices, values = self._sort(arguments, problems)
         try:
@@ -64,11 +66,14 @@ class Composer:
             # With the group's option unknown, so are its keys.
             if override.key.partition(".")[0] not in unsettled:
                 try:
-                    _apply(config, override)
+                    apply_override(config, override)
                 except ConfigError as error:
-                    problems += error.problems
+                    if absent is not None and isinstance(error, UnknownKey):
+                        absent[override.key] = str(error)
+                    else:
+                        problems += error.problems
         fill_defaults(config)
-        wrong = _resolve(config, options)
+        wrong = resolve(config, options)
         problems += _take_hydra_settings(config)
         wrong = validate(config, complete) | wrong
         problems += [*wrong.values(), *misfits(config, wrong)]
@@ -79,6 +84,18 @@ class Composer:
         if problems:
             raise ConfigError(*problems)
         return config
+
+    def hydra_settings(self, arguments: Sequence[str]) -> tuple[Tree, Tree]:
+        """The `hydra` section of the files and overrides, and each group's option."""
+        choices, values = self._sort(arguments, [])
+        layers, options, _ = choose_layers(self.library, self.root, choices, [])
+        settings: Tree = {}
+        for values_of_file in [*(layer.values for layer in layers), self.saved or {}]:
+            merge_into(settings, {"hydra": values_of_file.get("hydra", {})})
+        for override in values:
+            if override.key.startswith("hydra."):
+                merge_into(settings, nested(override.key, override.verbatim_value(is_list=False)))
+        return settings["hydra"], options
 
     def _sort(
         self, arguments: Sequence[str], problems: list[str]
@@ -118,6 +135,19 @@ class Composer:
             merge_into(config, {name: value})
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where a command's config comes from, in a form that can be saved and sent."""
+
+    config_dirs: Sequence[str | Path] = ()
+    root: str = "config"
+    saved: str | Path | None = None
+
+    def composer(self) -> Composer:
+        saved = Path(self.saved) if self.saved else None
+        return Composer.create([Path(folder) for folder in self.config_dirs], self.root, saved)
+
+
 def _read_saved(path: Path) -> Tree:
     file = path / "config.yaml" if path.is_dir() else path
     saved: Tree = {}
@@ -128,78 +158,12 @@ def _read_saved(path: Path) -> Tree:
     return saved
 
 
-def _apply(config: Tree, override: Override) -> None:
-    key, (parent_key, _, name) = override.key, override.key.rpartition(".")
-    key = "output_dir" if key in _FOLDER_KEYS else key
-    parent, current = select(config, parent_key), select(config, key)
-    if override.prefix == "~":
-        if not (has(config, key) and is_users_own(config, key)):
-            known = f"{key}: this key can't be removed. Give it another value, or null."
-            raise ConfigError(known if has(config, key) else explain_unknown(config, key))
-        del parent[int(name) if isinstance(parent, list) else name]
-        return
-
-    kind = kind_of(config, key)
-    if (kind and kind.verbatim) or (kind is None and isinstance(current, str) and current != "???"):
-        value = override.verbatim_value(bool(kind and kind.is_list))
-    else:
-        value = override.value()
-    if isinstance(parent, list) and has(config, key):
-        parent[int(name)] = value
-        return
-    if not has(config, key) and not key.startswith("hydra."):
-        if is_users_own(config, key) and not override.prefix:
-            adding = f" If the constructor takes it, write +{override}."
-            raise ConfigError(explain_unknown(config, key) + adding)
-        if not is_known(config, key) and (not override.prefix or has(config, parent_key)):
-            raise ConfigError(explain_unknown(config, key))
-    if isinstance(current, dict) and not isinstance(value, dict) and not is_users_own(config, key):
-        raise ConfigError(explain_unknown(config, key))
-    is_text = isinstance(value, str) and "${" not in value
-    if kind is None and isinstance(current, int | float) and is_text:
-        raise ConfigError(f"{key}: expected a value like {show(current)}, got {value}.")
-    if kind is None and type(current) is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    merge_into(config, nested(key, copy.deepcopy(value)))
-
-
-def _resolve(config: Tree, options: Tree) -> dict[str, str]:
-    """Replace interpolations in place, and return a message for each key that fails."""
-    pending = {key: value for key, value in leaves(config) if "${" in str(value)}
-    if not pending:
-        return {}
-    problems = {}
-    runtime = {"hydra": {"runtime": {"cwd": str(Path.cwd()), "choices": options}}}
-    node = OmegaConf.create(runtime)
-    for key, value in leaves(config):
-        try:
-            value = map_text(value, lambda text: text.replace("${hydra:", "${hydra."))
-            OmegaConf.update(node, key, value, merge=False)
-        except OmegaConfBaseException:
-            problems[key] = (
-                f"{key}: can't read the interpolation in {value}. For text, write \\${{."
-            )
-    for key in pending.keys() - problems.keys():
-        try:
-            value = OmegaConf.select(node, key, throw_on_missing=True)
-            if OmegaConf.is_config(value):
-                value = OmegaConf.to_container(value, resolve=True)
-            merge_into(config, nested(key, value))
-        except (OmegaConfBaseException, RecursionError) as error:
-            problems[key] = f"{key}: can't resolve {pending[key]}: {str(error).splitlines()[0]}."
-    # A top-level key that only feeds interpolations has done its work.
-    ours = {key.partition(".")[0] for key in KEYS} | {*PARTS, "tracker", "hydra"}
-    for name in set(re.findall(r"\$\{(\w+)[.}]", str(pending))) - ours:
-        config.pop(name, None)
-    return problems
-
-
 def _take_hydra_settings(config: Tree) -> list[str]:
     problems = []
     for key, value in leaves({"hydra": config.pop("hydra", {})}):
         if key == "hydra.run.dir":
             config["output_dir"] = config.get("output_dir") or value
-        elif key not in _FOLDER_KEYS and _HARMLESS.get(key, ...) != value:
+        elif not key.startswith(_FOR_SWEEPS) and _HARMLESS.get(key, ...) != value:
             problems.append(
                 f"{key}: jobs don't run in Hydra's own runner, so this would have no effect. "
                 "See output_dir and log.level."

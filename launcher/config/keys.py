@@ -28,8 +28,13 @@ def is_known(config: Tree, key: str) -> bool:
     section, _, rest = key.partition(".")
     if is_users_own(config, key) or (section in PARTS and rest in _HYDRA_KEYS):
         return True
+    if section == "cluster" and section not in config:
+        return False
     if section == "tracker":
-        return any(rest in dict(leaves(option)) for option in built_in_options(section).values())
+        chosen = has(config, f"tracker.{rest.partition('.')[0]}._target_")
+        return chosen and any(
+            rest in dict(leaves(option)) for option in built_in_options(section).values()
+        )
     if section in PARTS:
         option = built_in_option(section, config.get(section))
         return option is not None and rest in dict(leaves(option[1]))
@@ -53,6 +58,9 @@ def explain_unknown(config: Tree, key: str) -> str:
         return f"{key}: no such key. Begin the {section}'s file with the line # @package _global_"
     if inner := [name for name in KEYS if name.startswith(f"{key}.")]:
         return f"{key}: this is a section. Set one of its keys, such as {inner[0]}."
+    if key in KEYS and section in ("cluster", "tracker"):
+        choice = "cluster=slurm" if section == "cluster" else f"tracker={rest.partition('.')[0]}"
+        return f"{key}: add {choice} to use this."
     if section in PARTS and section not in config:
         return f"{key}: this task has no {section}."
     if section in PARTS and rest and not is_users_own(config, key):

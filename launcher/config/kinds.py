@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -82,6 +83,14 @@ def _path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(_text(value)))
 
 
+def _slurm_time(value: Any) -> str:
+    # Slurm's [D-]HH:MM:SS. YAML reads 2:00:00 as 7200, so a bare number is too ambiguous to take.
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value), re.ASCII):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        value = f"{(24 * days + hours) * 60 + minutes + bool(seconds)}min"
+    return TIME.convert(value)
+
+
 def show(value: Any) -> str:
     """A value as it would be typed."""
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
@@ -104,6 +113,8 @@ PERIOD = _duration(
 INTERVAL = _duration(
     "a duration above 0, such as 500steps, 1epochs, 10% or 30min", lambda d, _: d.amount > 0
 )
+TIME = _duration("a time such as 90s, 30min or 24h", lambda d, _: d.is_time and d.amount > 0)
+SLURM_TIME = Kind("a time such as 30min, 24h or 1-12:00:00", _slurm_time, verbatim=True)
 RUN_LENGTH = _duration(
     "a length with its unit, such as 500steps, 20epochs or 1e6samples",
     lambda d, text: d.unit not in ("%", "seconds") and str(text).strip()[-1].isalpha(),

@@ -118,6 +118,12 @@ def built_in() -> Library:
 
 
 @cache
+def built_in_root() -> Tree:
+    """The keys outside any group, with their defaults."""
+    return built_in().values_of("config")
+
+
+@cache
 def built_in_options(group: str) -> dict[str, Tree]:
     """The values of each option that we ship for a group, by its name."""
     library = built_in()

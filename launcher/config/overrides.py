@@ -13,7 +13,8 @@ from launcher.errors import ConfigError
 
 _OVERRIDE = re.compile(r"(\+\+|\+|~|)([\w$][\w$/@.-]*)(?:=(.*))?", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_ITEM = re.compile(rf"\s*({_QUOTED})\s*(?:,|$)|((?:\$\{{[^{{}}]*\}}|\\.|[^,])*)(?:,|$)", re.DOTALL)
+# A quote opens a string only at the start of an item, so that it's and O'Brien are plain text.
+_TOKEN = re.compile(rf"(?<![^,\[({{ ])(?:{_QUOTED})|\\.|.", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,15 @@ def parse_with_hydra(argument: str) -> HydraOverride | None:
 
 
 def split_items(text: str) -> list[str]:
-    """Split at the commas that are outside quotes and interpolations."""
-    items = ((match[1] or match[2]).strip() for match in _ITEM.finditer(text))
-    return [item for item in items if item]
+    """Split at the commas that are outside quotes and brackets."""
+    items, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth = max(0, depth + (token in ("(", "[", "{")) - (token in (")", "]", "}")))
+        if token == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += token
+    return [item.strip() for item in items if item.strip()]
 
 
 def _unquote(text: str) -> str | None:

@@ -18,8 +18,10 @@ from launcher.config.kinds import (
     POSITIVE,
     RUN_LENGTH,
     SHARE,
+    SLURM_TIME,
     SOURCE,
     TEXT,
+    TIME,
     Kind,
     list_of,
     number,
@@ -158,6 +160,21 @@ _TRACKER = {
     "wandb.entity": Key(TEXT.or_(None), "The W&B user or team. Null: your default."),
     "wandb.project": Key(TEXT.or_(None), "The W&B project."),
 }
+_SWEEP = {
+    "parallel": Key(COUNT.or_(None), "Jobs at once. Null: one here, or all of a grid on Slurm."),
+    "trials": Key(COUNT.or_(None), "Search with Optuna for this many trials, instead of a grid."),
+    "paired": Key(list_of(TEXT), "Swept keys whose values advance together."),
+}
+_CLUSTER = {
+    "partition": Key(TEXT.or_(None), "The Slurm partition."),
+    "time": Key(SLURM_TIME, "The time limit, after which the job is requeued."),
+    "account": Key(TEXT.or_(None), "The account to charge."),
+    "gpus": Key(whole(0).or_(None), "GPUs per node. Null: trainer.devices, or 0 on a CPU."),
+    "cpus": Key(COUNT.or_(None), "Cores per node. Null: one for each rank and loader worker."),
+    "memory": Key(TEXT.or_(None), "Memory per node, such as 64G."),
+    "grace": Key(TIME, "How long before the time limit the job saves."),
+    "options": Key(list_of(TEXT), "More sbatch options, such as [qos=high,exclusive]."),
+}
 
 _SECTIONS = {
     "trainer": _TRAINER,
@@ -173,6 +190,8 @@ _SECTIONS = {
     "head": _HEAD,
     "loss": _LOSS,
     "tracker": _TRACKER,
+    "sweep": _SWEEP,
+    "cluster": _CLUSTER,
 }
 KEYS: dict[str, Key] = _RUN | {
     f"{section}.{name}": key for section, keys in _SECTIONS.items() for name, key in keys.items()

@@ -4,14 +4,20 @@ import copy
 
 from launcher.config.keys import explain_unknown, is_known, kind_of
 from launcher.config.kinds import show
-from launcher.config.library import built_in_option
+from launcher.config.library import built_in_option, built_in_options, built_in_root
 from launcher.config.schema import KEYS, PARTS
 from launcher.config.tree import REQUIRED, Tree, has, leaves, merge_into, nested, select
 from launcher.errors import nearest
 
 
 def fill_defaults(config: Tree) -> None:
-    """Give our own classes the arguments that a user's file or an older config leaves out."""
+    """Add the keys that a user's file, or a config from an earlier release, leaves out."""
+    defaults = copy.deepcopy(built_in_root())
+    if "cluster" in config:
+        defaults["cluster"] = copy.deepcopy(built_in_options("cluster")["slurm"])
+    merge_into(defaults, config)
+    config.clear()
+    config.update(defaults)
     for part in PARTS:
         option = built_in_option(part, config.get(part))
         if option and option[1]["_target_"].startswith("trainers."):

@@ -69,8 +69,8 @@ def build_trainer(
 
 
 def _set_up_torch(settings: Tree, device: torch.device) -> None:
-    if settings["devices"] > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, cores() // settings["devices"]))
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores() // settings["devices"])))
     torch.backends.cudnn.benchmark = not settings["deterministic"]
     if settings["deterministic"]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

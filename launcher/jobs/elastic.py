@@ -19,7 +19,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from launcher.jobs.job import Job, Outcome
 from launcher.jobs.process import exit_now
 from launcher.jobs.rank import run_rank
-from trainers.lifetime import die_with
+from trainers.lifetime import die_with_parent
 from trainers.stopping import STOP_SIGNALS
 
 # A rank reports its number and process id when it starts, and again with its outcome.
@@ -51,7 +51,7 @@ def run_ranks(job: Job) -> Outcome:
 
     watch = _Watch()
     try:
-        elastic_launch(config, _run_rank)(job, watch.reports, os.getpid())
+        elastic_launch(config, _run_rank)(job, watch.reports)
     except ChildFailedError:
         pass
     except RendezvousError as error:
@@ -122,8 +122,8 @@ class _Watch:
         return replace(first, error=f"{where}{first.error}")
 
 
-def _run_rank(job: Job, reports: "SimpleQueue[Report]", agent: int) -> None:
-    die_with(agent)
+def _run_rank(job: Job, reports: "SimpleQueue[Report]") -> None:
+    die_with_parent()
     for number in (*STOP_SIGNALS, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     logging.disable(logging.NOTSET)

@@ -23,6 +23,7 @@ class Job:
     directory: Path
     overrides: list[str]
     rehearsal: bool = False  # build everything and take one step, but write nothing
+    log: Path | None = None  # takes the place of stdout and stderr
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -33,6 +34,7 @@ class Outcome:
     error: str | None = None
     traceback: str | None = None
     directory: Path | None = None  # on several nodes, the first node's choice
+    objective: tuple[str, str] | None = None  # its name and mode, from a rehearsal
 
     @classmethod
     def of_exception(cls, error: BaseException) -> "Outcome":

@@ -4,27 +4,47 @@ import multiprocessing
 import os
 import signal
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from launcher.errors import ConfigError
 from launcher.jobs.job import Job, Outcome
+from launcher.jobs.server import start_from_server
 from launcher.runs.folder import RunFolder
-from trainers.lifetime import die_with
+from launcher.runs.lock import lock_folder
+from trainers.lifetime import die_with_parent
 from trainers.stopping import STOP_SIGNALS, stop_signals_blocked
 
 
 class JobProcess:
-    def __init__(self, job: Job) -> None:
+    def __init__(
+        self,
+        job: Job,
+        from_server: bool,
+        environment: Mapping[str, str] | None = None,
+        cpus: list[int] | None = None,
+    ) -> None:
+        """Without `from_server`, this process is forked, and must have no threads or CUDA."""
         self.job = job
         self._stop_signal = 0
-        # A fork is safe here, since this process has no threads and has not touched CUDA.
-        context = multiprocessing.get_context("fork")
-        self._reports, sender = context.Pipe(duplex=False)
-        self._process = context.Process(target=_work, args=(job, sender, os.getpid()))
-        with stop_signals_blocked():
-            self._process.start()
+        self._reports, sender = multiprocessing.Pipe(duplex=False)
+        arguments = (job, sender, {**os.environ, **(environment or {})}, cpus)
+        if from_server:
+            self._process = start_from_server(_work, arguments)
+        else:
+            self._process = multiprocessing.get_context("fork").Process(
+                target=_work, args=arguments
+            )
+            with stop_signals_blocked():
+                self._process.start()
         sender.close()
+
+    @property
+    def running(self) -> bool:
+        return self._process.is_alive()
 
     def stop(self, number: int) -> None:
         """Pass a signal on. A second Ctrl-C doesn't wait for the checkpoint."""
@@ -44,39 +64,68 @@ class JobProcess:
         if outcome is None and number:
             outcome = Outcome("interrupted", 128 + number)
         outcome = outcome or Outcome.of_death("The job", exit_code)
+        if outcome.error and self.job.log:
+            with suppress(OSError), self.job.log.open("a", encoding="utf-8") as log:
+                log.write(f"{outcome.traceback or ''}error: {outcome.error}\n")
         if outcome.exit_code:
             self._record(outcome)
+        if outcome.status == "failed" and not outcome.directory:
+            return replace(outcome, directory=self.job.directory)
         return outcome
 
     def _record(self, outcome: Outcome) -> None:
         """Rank 0 may have died, or known only that another rank was gone."""
         folder = RunFolder(self.job.directory)
         with suppress(ConfigError, OSError):
-            if folder.holds_run and folder.read_record().get("launch") == self.job.id:
-                folder.lock()
+            if not folder.holds_run or folder.read_record().get("launch") != self.job.id:
+                return
+            with lock_folder(folder.path):
                 record = folder.read_record()
                 ending = {"status": outcome.status, "error": outcome.error}
                 if record["status"] in ("running", "failed") and record | ending != record:
                     folder.write_record(record | ending)
                     with (folder.path / "train.log").open("a", encoding="utf-8") as log:
                         log.write(f"{outcome.traceback or ''}{outcome.error or outcome.status}\n")
-        folder.unlock()
 
 
-def run_in_process(job: Job) -> Outcome:
-    """Wait for the job, and pass stop signals on to it."""
-    with stop_signals_blocked():
-        process = JobProcess(job)
-        before = {n: signal.signal(n, lambda number, _: process.stop(number)) for n in STOP_SIGNALS}
+@contextmanager
+def on_signals(
+    action: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNALS
+) -> Iterator[None]:
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, lambda got, _: action(got)) for n in numbers if in_main}
     try:
-        return process.wait()
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
-def _work(job: Job, reports: Connection, parent: int) -> None:
-    die_with(parent)
+def run_in_process(job: Job, from_server: bool = False) -> Outcome:
+    """Wait for the job, and pass stop signals on to it."""
+    early: list[int] = []
+    with on_signals(early.append):
+        process = JobProcess(job, from_server)
+        with on_signals(process.stop):
+            for number in early:
+                process.stop(number)
+            return process.wait()
+
+
+def _work(
+    job: Job, reports: Connection, environment: dict[str, str], cpus: list[int] | None
+) -> None:
+    die_with_parent()
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path.append(os.getcwd())
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+    if job.log:
+        log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning is for the parent
     # Until training starts there is nothing to save, so a signal may simply end the process.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)

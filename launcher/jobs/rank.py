@@ -15,6 +15,7 @@ from launcher.jobs.record import LiveRecord
 from launcher.jobs.start import continue_run, start_run
 from launcher.jobs.summary import log_summary
 from launcher.runs.folder import Record, RunFolder
+from launcher.runs.lock import lock_folder
 from trainers.duration import Timeline
 from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog
@@ -69,7 +70,8 @@ class _Rank:
             start_run(trainer, config)
         if self.job.rehearsal:
             trainer.rehearse()
-            return Outcome("finished")
+            objective = trainer.plan.objective
+            return Outcome("finished", objective=(objective.name, objective.mode))
 
         stop = StopRequest()
         stop.listen()
@@ -83,12 +85,12 @@ class _Rank:
     def _claim_existing(self) -> Record | None:
         if not self.folder.admit(self.config):
             return None
-        self.folder.lock()
+        self._lock = lock_folder(self.folder.path)
         return self.folder.admit(self.config)
 
     def _open_folder(self, trainer: Trainer, earlier: Record | None) -> None:
         if not earlier:
-            self.folder.lock()
+            self._lock = lock_folder(self.folder.path)
             if self.folder.holds_run:
                 raise ConfigError(
                     f"output_dir: another launch has just used {self.folder.path}. "

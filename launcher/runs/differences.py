@@ -1,11 +1,15 @@
 """How two configs differ, and which differences change a run's results."""
 
+import hashlib
+import json
 import math
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase, translate
 from typing import Any
 
 from launcher.config.kinds import show
-from launcher.config.tree import Tree, leaves
+from launcher.config.tree import Tree, leaves, select
 
 _OPERATIONAL = (
     "name",
@@ -13,11 +17,15 @@ _OPERATIONAL = (
     "log.*",
     "tracker.*",
     "checkpoint.*",
+    "sweep.*",
+    "cluster.*",
     "trainer.stop_after",
     "trainer.workers",
     "trainer.rendezvous",
     "trainer.memory_fraction",
-    # Data may move. Its fingerprint says whether it is still the same.
+)
+#: Data may move while a run is under way. Its fingerprint says whether it is still the same.
+_DATA_PATHS = (
     "dataset.path",
     "dataset.val_path",
     "dataset.test_path",
@@ -55,12 +63,22 @@ def differences(before: Tree, after: Tree) -> Differences:
 
 def result_changing(before: Tree, after: Tree) -> Differences:
     changed = differences(before, after)
-    allowed = {*_OPERATIONAL, *INEXACT}
+    allowed = {*_OPERATIONAL, *_DATA_PATHS, *INEXACT}
     if global_batch(before) != global_batch(after):
         allowed -= {"trainer.batch_size", "trainer.accumulate"}
     if not after["trainer"]["patience"] and None not in changed.get("eval.every", ()):
         allowed.add("eval.every")
     return {k: v for k, v in changed.items() if not any(fnmatchcase(k, glob) for glob in allowed)}
+
+
+def identity(config: Tree, also: Collection[str] = ()) -> str:
+    """A hash of the settings that affect results, and of the keys or groups in `also`."""
+    ignored = (*_OPERATIONAL, *INEXACT, *(() if config["trainer"]["patience"] else ["eval.every"]))
+    pattern = re.compile("|".join(map(translate, ignored)))
+    settings = {key: value for key, value in leaves(config) if not pattern.match(key)}
+    settings |= {"batch": global_batch(config), "scored": config["eval"]["every"] is not None}
+    settings |= {key: select(config, key) for key in also}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def describe(changes: Differences) -> str:

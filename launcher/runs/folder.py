@@ -1,14 +1,11 @@
 """A run folder: its record, its config and its lock."""
 
-import fcntl
 import json
 import os
 import shlex
-import time
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -20,7 +17,6 @@ from launcher.runs.differences import Differences, describe, result_changing
 from trainers.files import replace_file
 
 FORMAT = 1
-_LOCK_ATTEMPTS = 20
 Record = dict[str, Any]
 _OUR_FILES = ("checkpoints", "metrics.jsonl", "model.safetensors", "config.yaml", "train.log")
 
@@ -36,7 +32,6 @@ def new_run_path(name: str) -> Path:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: IO[bytes] | None = None
 
     @property
     def holds_run(self) -> bool:
@@ -89,37 +84,12 @@ class RunFolder:
             f"add fork_from={shlex.quote(str(self.path))}."
         )
 
-    def lock(self) -> None:
-        """The system drops the lock when this process dies, and children don't inherit it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("ab")
-        except OSError as error:
-            raise ConfigError(
-                f"output_dir: can't write to {self.path}: {error.strerror}."
-            ) from error
-        # The processes of a job that was just killed may need a moment to go.
-        for _ in range(_LOCK_ATTEMPTS):
-            with suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._lock = lock
-                return
-            time.sleep(0.05)
-        lock.close()
-        raise ConfigError(
-            f"output_dir: {self.path} is in use by a running job. Wait for it, stop it, "
-            "or choose another output_dir."
-        )
-
-    def unlock(self) -> None:
-        if self._lock:
-            self._lock.close()
-            self._lock = None
-
     def _check_is_free(self) -> None:
         ancestor = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
         if not ancestor.is_dir():
             raise ConfigError(f"output_dir: {ancestor} is a file. Choose a folder.")
+        if (self.path / "sweep.json").exists():
+            raise ConfigError(f"output_dir: {self.path} holds a sweep. Add -m, or choose another.")
         found = [name for name in _OUR_FILES if os.path.exists(self.path / name)]
         # A launch that was killed at its very start leaves just the lock and the config.
         if found and not (found == ["config.yaml"] and (self.path / ".lock").exists()):

@@ -38,7 +38,7 @@ def test_every_option_composes_as_in_plain_hydra(compose, choice):
 
 def test_schema_and_files_name_the_same_keys(compose):
     shipped = {key for key, _ in leaves(compose())}
-    for group in (*PARTS, "tracker"):
+    for group in (*PARTS, "tracker", "cluster"):
         shipped |= {k for o in built_in_options(group).values() for k, _ in leaves({group: o})}
     assert {key for key in shipped if not key.endswith("_target_")} == KEYS.keys()
 

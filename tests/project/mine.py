@@ -92,3 +92,25 @@ class Regression(Task):
             scores["mse"] = float(os.environ["SCORES"].split()[self.evaluations])
             self.evaluations += 1
         return scores
+
+
+class Moody(nn.Linear):
+    """Its `mood` may end the job. Each process that builds it leaves a line in built.txt."""
+
+    def __init__(self, mood="calm", delay=0.0):
+        super().__init__(1, 1)
+        self.mood, self.delay = mood if os.environ.get("MOODS") != "off" else "calm", delay
+        place = os.environ.get("CUDA_VISIBLE_DEVICES"), *sorted(os.sched_getaffinity(0))
+        with open("built.txt", "a") as file:
+            print(mood, *place, file=file)
+
+    def forward(self, x):
+        if self.training:
+            time.sleep(self.delay)
+            if self.mood == "raise":
+                raise KeyError("planted")
+            if self.mood == "exit":
+                os._exit(0)
+            if self.mood.startswith("SIG"):
+                os.kill(os.getpid(), signal.Signals[self.mood])
+        return super().forward(x)

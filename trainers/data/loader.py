@@ -1,9 +1,7 @@
 """Batches as a pure function of (seed, step), so that a loader has no state to save."""
 
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from trainers.errors import InputError
-from trainers.lifetime import die_with
+from trainers.lifetime import die_with_parent
 from trainers.seeds import Keys, Stream, derive, seed_globals
 from trainers.stopping import stop_signals_blocked
 from trainers.world import World
@@ -102,7 +100,7 @@ class Loader:
             collate_fn=_unchanged,
             num_workers=self.workers,
             multiprocessing_context="fork" if self.workers else None,
-            worker_init_fn=partial(_start_worker, os.getpid()),
+            worker_init_fn=lambda _worker: die_with_parent(),
             pin_memory=self.world.device.type == "cuda",
             generator=torch.Generator(),
         )
@@ -130,7 +128,3 @@ class _Reader(Dataset[Any]):
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _start_worker(parent: int, _worker: int) -> None:
-    die_with(parent)

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+ARGS ?=
+
+.PHONY: help run test lint format bench bench-launcher kills omniglot reference install-test
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
+
+run: $(VENV)/.base ## Train the default job; add overrides with ARGS="optimizer=adamw"
+	$(BIN)/python -m launcher $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests; they need no data, network or GPU
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev ## Check style and types
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+format: $(VENV)/.dev ## Fix style
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: $(VENV)/.dev ## Time the head against a plain-autograd baseline and the bare products
+	$(BIN)/python -m benchmarks.head $(ARGS)
+
+bench-launcher: $(VENV)/.dev ## Time the loop, start-up, sweeps and listings
+	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.runs
+
+kills: $(VENV)/.dev ## Kill runs 100 times, and compare them with unbroken ones
+	$(BIN)/python -m pytest -q -n 0 -s tests/runs/test_kills.py --kills 50
+
+omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_verify/ and pairs.txt
+	$(BIN)/python -m launcher experiment=omniglot "dataset.path=$(DATA)/omniglot_train" \
+		"eval.targets=$(DATA)/pairs.txt" "eval.images=$(DATA)/omniglot_verify" $(ARGS)
+
+reference: $(VENV)/.dev ## Compare with a fuller set of other systems' numbers, in DATA=folder
+	$(BIN)/python -m pytest -q tests/training/test_references.py --reference "$(DATA)"
+
+install-test: $(VENV)/.dev ## Run the main job from a wheel and from a git URL, outside the checkout
+	scripts/install-test.sh "$(abspath $(BIN))/python"
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[bench,dev,search,slurm,wandb]'
+	@touch $@ $(VENV)/.base

@@ -1,0 +1,46 @@
+"""Whole commands, each as a multiple of `python -c "import torch"` in the same run."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+ONE_STEP = ["trainer.duration=1steps", "eval.every=null"]
+MATRIX = ["optimizer=glob(*,exclude=custom)", "scheduler=glob(*)", "loss=glob(*)"]
+QUICK = {
+    "import torch": ["-c", "import torch"],
+    "a typo": ["-m", "launcher", "optimizer.lrr=1"],
+    "--help": ["-m", "launcher", "--help"],
+    "--cfg job": ["-m", "launcher", "--cfg", "job"],
+    "check, 200 jobs": ["-m", "launcher", "check", *MATRIX],
+    "a sweep past the limit": ["-m", "launcher", "-m", "seed=range(1000000000)"],
+}
+REFUSED = ("a typo", "a sweep past the limit")
+
+
+def seconds(arguments: list[str], exit_code: int = 0) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True)
+        if done.returncode != exit_code:
+            raise SystemExit(done.stderr.decode())
+        return time.perf_counter() - started
+
+
+def main() -> None:
+    rounds = [
+        {name: seconds(command, 2 * (name in REFUSED)) for name, command in QUICK.items()}
+        for _ in range(5)
+    ]
+    medians = {name: statistics.median(times[name] for times in rounds) for name in QUICK}
+    for name, median in medians.items():
+        print(f"{name:<24} {median:6.2f} s  {median / medians['import torch']:5.2f}×")
+
+    apart = sum(seconds(["-m", "launcher", *ONE_STEP, f"seed={seed}"]) for seed in range(12))
+    swept = seconds(["-m", "launcher", "-m", *ONE_STEP, "seed=range(12)"])
+    print(f"12 one-step jobs: {swept:.1f} s swept, {apart:.1f} s apart, {swept / apart:.2f}×")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""What Slurm runs on each node of a job."""
+
+import os
+import signal
+import subprocess
+import sys
+import zlib
+from dataclasses import replace
+
+import submitit
+
+from launcher.jobs.job import Job, Outcome
+from launcher.jobs.process import on_signals, run_in_process
+
+
+def run_on_node(job: Job) -> Outcome:
+    node = submitit.JobEnvironment()
+    if node.num_nodes > 1 and not job.config["trainer"]["rendezvous"]:
+        port = 20000 + zlib.crc32(node.job_id.encode()) % 10000
+        trainer = job.config["trainer"] | {"rendezvous": f"{node.hostnames[0]}:{port}"}
+        job = replace(job, config=job.config | {"trainer": trainer})
+
+    warned: list[int] = []
+
+    def save_and_stop(number: int) -> None:
+        warned.append(number)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    # submitit's own handler would requeue at once, before the checkpoint is written.
+    with on_signals(save_and_stop, [signal.SIGUSR2]):
+        outcome = run_in_process(job)
+    # Without a folder the job had not begun to train, and would get no further next time.
+    if warned and outcome.status == "interrupted" and outcome.directory:
+        if node.global_rank == 0:
+            subprocess.run(["scontrol", "requeue", node.job_id], check=True)
+        sys.exit(0)
+    return outcome

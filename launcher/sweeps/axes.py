@@ -1,0 +1,99 @@
+"""Hydra's sweep syntax: the values that each override stands for."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hydra.core.override_parser.types import Glob
+
+from launcher.config.library import Library
+from launcher.config.overrides import Override, parse_with_hydra, split_items
+from launcher.errors import ConfigError
+
+MAX_JOBS = 10_000
+_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(.*\)")
+
+
+@dataclass(frozen=True)
+class Span:
+    """Numbers for a search to draw from."""
+
+    low: float
+    high: float
+    log: bool
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Axis:
+    override: Override
+    values: Sequence[str] | Span
+    swept: bool = True
+
+    @property
+    def key(self) -> str:
+        return self.override.key
+
+    def at(self, value: object) -> str:
+        """The override that sets one of the values."""
+        return str(replace(self.override, text=str(value)) if self.swept else self.override)
+
+
+def read_axes(arguments: Sequence[str], library: Library) -> list[Axis]:
+    """One axis per key. As in Hydra, the last override of a key wins."""
+    axes, problems = {}, []
+    for argument in arguments:
+        try:
+            override = Override.parse(argument)
+            axes[override.key] = _axis(override, library)
+        except ConfigError as error:
+            problems += error.problems
+    if problems:
+        raise ConfigError(*problems)
+    return list(axes.values())
+
+
+def too_many(count: float) -> ConfigError:
+    return ConfigError(
+        f"This sweep has {count:,.0f} jobs, and the limit is {MAX_JOBS:,}. "
+        "Use fewer values, or search with sweep.trials=N and interval(…)."
+    )
+
+
+def _axis(override: Override, library: Library) -> Axis:
+    text = override.text or ""
+    # Split here, so that each value keeps its spelling and needs no quotes.
+    if len(items := split_items(text)) > 1:
+        return _swept(override, items)
+    if not _FUNCTION.fullmatch(text):
+        return Axis(override, [text], swept=False)
+    parsed = parse_with_hydra(f"key={text}")
+    if parsed is None:
+        raise ConfigError(f"{override}: Hydra can't read this. Quote it if it is plain text.")
+    sweep: Any = parsed._value
+    if not parsed.is_sweep_override():
+        return Axis(override, [text], swept=False)
+    if isinstance(sweep, Glob):
+        return _swept(override, sweep.filter(library.options(override.key)))
+    if parsed.is_interval_sweep():
+        span = Span(sweep.start, sweep.end, "log" in sweep.tags, isinstance(sweep.start, int))
+        if not 0 < span.high - span.low < math.inf or (span.log and span.low <= 0):
+            raise ConfigError(f"{override}: an interval must rise, and be above 0 to be log.")
+        return _swept(override, span)
+    if parsed.is_range_sweep():
+        count = (sweep.stop - sweep.start) / sweep.step if sweep.step else math.inf
+        if not count <= MAX_JOBS:
+            raise too_many(count)
+    return _swept(override, list(parsed.sweep_string_iterator()))
+
+
+def _swept(override: Override, values: Sequence[str] | Span) -> Axis:
+    if not values:
+        raise ConfigError(f"{override}: this gives no values.")
+    if override.key == "output_dir" or override.key.startswith(("sweep.", "hydra.", "hydra/")):
+        if override.key.startswith("hydra.sweeper.params."):
+            return Axis(override, [override.text or ""], swept=False)
+        raise ConfigError(f"{override}: the whole sweep shares this. Quote it if it is one value.")
+    return Axis(override, values)

@@ -1,0 +1,128 @@
+"""Sees a sweep through: feeds jobs to a runner, reports each ending, and ranks the results."""
+
+import signal
+from collections.abc import Sequence
+from typing import Protocol
+
+from launcher.errors import ConfigError
+from launcher.jobs.job import Job, Outcome
+from launcher.jobs.process import on_signals
+from launcher.results.rows import Row, read_row
+from launcher.results.table import csv_text, print_table
+from launcher.runners.runner import Runner
+from launcher.runs.folder import RunFolder
+from launcher.runs.lock import lock_folder
+from launcher.sweeps.board import Board
+from launcher.sweeps.folder import SweepFolder
+from trainers.files import replace_file
+
+_SUCCESSES = ("finished", "paused", "pruned")
+
+
+class Strategy(Protocol):
+    total: int
+
+    def next_jobs(self, active: int) -> Sequence[Job]: ...
+
+    def should_prune(self, job: Job) -> bool: ...
+
+    def tell(self, job: Job, status: str) -> None: ...
+
+
+class Grid:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs, self.total = jobs, len(jobs)
+
+    def next_jobs(self, active: int) -> Sequence[Job]:
+        jobs, self._jobs = self._jobs, []
+        return jobs
+
+    def should_prune(self, job: Job) -> bool:
+        return False
+
+    def tell(self, job: Job, status: str) -> None:
+        """A grid doesn't depend on results."""
+
+
+class Conductor:
+    def __init__(self, folder: SweepFolder, strategy: Strategy, runner: Runner) -> None:
+        self._folder, self._strategy, self._runner = folder, strategy, runner
+        self._board = Board(strategy.total)
+        self._active: dict[str, Job] = {}
+        self._pruning: set[str] = set()
+        self._outcomes: dict[str, Outcome] = {}  # by folder name
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        signals: list[int] = []
+        passed_on = 0
+        with on_signals(signals.append), self._board:
+            while (not signals and self._feed()) or self._active:
+                for number in signals[passed_on:]:
+                    passed_on += 1
+                    for job in list(self._active.values()):
+                        self._runner.stop(job, number)
+                for job, outcome in self._runner.poll():
+                    self._end(self._active.pop(job.id), outcome)
+                self._prune()
+                self._board.draw(self._active.values())
+            self._publish()
+        if signals:
+            return 128 + signals[0]
+        return int(any(outcome.status not in _SUCCESSES for outcome in self._outcomes.values()))
+
+    def _feed(self) -> bool:
+        jobs, fresh = self._strategy.next_jobs(len(self._active)), []
+        for job in jobs:
+            try:
+                record = RunFolder(job.directory).admit(job.config)
+            except ConfigError as error:
+                self._end(job, Outcome.of_exception(error))
+                continue
+            if record and record["status"] in ("finished", "pruned"):
+                self._end(job, Outcome(record["status"]), "earlier")
+            else:
+                fresh.append(job)
+        if fresh:
+            self._active |= {job.id: job for job in fresh}
+            self._runner.submit(fresh)
+        return bool(jobs)
+
+    def _prune(self) -> None:
+        for job in self._active.values():
+            if job.id not in self._pruning and self._strategy.should_prune(job):
+                self._pruning.add(job.id)
+                self._runner.stop(job, signal.SIGTERM)
+
+    def _end(self, job: Job, outcome: Outcome, remark: str = "") -> None:
+        run = RunFolder(job.directory)
+        if job.id in self._pruning and outcome.status == "interrupted":
+            outcome = Outcome("pruned")
+            with lock_folder(run.path):
+                run.write_record(run.read_record() | {"status": "pruned"})
+        self._outcomes[job.directory.name] = outcome
+        self._strategy.tell(job, outcome.status)
+        if outcome.error:
+            remark = f"{outcome.error.splitlines()[0]}\n    log: {job.log}"
+        elif outcome.status == "finished":
+            objective = run.read_record()["objective"]
+            if objective["value"] is not None:
+                remark = f"{objective['name']} {objective['value']:.4g}  {remark}"
+        if outcome.status != "pending":
+            self._board.ended(job, outcome.status, remark)
+
+    def _publish(self) -> None:
+        rows = [self._row(name, entry["config"]) for name, entry in self._folder.jobs.items()]
+        replace_file(self._folder.path / "results.csv", csv_text(rows).encode())
+        print_table(rows)
+
+    def _row(self, name: str, config: dict[str, object]) -> Row:
+        path, outcome = self._folder.path / name, self._outcomes.get(name)
+        row = (
+            read_row(path)
+            if RunFolder(path).holds_run
+            else Row(path, {"status": "pending"}, config)
+        )
+        if outcome and outcome.error:
+            return Row(path, row.record | {"status": "failed", "error": outcome.error}, config)
+        return row

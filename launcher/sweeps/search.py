@@ -1,0 +1,135 @@
+"""A search with Optuna. The study lives in the sweep's folder, and jobs know nothing of it."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from launcher.errors import missing_extra
+from launcher.jobs.job import Job
+from launcher.runs.folder import RunFolder
+from launcher.sweeps.axes import Axis, Span
+from launcher.sweeps.folder import SweepFolder, slug
+from launcher.sweeps.matrix import Matrix, Point
+
+try:
+    import optuna
+    from optuna.storages.journal import JournalFileBackend, JournalStorage
+    from optuna.trial import Trial, TrialState
+except ImportError as error:
+    raise missing_extra("sweep.trials", "search") from error
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+@dataclass
+class _Watched:
+    trial: Trial
+    lines_read: int = 0
+    looked: float = 0.0
+
+
+class Search:
+    def __init__(
+        self,
+        folder: SweepFolder,
+        matrix: Matrix,
+        trials: int,
+        parallel: int,
+        seed: int,
+        objective: Sequence[str],
+    ) -> None:
+        self._folder, self._matrix, self._parallel, self._seed = folder, matrix, parallel, seed
+        self._objective, mode = objective
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        journal = folder.path / "study.journal"
+        # We hold the folder's lock, so Optuna's can only be that of a killed sweep.
+        journal.with_name(f"{journal.name}.lock").unlink(missing_ok=True)
+        self._study = optuna.create_study(
+            study_name="sweep",
+            storage=JournalStorage(JournalFileBackend(str(journal))),
+            direction="maximize" if mode == "max" else "minimize",
+            pruner=optuna.pruners.MedianPruner(),
+            load_if_exists=True,
+        )
+        # Failed and interrupted trials stay RUNNING in the study, so that a rerun takes them up.
+        unfinished = self._study.get_trials(states=[TrialState.RUNNING])
+        self._unfinished = [Trial(self._study, trial._trial_id) for trial in unfinished]
+        self._new = max(0, trials - len(self._study.trials))
+        self.total = len(self._unfinished) + self._new
+        self._watched: dict[str, _Watched] = {}
+
+    def next_jobs(self, active: int) -> Sequence[Job]:
+        while active < self._parallel and (self._unfinished or self._new):
+            trial = self._unfinished.pop(0) if self._unfinished else self._ask()
+            point = self._point(trial)
+            if point.problems:
+                # Values that are each valid may not fit together. The sampler learns to avoid them.
+                trial.set_user_attr("problems", point.problems)
+                self._study.tell(trial, state=TrialState.PRUNED)
+                self.total -= 1
+                print(f"trial {trial.number} skipped: {point.problems[0]}", file=sys.stderr)
+                continue
+            name = f"trial-{trial.number:03d}_{slug(point.swept)}"
+            job = self._folder.add(name, point.config, point.overrides)
+            self._folder.save()
+            self._watched[job.id] = _Watched(trial)
+            return [job]
+        return []
+
+    def should_prune(self, job: Job) -> bool:
+        watched = self._watched[job.id]
+        if time.monotonic() - watched.looked < _SECONDS_BETWEEN_LOOKS:
+            return False
+        watched.looked = time.monotonic()
+        return self._report_scores(job) and watched.trial.should_prune()
+
+    def tell(self, job: Job, status: str) -> None:
+        trial = self._watched[job.id].trial
+        self._report_scores(job)
+        if status == "pruned":
+            self._study.tell(trial, state=TrialState.PRUNED)
+        elif status == "finished":
+            value = RunFolder(job.directory).read_record()["objective"]["value"]
+            state = TrialState.FAIL if value is None else TrialState.COMPLETE
+            self._study.tell(trial, value, state)
+
+    def _ask(self) -> Trial:
+        self._new -= 1
+        return self._study.ask()
+
+    def _point(self, trial: Trial) -> Point:
+        # Seeded by the trial, so that a resumed search draws what an unbroken one would.
+        seed = (1_000_003 * self._seed + trial.number) % 2**32
+        self._study.sampler = optuna.samplers.TPESampler(seed=seed)
+        return self._matrix.point({axis.key: _suggest(trial, axis) for axis in self._matrix.swept})
+
+    def _report_scores(self, job: Job) -> bool:
+        """Pass new values of the objective to Optuna, and return whether there were any."""
+        watched, path, any_new = self._watched[job.id], job.directory / "metrics.jsonl", False
+        if not path.is_file():
+            return False
+        known = self._study.trials[watched.trial.number].intermediate_values
+        with path.open("rb") as file:
+            lines = [
+                line for line in islice(file, watched.lines_read, None) if line.endswith(b"\n")
+            ]
+        watched.lines_read += len(lines)
+        for event in map(json.loads, lines):
+            # The untrained score says nothing about the values being tried.
+            if self._objective in event and event["step"] > 0 and event["step"] not in known:
+                value = event[self._objective]
+                watched.trial.report(float("nan") if value is None else value, event["step"])
+                any_new = True
+        return any_new
+
+
+def _suggest(trial: Trial, axis: Axis) -> object:
+    span = axis.values
+    if not isinstance(span, Span):
+        return trial.suggest_categorical(axis.key, list(span))
+    if span.whole:
+        return trial.suggest_int(axis.key, int(span.low), int(span.high), log=span.log)
+    return f"{trial.suggest_float(axis.key, span.low, span.high, log=span.log):.6g}"

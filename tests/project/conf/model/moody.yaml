@@ -1,0 +1,3 @@
+_target_: mine.Moody
+mood: calm
+delay: 0.0

@@ -1,0 +1,123 @@
+"""Expanding and checking sweeps, which starts no job."""
+
+import xml.etree.ElementTree as ET
+
+import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from launcher.config.compose import Composer
+from launcher.sweeps.folder import SweepFolder
+from launcher.sweeps.matrix import Matrix
+from tests.command import TINY
+
+
+def points(*arguments, composer=None):
+    matrix = Matrix(composer or Composer.create(), arguments)
+    return matrix.points(matrix.settings()["sweep"])
+
+
+def labels(*arguments, **options):
+    return [point.label for point in points(*arguments, **options)]
+
+
+def test_a_grid_has_hydras_jobs_in_hydras_order():
+    arguments = ["optimizer=sgd,adam", "seed=range(0,6,2)", "model.widths=[4,8],[2]"]
+    arguments += ["loss.margin=choice(0.1,0.2)"]
+    (expected,) = BasicSweeper.split_arguments(
+        OverridesParser.create().parse_overrides(arguments), None
+    )
+    assert [point.overrides for point in points(*arguments)] == expected
+
+
+def test_values_keep_their_spelling():
+    names = [point.config["name"] for point in points("name=1.10,größe (1),'a,b',it's")]
+    assert names == ["1.10", "größe (1)", "a,b", "it's"]
+
+
+def test_glob_lists_options_only():
+    assert labels("amp=glob(*,exclude=auto)") == ["amp=bf16", "amp=fp16", "amp=fp32"]
+
+
+def test_paired_lists_advance_together():
+    paired = "sweep.paired=[seed,optimizer.lr]"
+    assert labels("seed=1,2", "amp=fp32,bf16", "optimizer.lr=0.1,0.2", paired) == [
+        "seed=1 amp=fp32 optimizer.lr=0.1",
+        "seed=1 amp=bf16 optimizer.lr=0.1",
+        "seed=2 amp=fp32 optimizer.lr=0.2",
+        "seed=2 amp=bf16 optimizer.lr=0.2",
+    ]
+
+
+def test_a_key_applies_where_it_exists(launcher):
+    sweep = ("optimizer=sgd,adamw", "optimizer.momentum=0.7,0.8")
+    assert [point.config["optimizer"].get("momentum") for point in points(*sweep)] == [
+        0.7,
+        0.8,
+        None,
+    ]
+    assert "optimizer.momentum exists under only some options" in launcher("check", *sweep).err
+
+
+def test_a_recipe_can_hold_the_sweep(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    recipe = "# @package _global_\nhydra:\n  sweeper:\n    params:\n      optimizer.lr: 0.1,0.2\n"
+    (tmp_path / "experiment" / "x.yaml").write_text(recipe)
+    composer = Composer.create([tmp_path])
+    assert labels("experiment=x", composer=composer) == ["optimizer.lr=0.1", "optimizer.lr=0.2"]
+
+
+def test_a_job_keeps_its_folder_whatever_else_is_typed(tmp_path):
+    def folders(*arguments):
+        swept = [text.partition("=")[0] for text in arguments if "," in text]
+        return [job.directory.name for job in folder.enrol(points(*arguments), swept)]
+
+    folder = SweepFolder(tmp_path)
+    first = folders("seed=0,1")
+    assert first[0].startswith("seed-0_")
+    assert folders("amp=auto,bf16", "log.every=7", "seed=1,0")[:2] == first[::-1]
+    assert len(set(folders("trainer.workers=0,1", "seed=5"))) == 2
+    assert not set(folders("seed=0,1", "optimizer.lr=0.5")) & set(first)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("optimizer.lr=0.1,-1", "got -1. (1 job(s), such as optimizer.lr=-1)"),
+        ("seed=1,2 optimizer.typo=1", "optimizer.typo: no such key"),
+        ("seed=range(1000000000000)", "the limit is 10,000"),
+        ("seed=range(999) trainer.batch_size=range(1,999) log.every=range(1,999)", "the limit is"),
+        ("optimizer.lr=interval(0.1,1)", "Add sweep.trials"),
+        ("optimizer.lr=tag(log,interval(0,1)) sweep.trials=3", "above 0 to be log"),
+        ("model.dropout=interval(0.0,1.0) sweep.trials=3", "model.dropout: expected"),
+        ("sweep.trials=3", "give a key several values"),
+        ("seed=1,2 amp=fp32,bf16,fp16 sweep.paired=[seed,amp]", "seed has 2, amp has 3"),
+        ("seed=1,2 sweep.paired=[sed]", "Did you mean seed?"),
+        ("optimizer=glob(x*)", "gives no values"),
+        ("output_dir=a,b", "the whole sweep shares this"),
+        ("seed=1,2 trainer.nodes=2", "only with cluster=slurm"),
+    ],
+)
+def test_a_wrong_sweep_is_refused_before_any_job_starts(launcher, arguments, message):
+    assert message in launcher.refused("-m", *arguments.split())
+
+
+def test_sweep_keys_need_the_flag(launcher):
+    assert "Add -m" in launcher.refused("sweep.parallel=2")
+
+
+def test_check_gives_every_job_a_verdict_and_junit(launcher):
+    result = launcher("check", "optimizer.lr=0.1,-1", "name=<a>,b", "--junit", "x/y.xml", code=2)
+    assert result.out.splitlines()[-1] == "2 of 4 jobs are ok"
+    cases = ET.parse(launcher.cwd / "x" / "y.xml").findall(".//testcase")
+    assert [(case.get("name"), len(case)) for case in cases[1:3]] == [
+        ("optimizer.lr=0.1 name=b", 0),
+        ("optimizer.lr=-1 name=<a>", 1),
+    ]
+
+
+def test_check_builds_each_job_apart(launcher):
+    result = launcher("check", "--build", *TINY, "trainer.batch_size=8,999", code=2)
+    assert "ok      trainer.batch_size=8" in result.out
+    assert "only 296 training samples" in result.out
+    assert not (launcher.cwd / "outputs").exists()

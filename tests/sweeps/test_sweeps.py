@@ -1,0 +1,137 @@
+"""Sweeps through the real command."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+from tests.command import TINY, Run, all_gone, wait_until
+
+MOODY = ("-cd", "conf", "task=regression", "model=moody", "tracker=none")
+
+
+def results(folder):
+    with (folder / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def records(folder):
+    return {path.parent.name: json.loads(path.read_text()) for path in folder.glob("*/run.json")}
+
+
+def built(launcher):
+    return [line.split() for line in (launcher.cwd / "built.txt").read_text().splitlines()]
+
+
+def test_jobs_fail_alone_and_a_rerun_retries_only_those(launcher):
+    moods = "model.mood=a,b,raise,c,d,SIGKILL,e,f,g,h,i,j"
+    sweep = (*MOODY, moods, "-m", "sweep.parallel=2", "output_dir=sweep")
+    result, folder = launcher(*sweep, code=1), launcher.cwd / "sweep"
+    statuses = [row["status"] for row in results(folder)]
+    assert statuses == ["finished"] * 10 + ["failed"] * 2
+    for cause in ("KeyError: 'planted'", "killed by SIGKILL"):
+        assert cause in result.out
+        assert cause in result.err
+    assert "Traceback" in next(folder.glob("logs/mood-raise_*.log")).read_text()
+    assert len((result.out + result.err).splitlines()) < 50
+
+    launcher(*sweep, "model.mood=new,SIGKILL,j,raise,a", MOODS="off")
+    assert sorted(line[0] for line in built(launcher)[12:]) == ["SIGKILL", "new", "raise"]
+    assert [row["status"] for row in results(folder)] == ["finished"] * 13
+
+
+def test_side_by_side_jobs_get_their_own_gpus_and_cores(launcher):
+    sweep = (*MOODY, "-m", "model.mood=exit,SIGSEGV", "trainer.device=auto", "sweep.parallel=2")
+    result = launcher(*sweep, "model.delay=2", CUDA_VISIBLE_DEVICES="98,99", code=1)
+    assert "exited with code 0 before the run ended" in result.err
+    assert "killed by SIGSEGV" in result.err
+    (_, first_gpu, *first_cores), (_, second_gpu, *second_cores) = built(launcher)
+    assert {first_gpu, second_gpu} == {"98", "99"}
+    assert not set(first_cores) & set(second_cores) or len(os.sched_getaffinity(0)) == 1
+
+
+def test_a_stopped_then_killed_sweep_ends_as_an_unbroken_one(launcher):
+    sweep = (*MOODY, "-m", "seed=0,1,2", "trainer.devices=1,2", "model.delay=0.02", "log.every=2")
+    sweep += ("checkpoint.every=5", "trainer.duration=20steps")
+    folder = launcher.cwd / "sweep"
+
+    def start_and_reach(jobs):
+        launch = launcher.start(*sweep, "output_dir=sweep")
+        wait_until(lambda: sum(Run(path).step > 5 for path in folder.glob("seed*")) >= jobs)
+        return launch
+
+    launch = start_and_reach(2)
+    launch.signal(signal.SIGTERM, whole_group=True)
+    assert launch.wait().code == 143
+    statuses = sorted(row["status"] for row in results(folder))
+    assert statuses == ["finished", "interrupted"] + ["pending"] * 4
+
+    launch = start_and_reach(4)
+    processes = launch.descendants()
+    launch.signal(signal.SIGKILL)
+    wait_until(lambda: all_gone(processes), timeout=20)
+    finished = {name: r for name, r in records(folder).items() if r["status"] == "finished"}
+    assert len(finished) >= 3
+
+    assert "would change its results" in launcher.refused("resume", "sweep", "optimizer.lr=1")
+    launcher(*sweep, "output_dir=unbroken", "sweep.parallel=2")
+    shutil.rmtree(launcher.cwd / "conf")  # the jobs are frozen
+    launcher("resume", "sweep")
+    assert {name: records(folder)[name] for name in finished} == finished
+    for name, expected in records(launcher.cwd / "unbroken").items():
+        assert records(folder)[name]["objective"] == expected["objective"]
+        losses = (
+            Run(root / name).series("train/loss") for root in (folder, folder.with_name("unbroken"))
+        )
+        assert next(losses) == next(losses)
+
+
+def test_a_search_prunes_resumes_and_keeps_its_study(launcher):
+    sweep = (*MOODY, "-m", "optimizer.lr=tag(log,interval(1e-4,1e-1))", "optimizer=sgd,adam")
+    sweep += ("model.delay=0.01", "eval.every=5", "output_dir=sweep")
+    folder = launcher.cwd / "sweep"
+    launch = launcher.start(*sweep, "sweep.trials=9")
+    wait_until(lambda: any(Run(path).step > 0 for path in folder.glob("trial-002*")))
+    launch.signal(signal.SIGKILL, whole_group=True)
+    launch.wait()
+    assert "other settings or ranges" in launcher.refused(*sweep, "sweep.trials=9", "seed=1")
+    launcher("resume", "sweep", "sweep.trials=10")
+
+    storage = JournalStorage(JournalFileBackend(str(folder / "study.journal")))
+    study = optuna.load_study(study_name="sweep", storage=storage)
+    runs = [record for _, record in sorted(records(folder).items())]
+    assert (study.direction.name, len(study.trials), len(runs)) == ("MINIMIZE", 10, 10)
+    for trial, run in zip(study.trials, runs, strict=True):
+        assert run["status"] == {"COMPLETE": "finished", "PRUNED": "pruned"}[trial.state.name]
+        assert f"optimizer.lr={trial.params['optimizer.lr']:.6g}" in run["overrides"]
+    assert any(run["status"] == "pruned" and run["step"] < 40 for run in runs)
+    assert study.best_value == min(
+        r["objective"]["value"] for r in runs if r["status"] == "finished"
+    )
+
+
+def test_a_third_party_sweeper_gets_the_objective(launcher):
+    result = launcher("-m", "-cd", "conf", "hydra/sweeper=climber", *TINY, "output_dir=sweep")
+    run = Run(launcher.cwd / "sweep" / "0")
+    assert "optimizer.lr=0.02" in run.record["overrides"]
+    assert f"returned {run.record['objective']['value']}" in result.out
+
+
+def test_a_sweep_of_format_1_opens_and_resumes(launcher):
+    folder = shutil.copytree(Path(__file__).parent / "format-1", launcher.cwd / "sweep")
+    launcher("resume", "sweep")
+    assert [row["status"] for row in results(folder)] == ["finished"] * 2
+    command = json.loads((folder / "sweep.json").read_text())["jobs"].popitem()[1]["overrides"]
+    assert launcher("-m", *command, "output_dir=sweep").err.count("earlier") == 1
+
+
+def test_a_run_and_a_sweep_cannot_share_a_folder(launcher):
+    launcher.train()
+    assert "holds a single run" in launcher.refused(*TINY, "-m", "output_dir=run")
+    shutil.copytree(Path(__file__).parent / "format-1", launcher.cwd / "sweep")
+    assert "holds a sweep" in launcher.refused(*TINY, "output_dir=sweep")

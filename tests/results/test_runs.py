@@ -10,7 +10,7 @@ import pytest
 from launcher.results.rows import Row, find_rows, read_row
 from launcher.results.table import csv_text, print_table
 from launcher.runs.folder import RunFolder
-from tests.command import TINY, Run, all_gone, wait_until
+from tests.command import TINY, Run, wait_until
 from tests.results.folders import composed, words
 
 
@@ -64,9 +64,9 @@ def test_each_objective_has_its_own_ranking(write_run, command):
         ),
         (
             "optimizer=adam",
-            "optimizer=custom optimizer._target_=torch.optim.RMSprop",
+            "optimizer=custom optimizer._target_=torch.optim.Adagrad optimizer.lr=0.001",
             {
-                "optimizer": ["adam", "torch.optim.RMSprop"],
+                "optimizer": ["adam", "torch.optim.Adagrad"],
                 "optimizer.lr": ["0.005", "0.001"],
             },
         ),
@@ -111,15 +111,14 @@ def test_json_is_each_record_plus_its_folder(write_run, command):
 
 def test_a_live_run_is_running_and_a_killed_one_is_interrupted(launcher, command):
     faulty = ("-cd", "conf", "model=faulty", *TINY, "tracker=none")
-    launch = launcher.start(*faulty, "output_dir=run", FAULT="hang")
+    launcher.start(*faulty, "output_dir=run", FAULT="hang")
     run = Run(launcher.cwd / "run")
-    wait_until(lambda: run.step >= 2)
+    wait_until(lambda: run.step >= 2 and "step 2/6" in (run.dir / "train.log").read_text())
     assert words(command("runs", run.dir))[2][-3] == "running"
 
-    processes = launch.descendants()
-    launcher.kill_all()
-    wait_until(lambda: all_gone(processes))
     before = run.snapshot()
+    launcher.kill_all()
+    wait_until(lambda: read_row(run.dir).record["status"] != "running")
     assert json.loads(command("runs", launcher.cwd, "--json"))[0]["status"] == "interrupted"
     assert run.record["status"] == "running"
     assert run.snapshot() == before

@@ -35,7 +35,7 @@ def read_log(file):
         _, size, kind = CHUNK_HEADER.unpack_from(data, at)
         at += CHUNK_HEADER.size + size
         message += data[at - size : at]
-        if kind in (WHOLE, LAST):
+        if kind in (WHOLE, LAST) and at <= len(data):
             yield Record.FromString(message)
             message = b""
 
@@ -43,8 +43,6 @@ def read_log(file):
 class Upload:
     def __init__(self, file):
         self.records = list(read_log(file))
-        self.run = self.of("run")[0]
-        self.config = decoded(self.run.config.update)
         self.events = [decoded(row.item) for row in self.of("history")]
 
     def of(self, kind):
@@ -75,10 +73,10 @@ def stopped_job(launch):
 
 def test_a_crashed_run_continues_as_the_same_wandb_run(launcher, offline):
     names = ("tracker=wandb", "tracker.wandb.entity=team", "tracker.wandb.project=faces")
-    launch = launcher.start(
-        *FAULTY, *names, "output_dir=run", FAULT="SIGSTOP", FAULT_AT="6-6", **offline
-    )
+    fault = {"FAULT": "SIGSTOP", "FAULT_AT": "6-6", "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "0.1"}
+    launch = launcher.start(*FAULTY, *names, "output_dir=run", **fault, **offline)
     job, service = stopped_job(launch)
+    wait_until(lambda: 5 in uploads(Run(launcher.cwd / "run"))[0].series("train/loss"))
     job.kill()
     assert launch.wait().code == 1
     wait_until(lambda: all_gone([service]))
@@ -88,12 +86,12 @@ def test_a_crashed_run_continues_as_the_same_wandb_run(launcher, offline):
 
     assert json.loads(result.out)["status"] == "finished"
     first, second = uploads(run)
-    assert first.run.run_id == second.run.run_id
-    assert (second.run.entity, second.run.project) == ("team", "faces")
-    assert second.config["optimizer"]["momentum"] == 0.9
+    before, after = first.of("run")[0], second.of("run")[0]
+    assert (after.run_id, after.entity, after.project) == (before.run_id, "team", "faces")
+    assert decoded(after.config.update)["optimizer"]["momentum"] == 0.9
     assert ("*", "step") in [(m.glob_name, m.step_metric) for m in second.of("metric")]
     losses = run.series("train/loss")
-    assert first.series("train/loss").items() <= losses.items()
+    assert first.series("train/loss") == {step: losses[step] for step in (1, 2, 3, 4, 5)}
     assert second.series("train/loss") == {step: losses[step] for step in (4, 5, 6)}
     assert second.series("val/roc._type") == {6: "image-file"}
     assert [ending.exit_code for ending in second.of("exit")] == [0]

@@ -53,7 +53,7 @@ class WeightsAndBiases:
         self._run.log(event | {"step": step})
 
     def flush(self) -> None:
-        """Each event has already gone to W&B's own process, which outlives a crash of ours."""
+        """The client has no such call. It saves and uploads on a timer of its own."""
 
     def close(self) -> None:
         self._run.finish(exit_code=1 if sys.exception() else 0)

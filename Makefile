@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: help run test lint format bench bench-launcher kills omniglot reference install-test
+.PHONY: help run test lint format bench bench-launcher kills omniglot accuracy reference \
+	install-test slurm-test check-options
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -38,11 +39,24 @@ omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_v
 	$(BIN)/python -m launcher experiment=omniglot "dataset.path=$(DATA)/omniglot_train" \
 		"eval.targets=$(DATA)/pairs.txt" "eval.images=$(DATA)/omniglot_verify" $(ARGS)
 
+accuracy: ## The same on three seeds, for our head in fp32 and bf16 and for the usual design
+	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2 head=partial_fc,usual \
+		head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
+
 reference: $(VENV)/.dev ## Compare with a fuller set of other systems' numbers, in DATA=folder
 	$(BIN)/python -m pytest -q tests/training/test_references.py --reference "$(DATA)"
 
 install-test: $(VENV)/.dev ## Run the main job from a wheel and from a git URL, outside the checkout
 	scripts/install-test.sh "$(abspath $(BIN))/python"
+
+slurm-test: $(VENV)/.dev ## Run the Slurm tests on a real, private Slurm; needs root
+	scripts/slurm-test.sh "$(abspath $(BIN))/python" $(ARGS)
+
+check-options: $(VENV)/.dev ## Check every shipped option and recipe
+	$(BIN)/launcher check 'optimizer=glob(*)' 'scheduler=glob(*)' 'amp=glob(*)'
+	$(BIN)/launcher check 'task=glob(*)' 'dataset=glob(*)' 'model=glob(*)' dataset.path=.
+	$(BIN)/launcher check 'head=glob(*)' 'loss=glob(*)' 'tracker=glob(*)' 'cluster=glob(*)'
+	$(BIN)/launcher check --build 'experiment=glob(*)' dataset=synthetic
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,7 @@ defaults:
 
 name: omniglot
 trainer:
-  duration: 16epochs
+  duration: 12epochs
   batch_size: 128
 dataset:
   image_size: 32
@@ -19,12 +19,13 @@ dataset:
     zoom: 0.2
     shear: 15
 model:
-  widths: [32, 64, 96, 128]
+  widths: [24, 48, 64, 96]
   embedding_size: 128
 optimizer:
   lr: 0.1
+  weight_decay: 1.5e-3
 head:
   sample_rate: 0.2
 loss:
-  scale: 16
+  scale: 12
   margin: 0.2

@@ -3,5 +3,5 @@ _target_: trainers.heads.partial_fc.PartialFC
 sample_rate: 0.1
 dtype: fp32
 backend: auto
-workspace_mb: 240
+workspace_mb: 256
 lr_scale: 1.0

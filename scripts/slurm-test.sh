@@ -15,6 +15,8 @@ ip link set lo up
 # Slurm looks up names only if some address other than 127.0.0.1 is configured.
 ip address add 127.0.0.2/8 dev lo
 hostname localhost
+printf '127.0.0.1 localhost\n127.0.0.2 node1\n127.0.0.3 node2\n' >"$work/hosts"
+mount --bind "$work/hosts" /etc/hosts
 mkdir "$work/state"
 mungekey --create --keyfile "$work/munge.key"
 munged --force --key-file "$work/munge.key" --socket "$work/munge.socket" \
@@ -39,14 +41,15 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=second NodeHostname=localhost2 NodeAddr=127.0.0.1 Port=17002 CPUs=1
+NodeName=node1 Port=17001 CPUs=1
+NodeName=node2 Port=17002 CPUs=1
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 CONF
 slurmctld
-slurmd -N localhost
-slurmd -N second
+for node in node1 node2; do
+    unshare --uts sh -c "hostname $node && slurmd -N $node"
+done
 timeout 60 srun --nodes=2 true || { tail "$work"/*.log; exit 1; }
 
 cd "$(dirname "$0")/.."

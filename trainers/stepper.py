@@ -149,7 +149,10 @@ def _replicate(task: Task, world: World) -> nn.Module:
         return task
     # Without find_unused_parameters DDP regroups its buckets after a process's first step, so
     # a resumed run would sum that step's gradients in another order than an unbroken one.
-    return DistributedDataParallel(task, find_unused_parameters=True)
+    replica = nn.Sequential(task)
+    # With it, DDP tells users to turn it off unless some parameter really is unused.
+    replica.unused = nn.Parameter(torch.zeros(1, device=world.device))
+    return DistributedDataParallel(replica, find_unused_parameters=True)
 
 
 def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

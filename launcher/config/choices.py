@@ -33,7 +33,7 @@ def choose_layers(
 
     # Hydra wants + for a group that no defaults list mentions, and refuses it for the others.
     outer = [_for_hydra(c, "") for key, c in valid.items() if key in ("task", "experiment")]
-    listed = library.layers(root, outer)[1]
+    listed = library.layers(root, outer)[1] | {key: "" for key in valid if key.startswith("hydra/")}
     for key in {"head", "loss"} & valid.keys() - listed.keys():
         problems.append(f"{valid.pop(key)}: task={listed.get('task')} has no {key}.")
     layers, options = library.layers(

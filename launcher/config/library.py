@@ -2,20 +2,20 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from hydra import version
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
-from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.defaults_list import DefaultsList, create_defaults_list
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from omegaconf import OmegaConf
 
 from launcher.config.sources import FolderSource
@@ -49,6 +49,8 @@ class Library:
             self.search_path.prepend("command-line", uri, SearchPathQuery(provider="main"))
         self._repository = CachingConfigRepository(ConfigRepository(self.search_path))
         self._contents: dict[str, Tree] = {}
+        self._lists: dict[tuple[str | None, ...], DefaultsList] = {}
+        self.options = cache(self._repository.get_group_options)
 
     @cached_property
     def groups(self) -> list[str]:
@@ -56,13 +58,11 @@ class Library:
         return [name for name in names if name != "hydra" and self.options(name)]
 
     def is_group(self, name: str) -> bool:
-        return self._repository.group_exists(name) and bool(self.options(name))
-
-    def options(self, group: str) -> list[str]:
-        return self._repository.get_group_options(group)
+        return bool(self.options(name))
 
     def has(self, config_path: str) -> bool:
-        return self._repository.config_exists(config_path)
+        # A file that was read stays as it was, so edits can't reach a sweep's later jobs.
+        return config_path in self._contents or self._repository.config_exists(config_path)
 
     def file(self, config_path: str) -> Path | None:
         sources = (s for s in self._repository.get_sources() if isinstance(s, FolderSource))
@@ -75,9 +75,7 @@ class Library:
     def layers(self, root: str, choices: Sequence[HydraOverride] = ()) -> tuple[list[Layer], Tree]:
         """The files that Hydra's defaults lists select, in order, and each group's option."""
         try:
-            found = create_defaults_list(
-                self._repository, root, list(choices), prepend_hydra=True, skip_missing=False
-            )
+            found = self._defaults_list(root, list(choices))
         except MissingConfigException as error:
             group, _, option = (error.missing_cfg_file or "").rpartition("/")
             hint = suggest(option, self.options(group)) if group else ""
@@ -102,6 +100,17 @@ class Library:
             if layer.path.partition("/")[0] == config_path.partition("/")[0]:
                 merge_into(values, layer.values)
         return values
+
+    def _defaults_list(self, root: str, choices: list[HydraOverride]) -> DefaultsList:
+        key = (root, *(choice.input_line for choice in choices))
+        if key not in self._lists:
+            resolve = partial(create_defaults_list, self._repository, root, choices)
+            # Hydra's own groups take most of the time, and matter only if one is overridden.
+            try:
+                self._lists[key] = resolve(prepend_hydra=False, skip_missing=False)
+            except ConfigCompositionException:
+                self._lists[key] = resolve(prepend_hydra=True, skip_missing=False)
+        return self._lists[key]
 
     def _content(self, config_path: str) -> Tree:
         if config_path not in self._contents:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -12,6 +13,7 @@ from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -32,7 +34,9 @@ def run_ranks(job: Job) -> Outcome:
     if alone and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     endpoint = trainer["rendezvous"] or "127.0.0.1:0"
+    scratch = tempfile.TemporaryDirectory()
     config = LaunchConfig(
+        logs_specs=DefaultLogsSpecs(scratch.name),
         min_nodes=trainer["nodes"],
         max_nodes=trainer["nodes"],
         nproc_per_node=trainer["devices"],
@@ -51,7 +55,8 @@ def run_ranks(job: Job) -> Outcome:
 
     watch = _Watch()
     try:
-        elastic_launch(config, _run_rank)(job, watch.reports)
+        with scratch:
+            elastic_launch(config, _run_rank)(job, watch.reports)
     except ChildFailedError:
         pass
     except RendezvousError as error:

@@ -32,7 +32,10 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str]) -> int:
     if named and not settings["output_dir"]:
         named = composer.compose([f"output_dir={named}"], complete=False)["output_dir"]
     path = Path(named or new_run_path(settings["name"]))
-    if any(matrix.options[f"hydra/{plugin}"] != "basic" for plugin in ("sweeper", "launcher")):
+    if any(
+        matrix.options.get(f"hydra/{plugin}", "basic") != "basic"
+        for plugin in ("sweeper", "launcher")
+    ):
         from launcher.sweeps.plugins import sweep_with_plugins
 
         return sweep_with_plugins(source, composer, overrides, str(path))

@@ -70,6 +70,7 @@ def test_three_ranks_resume_bit_for_bit(launcher):
     assert_same_run(run, launcher.train(*settings, into="unbroken"))
     assert "[rank 2] epoch" in run.result.err
     assert "[rank 1]" not in run.result.err
+    assert "warning" not in run.result.err.lower()
 
 
 def test_an_overflow_on_one_rank_is_skipped_by_all(launcher):

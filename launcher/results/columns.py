@@ -34,13 +34,13 @@ def print_columns(columns: Sequence[Column]) -> None:
     print("\n".join(lines))
 
 
-def wrapped(text: str, indent: str = "") -> list[str]:
+def wrapped(text: str, indent: str = "", hanging: str = "") -> list[str]:
     """Broken at spaces only, so that paths can be copied."""
     return textwrap.wrap(
         printable(text),
         _terminal_width() or sys.maxsize,
         initial_indent=indent,
-        subsequent_indent=indent,
+        subsequent_indent=indent + hanging,
         break_long_words=False,
         break_on_hyphens=False,
     )

@@ -58,6 +58,12 @@ class Ranking:
     def swept_keys(self) -> list[str]:
         return [key for key in self.keys if key != "seed" and not is_bookkeeping(key)]
 
+    @property
+    def errors(self) -> list[tuple[str, str]]:
+        """Each run that has one, by name, with its cause on one line."""
+        causes = ((entry.name, entry.row.record.get("error")) for entry in self.entries)
+        return [(name, " ".join(cause.split())) for name, cause in causes if cause]
+
     def averages(self) -> list[Average]:
         """Best first; empty unless some settings were tried with several seeds."""
         if not self.objective or "seed" not in self.keys:

@@ -14,9 +14,10 @@ from launcher.results.curves import read_curves
 from launcher.results.ranking import Entry, Ranking, rank
 from launcher.results.rows import Row
 
-# The page's size is bounded by sharing these points among all its curves.
+# To keep the page small, its curves share these points. The best runs are exempt.
 _PAGE_POINTS = 150_000
 _FEWEST_POINTS, _MOST_POINTS = 24, 300
+_RUNS_IN_FULL = 8
 
 
 def report_html(title: str, rows: Sequence[Row]) -> str:
@@ -47,7 +48,10 @@ def _asset(name: str) -> str:
 
 def _chart_data(ranking: Ranking, points: int) -> dict[str, Any]:
     objective = ranking.objective.name if ranking.objective else None
-    runs = [_run_data(entry, ranking.keys, points) for entry in ranking.entries]
+    runs = [
+        _run_data(entry, ranking.keys, _MOST_POINTS if place < _RUNS_IN_FULL else points)
+        for place, entry in enumerate(ranking.entries)
+    ]
     metrics = {name for run in runs for name in run["curves"]}
     return {
         "objective": objective,

@@ -27,7 +27,10 @@ def print_table(rows: Sequence[Row]) -> None:
         if averages := ranking.averages():
             print("\nOver seeds:")
             print_columns(_average_columns(averages, ranking.swept_keys))
-        _print_errors(ranking.entries)
+        if errors := ranking.errors:
+            print("\nErrors:")
+        for name, cause in errors:
+            print("\n".join(wrapped(f"{name}: {cause}", hanging="  ")))
 
 
 def csv_text(rows: Sequence[Row]) -> str:
@@ -83,14 +86,6 @@ def _average_columns(averages: list[Average], keys: list[str]) -> list[Column]:
 
 def _setting_columns(keys: list[str], runs: list[Settings]) -> list[Column]:
     return [Column(key, [cells.setting(run, key) for run in runs], folds=True) for key in keys]
-
-
-def _print_errors(entries: list[Entry]) -> None:
-    if faulty := [entry for entry in entries if entry.row.record.get("error")]:
-        print("\nErrors:")
-    for entry in faulty:
-        cause = " ".join(entry.row.record["error"].split())
-        print("\n  ".join(wrapped(f"{entry.name}: {cause}")))
 
 
 def _csv_cell(value: Any) -> Any:

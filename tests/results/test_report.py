@@ -79,7 +79,7 @@ def test_names_stay_text(write_run, page):
     )
     built = page()
     assert "img" not in [tag for tag, _ in built.elements]
-    for tag in ("td", "button", "span", "div"):
+    for tag in ("td", "button", "span", "samp"):
         assert markup in built.text_in(tag)
     assert built.data[0]["metrics"] == [markup]
 
@@ -98,11 +98,12 @@ def test_a_long_curve_keeps_its_ends_its_spike_and_its_gap(write_run, page):
     assert {y for x, y, _ in points if 3220 < x < 4999} == {2}
 
 
-def test_runs_share_a_budget_of_points(write_run, page, monkeypatch):
-    monkeypatch.setattr(report, "_PAGE_POINTS", 200)
-    for name in "abcd":
+def test_all_but_the_best_runs_share_a_budget_of_points(write_run, page, monkeypatch):
+    monkeypatch.setattr(report, "_PAGE_POINTS", 500)
+    for name in "abcdefghij":
         write_run(name, 0.5, events=[{"step": step, "val/accuracy": 0.5} for step in range(99)])
-    assert sum(len(run["curves"]["val/accuracy"]["x"]) for run in page().data[0]["runs"]) == 200
+    lengths = [len(run["curves"]["val/accuracy"]["x"]) for run in page().data[0]["runs"]]
+    assert lengths == [99] * 8 + [50] * 2
 
 
 def test_damaged_files_leave_the_rest_of_the_page(write_run, page):

@@ -51,6 +51,7 @@ function numberAxis(values, log, padding) {
 
 function categoryAxis(names) {
   return {
+    named: true,
     share: (value) => (value + 0.5) / names.length,
     ticks: names.map((name, index) => [index, name]),
   };
@@ -119,14 +120,18 @@ class Chart {
       pen.fillText(label, MARGIN.left - 6, y + 4, MARGIN.left - 6);
     }
     pen.textAlign = "center";
-    const room = (right - MARGIN.left) / xAxis.ticks.length - 6;
+    const room = xAxis.named ? Math.max(60, (right - MARGIN.left) / xAxis.ticks.length - 8) : Infinity;
+    let taken = -Infinity;
     for (const [value, label] of xAxis.ticks) {
       let text = label;
       for (let n = label.length - 1; n > 0 && pen.measureText(text).width > room; n--) {
         text = `…${label.slice(-n)}`; // paths and targets differ at their ends
       }
       const half = pen.measureText(text).width / 2;
-      pen.fillText(text, Math.min(this.x(value), this.width - half), bottom + 17);
+      const x = Math.min(this.x(value), this.width - half);
+      if (x - half < taken) continue;
+      pen.fillText(text, x, bottom + 17);
+      taken = x + half + 4;
     }
   }
 
@@ -160,7 +165,7 @@ class Chart {
     if (!this.width) return;
     const pen = this.clear(1);
     const mark = this.marks.find((mark) => mark.run === this.view.pointed);
-    this.plot.children[0].style.opacity = mark ? 0.45 : 1;
+    this.plot.children[0].style.opacity = mark ? 0.6 : 1;
     if (!mark) return;
     const colour = mark.run.colour || themed("text");
     this.drawRange(pen, mark, colour, 0.2);

@@ -6,6 +6,7 @@ const CURVES_AT_FIRST = 3;
 const MOST_CATEGORIES = 8; // a number with more values than this gets no tick for each
 
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 6 }).format;
 const asNumber = (text) => (text === "" ? NaN : Number(text.replace(/^\((.*)\)$/, "$1")));
 
 function compareCells(a, b) {
@@ -122,7 +123,7 @@ class View {
         const marks = runs.map((run) => ({ run, ...run.curves[metric] }));
         const heights = marks.flatMap((m) => (m.low && m.run.colour ? [...m.low, ...m.high] : m.y));
         const xAxis = numberAxis(marks.flatMap((mark) => [mark.x[0], mark.x.at(-1)]), false, 0);
-        xAxis.ticks = xAxis.ticks.filter(([step]) => Number.isInteger(step));
+        xAxis.ticks = xAxis.ticks.flatMap(([x]) => (Number.isInteger(x) && x >= 0 ? [[x, compact(x)]] : []));
         return { xAxis, yAxis: numberAxis(heights.filter((y) => y !== null), log, 0.04), marks };
       };
       const describe = ({ x, y, low, high }, i) =>

@@ -50,7 +50,7 @@ def test_reference_numbers(kind, margin, expected_loss, expected_gradient):
 
 
 def adaface_loss(embeddings, centers, labels, mean, std, scale=64, margin=0.4, h=0.333):
-    """Equations 15 to 19 of Kim et al., "AdaFace", 2022."""
+    """The margin of Kim et al., "AdaFace", 2022, for given statistics of the norms."""
     quality = ((embeddings.detach().norm(dim=1) - mean) / ((std + 1e-3) / h)).clamp(-1, 1)
     cosines = F.normalize(embeddings.double()) @ F.normalize(centers.double()).T
     own = F.one_hot(labels, len(centers)) * quality.new_ones(1)

@@ -1,5 +1,6 @@
 """`python -m launcher` and the `launcher` script."""
 
+import io
 import os
 import sys
 
@@ -11,6 +12,9 @@ def main() -> None:
     if sys.path and os.path.abspath(sys.path[0]) == here:
         del sys.path[0]
     sys.path.append(here)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, in an ASCII locale
 
     from launcher.cli import run_command
 

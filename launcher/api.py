@@ -60,6 +60,7 @@ def load_run(path: PathLike) -> Run:
     folder = RunFolder(Path(path).expanduser().absolute())
     if not folder.holds_run:
         raise ConfigError(f"{folder.path} is not a run folder, since it has no run.json.")
+    folder.read_record()  # refuses a damaged record, or a newer format
     record, config = read_row(folder.path).record, _as_omegaconf(folder.read_config())
     return Run(folder.path, record["status"], record["metrics"], config, record["error"])
 

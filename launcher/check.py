@@ -17,6 +17,7 @@ from launcher.jobs.process import run_in_process
 from launcher.runners.local import LocalRunner
 from launcher.runs.folder import RunFolder
 from launcher.sweeps.matrix import Matrix, Point
+from launcher.train import require_rendezvous
 
 
 class Verdict(NamedTuple):
@@ -45,6 +46,7 @@ def _points(composer: Composer, overrides: Sequence[str]) -> tuple[list[Point], 
     matrix = Matrix(composer, overrides)
     if not matrix.swept:
         config = composer.compose(overrides)
+        require_rendezvous(config)
         if config["output_dir"]:
             RunFolder(Path(config["output_dir"])).admit(config)
         return [Point([], list(overrides), config)], 1
@@ -76,7 +78,7 @@ def _judge(points: list[Point], build: bool, parallel: int) -> Iterator[Verdict]
 
 def _rehearsal(point: Point, log: Path | None) -> Job:
     """On one node, since the others aren't here."""
-    trainer = point.config["trainer"] | {"nodes": 1, "rendezvous": None}
+    trainer = point.config["trainer"] | {"nodes": 1}
     return Job(point.config | {"trainer": trainer}, Path(), [], rehearsal=True, log=log)
 
 

@@ -59,6 +59,10 @@ def _dispatch(args: argparse.Namespace) -> int:
     if args.command == "resume" and not args.help:
         saved, overrides = _folder_to_resume(args), overrides[1:]
         if (saved / "sweep.json").is_file():
+            if args.cfg or args.info or args.shell_completion:
+                raise ConfigError(
+                    f"resume: {saved} is a sweep. To see a config, name a job's folder."
+                )
             from launcher.sweeps.command import resume_sweep
 
             return resume_sweep(saved, overrides, args.config_dir)

@@ -34,8 +34,8 @@ def train(config: Tree, overrides: Sequence[str]) -> int:
 
 def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) -> Outcome:
     directory = Path(config["output_dir"] or new_run_path(config["name"]))
-    earlier = RunFolder(directory).admit(config)
-    if earlier and earlier["status"] == "finished":
+    folder = RunFolder(directory)
+    if folder.is_done(earlier := folder.admit(config), config):
         return Outcome("finished", directory=directory)
     job = Job(config, directory, list(overrides))
     if "cluster" in config and not torchrun_overrides():
@@ -56,11 +56,16 @@ def run_job(job: Job, from_server: bool = False) -> Outcome:
         from launcher.jobs.rank import run_rank
 
         return run_rank(job)
-    if trainer["nodes"] > 1 and not trainer["rendezvous"]:
+    require_rendezvous(job.config)
+    return run_in_process(job, from_server)
+
+
+def require_rendezvous(config: Tree) -> None:
+    trainer = config["trainer"]
+    if trainer["nodes"] > 1 and not trainer["rendezvous"] and "cluster" not in config:
         raise ConfigError(
             "trainer.rendezvous: give the first node's HOST:PORT, for the nodes to meet at."
         )
-    return run_in_process(job, from_server)
 
 
 def report(outcome: Outcome) -> int:

@@ -51,7 +51,10 @@ class Timeline:
                 f"{samples} training samples. Lower trainer.batch_size or trainer.accumulate."
             )
         epoch_steps = samples // global_batch
-        return cls(global_batch, epoch_steps, cls(global_batch, epoch_steps, 0).steps(duration))
+        total_steps = cls(global_batch, epoch_steps, 0).steps(duration)
+        if total_steps == 0 and Duration.parse(duration).amount:
+            raise InputError(f"trainer.duration: {duration} is less than one step. Lengthen it.")
+        return cls(global_batch, epoch_steps, total_steps)
 
     def steps(self, length: str | int) -> int:
         duration = Duration.parse(length)
@@ -77,6 +80,9 @@ class Interval:
             self._last_time = elapsed
             return True
         return self._steps > 0 and step % self._steps == 0
+
+    def past(self, step: int) -> bool:
+        return 0 < self._steps <= step
 
     def first_reached(self, step: int, elapsed: float) -> bool:
         return step == self._steps or elapsed >= self._seconds

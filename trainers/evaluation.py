@@ -32,7 +32,7 @@ def evaluate(
         return _join([x for x in chain.from_iterable(zip_longest(*shares)) if x is not None])
 
     # Checkpoints hold rank 0's running statistics, so those are the ones to score.
-    for buffer in task.model.buffers():
+    for buffer in task.buffers():
         world.broadcast_(buffer)
     modes = {module: module.training for module in task.modules()}
     task.eval()

@@ -75,7 +75,9 @@ class Trainer:
         if self.plan.eval_every is not None:
             self._baseline = self._evaluate("val")
         name, known = self.plan.objective.name, [*numbers_in(self._baseline), "train/loss"]
-        if name not in known and not name.startswith(("train/", "test/")):
+        if name.startswith("test/"):
+            known += numbers_in(self._evaluate("test"))
+        if name not in known and not name.startswith("train/"):
             raise _unknown_objective(name, known)
         if self.plan.patience and not name.startswith("val/"):
             raise InputError(

@@ -60,7 +60,7 @@ class Stepper:
             head.sharded for head in self.heads.values()
         )
         self._clipped = [p for name, p in self.parameters.items() if name not in centers]
-        self._statistics = BufferBackup(task.model)
+        self._statistics = BufferBackup(task)
         self._module = _replicate(task, world)
 
     def step(
@@ -73,7 +73,7 @@ class Stepper:
         means, count = self._accumulate(number, batches)
         norm, all_finite = self._unscale()
 
-        # The only read from the device. It also makes all ranks skip an overflow together.
+        # Our only read from the device. It also makes all ranks skip an overflow together.
         local = torch.stack([*means.values(), norm / self.world.size, ~all_finite])
         *values, overflows, ballots = self._sum_over_ranks(local, ballot)
         totals = dict(zip([*means, "grad_norm"], values, strict=True))
@@ -96,7 +96,10 @@ class Stepper:
         """Leaves scaled gradients, and returns this rank's share of each global mean."""
         counts = [self.task.count(batch) for batch in batches]
         total = self.world.sum_(torch.tensor(float(sum(counts)))).item()
-        keys = derive(Stream.FORWARD, self._seed, number, self.world.rank, np.arange(len(batches)))
+        keys = derive(
+            Stream.FORWARD, self._seed, number, self.world.rank, np.arange(len(batches) + 1)
+        )
+        seed_globals(keys[-1], self.world.device)
         self.task.begin_step(batches)
         means: dict[str, torch.Tensor] = {}
         for index, batch in enumerate(batches):

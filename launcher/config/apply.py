@@ -5,6 +5,7 @@ import copy
 from launcher.config.keys import explain_unknown, is_known, is_users_own, kind_of
 from launcher.config.kinds import show
 from launcher.config.overrides import Override
+from launcher.config.schema import KEYS
 from launcher.config.tree import Tree, has, merge_into, nested, select
 from launcher.errors import ConfigError
 
@@ -40,7 +41,9 @@ def apply_override(config: Tree, override: Override) -> None:
         if is_users_own(config, key) and not override.prefix:
             adding = f" If the constructor takes it, write +{override}."
             raise UnknownKey(explain_unknown(config, key) + adding)
-        if not is_known(config, key) and (not override.prefix or has(config, parent_key)):
+        if not is_known(config, key) and (
+            not override.prefix or has(config, parent_key) or key in KEYS
+        ):
             raise UnknownKey(explain_unknown(config, key))
     if isinstance(current, dict) and not isinstance(value, dict) and not is_users_own(config, key):
         raise ConfigError(explain_unknown(config, key))

@@ -61,7 +61,9 @@ def _for_hydra(choice: Override, prefix: str) -> HydraOverride:
 
 def _check(library: Library, choice: Override) -> None:
     group, text = choice.key.partition("@")[0], choice.text or ""
-    if choice.prefix == "~" or (text == "null" and group != "amp"):
+    if choice.prefix == "~" and group in PARTS:
+        raise ConfigError(f"{choice}: this can't be removed. Choose an option with {group}=NAME.")
+    if choice.prefix == "~" or (text == "null" and group not in PARTS):
         return
     is_list = text.startswith("[") and text.endswith("]")
     if not is_list and ("," in text or "(" in text):

@@ -1,5 +1,6 @@
 """From overrides to a checked config: choose files, merge, override, resolve, validate."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,13 @@ from launcher.config.library import Library, built_in, built_in_option
 from launcher.config.overrides import Override
 from launcher.config.rules import misfits, missing_files
 from launcher.config.sources import BUILT_IN_ROOT, read_config_file
-from launcher.config.tree import Tree, has, leaves, merge_into, nested
+from launcher.config.tree import Tree, has, leaves, merge_into, nested, select
 from launcher.config.validate import fill_defaults, validate
 from launcher.errors import ConfigError
 from launcher.runs.folder import RunFolder
 
-_FOR_SWEEPS = ("hydra.mode", "hydra.sweep.", "hydra.sweeper.", "hydra.launcher.")
+_FOR_SWEEPS = re.compile(r"hydra\.(mode|sweep\.dir|sweeper\.params\..*)")
+_FOR_PLUGINS = re.compile(r"hydra\.(mode|(sweep|sweeper|launcher)\..*)")
 # Settings of Hydra's own job runner that describe what ours does anyway.
 _HARMLESS = {"hydra.job.chdir": False, "hydra.output_subdir": None}
 
@@ -36,11 +38,15 @@ class Composer:
         library = Library(config_dirs) if config_dirs else built_in()
         if not library.has(root):
             raise ConfigError(f"--config-name: there is no {root}.yaml. Check --config-dir.")
+        settings = _read_saved(saved) if saved else None
+        folder = select(settings, "output_dir")
+        if settings and isinstance(folder, str) and RunFolder(Path(folder)).holds_run:
+            settings["output_dir"] = None  # --from starts a new run
         own_root = library.file(root)
         if own_root and not library.has_defaults_list(root):
             # Not a root of defaults lists, but settings, such as a run's config.yaml.
-            root, saved = BUILT_IN_ROOT, saved or own_root
-        return cls(library, root, _read_saved(saved) if saved else None)
+            root, settings = BUILT_IN_ROOT, settings or _read_saved(own_root)
+        return cls(library, root, settings)
 
     def compose(
         self, arguments: Sequence[str], complete: bool = True, absent: dict[str, str] | None = None
@@ -74,7 +80,7 @@ class Composer:
                         problems += error.problems
         fill_defaults(config)
         wrong = resolve(config, options)
-        problems += _take_hydra_settings(config)
+        problems += _take_hydra_settings(config, uses_plugins(options))
         wrong = validate(config, complete) | wrong
         problems += [*wrong.values(), *misfits(config, wrong)]
         folder = config["output_dir"] if "output_dir" not in wrong else None
@@ -153,17 +159,21 @@ def _read_saved(path: Path) -> Tree:
     saved: Tree = {}
     for key, value in OmegaConf.to_container(read_config_file(file)[0]).items():  # type: ignore[union-attr]
         merge_into(saved, nested(str(key), value))
-    if isinstance(folder := saved.get("output_dir"), str) and RunFolder(Path(folder)).holds_run:
-        saved["output_dir"] = None
+    if not saved:
+        raise ConfigError(f"{file}: it holds no settings.")
     return saved
 
 
-def _take_hydra_settings(config: Tree) -> list[str]:
-    problems = []
+def uses_plugins(options: Tree) -> bool:
+    return any(options.get(f"hydra/{kind}", "basic") != "basic" for kind in ("sweeper", "launcher"))
+
+
+def _take_hydra_settings(config: Tree, with_plugins: bool) -> list[str]:
+    problems, for_sweeps = [], _FOR_PLUGINS if with_plugins else _FOR_SWEEPS
     for key, value in leaves({"hydra": config.pop("hydra", {})}):
         if key == "hydra.run.dir":
             config["output_dir"] = config.get("output_dir") or value
-        elif not key.startswith(_FOR_SWEEPS) and _HARMLESS.get(key, ...) != value:
+        elif not for_sweeps.fullmatch(key) and _HARMLESS.get(key, ...) != value:
             problems.append(
                 f"{key}: jobs don't run in Hydra's own runner, so this would have no effect. "
                 "See output_dir and log.level."

@@ -19,6 +19,7 @@ class Kind:
     convert: Callable[[Any], Any]  # raises ValueError
     verbatim: bool = False  # on the command line, 1.10 and a,b are text
     is_list: bool = False
+    is_whole: bool = False
 
     def or_(self, special: str | None) -> "Kind":
         def convert(value: Any) -> Any:
@@ -39,7 +40,9 @@ def number(expected: str, **bounds: float) -> Kind:
 
 def whole(minimum: int) -> Kind:
     bounds = msgspec.Meta(ge=minimum, le=2**63 - 1)
-    return _typed(f"a whole number, {minimum} or more", Annotated[int, bounds])
+    return replace(
+        _typed(f"a whole number, {minimum} or more", Annotated[int, bounds]), is_whole=True
+    )
 
 
 def one_of(*options: str | int) -> Kind:
@@ -67,7 +70,7 @@ def _duration(expected: str, allowed: Callable[[Duration, Any], bool]) -> Kind:
             value = int(value)
         if not allowed(Duration.parse(value), value):
             raise ValueError(value)
-        return value
+        return int(value) if str(value).isdecimal() else value
 
     return Kind(expected, convert)
 

@@ -143,4 +143,6 @@ def built_in_option(group: str, node: object) -> tuple[str, Tree] | None:
     """The option that has the same `_target_` as `node`, and so defines its keys."""
     target = node.get("_target_") if isinstance(node, dict) else None
     options = built_in_options(group).items() if target and target != "???" else ()
-    return next(((name, values) for name, values in options if values["_target_"] == target), None)
+    matches = ((name, values) for name, values in options if values["_target_"] == target)
+    # `custom` stands for any class, so its file is no list of keys.
+    return next((match for match in matches if match[0] != "custom"), None)

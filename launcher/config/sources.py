@@ -1,6 +1,7 @@
 """Reads config files for Hydra, as people save them."""
 
 import io
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,17 @@ def read_config_file(path: Path) -> tuple[DictConfig, str]:
     """The content of a YAML or JSON file, and its text."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        # JSON is YAML, except that it may be indented with tabs.
-        source = text.replace("\t", " ") if path.suffix == ".json" else text
-        content = OmegaConf.load(io.StringIO(source))
+        is_json = path.suffix.lower() == ".json"
+        content = (
+            OmegaConf.create(json.loads(text)) if is_json else OmegaConf.load(io.StringIO(text))
+        )
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: not UTF-8 text. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML or JSON: {error.problem}.") from error
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}.") from error
     except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         cause = getattr(error, "strerror", None) or str(error).splitlines()[0]
         raise ConfigError(f"{path}: can't be read: {cause}.") from error

@@ -13,6 +13,7 @@ from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
 
+import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
@@ -33,7 +34,10 @@ def run_ranks(job: Job) -> Outcome:
     alone = trainer["nodes"] == 1
     if alone and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    endpoint = trainer["rendezvous"] or "127.0.0.1:0"
+    endpoint = "127.0.0.1:0" if alone else job.rendezvous or trainer["rendezvous"]
+    # The agent probes CUDA, after which a forked child can't use it. Forking saves an import.
+    gpus = torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES")
+    start_method = "spawn" if gpus else "fork"
     scratch = tempfile.TemporaryDirectory()
     config = LaunchConfig(
         logs_specs=DefaultLogsSpecs(scratch.name),
@@ -45,7 +49,7 @@ def run_ranks(job: Job) -> Outcome:
         rdzv_endpoint=endpoint,
         local_addr="127.0.0.1" if endpoint.startswith(("127.0.0.1:", "localhost:")) else None,
         max_restarts=0,
-        start_method="fork",
+        start_method=start_method,
         # For its own signals the agent allows the ranks 30 seconds, too few for a large save.
         signals_to_handle="SIGQUIT",
     )
@@ -53,7 +57,7 @@ def run_ranks(job: Job) -> Outcome:
     logging.getLogger("torch.distributed.elastic").disabled = True
     logging.disable(logging.ERROR)
 
-    watch = _Watch()
+    watch = _Watch(multiprocessing.get_context(start_method).SimpleQueue())
     try:
         with scratch:
             elastic_launch(config, _run_rank)(job, watch.reports)
@@ -68,8 +72,8 @@ def run_ranks(job: Job) -> Outcome:
 class _Watch:
     """Passes signals to the ranks, ends them all when one fails, and finds the first cause."""
 
-    def __init__(self) -> None:
-        self.reports: SimpleQueue[Report] = multiprocessing.get_context("fork").SimpleQueue()
+    def __init__(self, reports: "SimpleQueue[Report]") -> None:
+        self.reports = reports
         self._processes: dict[int, BaseProcess] = {}
         self._ranks: dict[int, int] = {}  # by process id
         self._outcomes: dict[int, Outcome] = {}  # by process id, in order of arrival

@@ -24,6 +24,7 @@ class Job:
     overrides: list[str]
     rehearsal: bool = False  # build everything and take one step, but write nothing
     log: Path | None = None  # takes the place of stdout and stderr
+    rendezvous: str | None = None  # for this launch only, unlike trainer.rendezvous
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 

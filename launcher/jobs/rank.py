@@ -12,7 +12,7 @@ from launcher.errors import ConfigError
 from launcher.jobs.build import build_trainer
 from launcher.jobs.job import Job, Outcome
 from launcher.jobs.record import LiveRecord
-from launcher.jobs.start import continue_run, start_run
+from launcher.jobs.start import check_data, check_nodes_agree, continue_run, start_run
 from launcher.jobs.summary import log_summary
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.lock import lock_folder
@@ -53,9 +53,10 @@ class _Rank:
         config, settings = self.config, self.config["trainer"]
         world = World.join(settings["device"], settings["devices"] * settings["nodes"])
         self._log = JobLog(config["log"]["level"], world.rank, config["log"]["ranks"])
+        check_nodes_agree(config, world)
         self.folder = RunFolder(world.on_main(lambda: self.job.directory))
         earlier = None if self.job.rehearsal else world.on_main(self._claim_existing)
-        if earlier and earlier["status"] == "finished":
+        if world.on_main(lambda: self.folder.is_done(earlier, config)):
             return Outcome("finished")
 
         timeline = Timeline(**earlier["timeline"]) if earlier else None
@@ -63,6 +64,10 @@ class _Rank:
             trainer = build_trainer(config, world, self.folder.path, timeline)
         except FileNotFoundError as error:
             raise ConfigError(f"{error.filename or error} does not exist.") from error
+        if earlier:
+            check_data(trainer, self.folder, earlier)
+            if earlier["status"] == "finished":
+                return Outcome("finished")
         log.info("%s", "Built:" if self.job.rehearsal else f"Run folder: {self.folder.path}")
         log_summary(config, trainer)
         resumed = bool(earlier) and continue_run(trainer, config, self.folder, earlier or {})

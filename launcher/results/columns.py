@@ -1,4 +1,4 @@
-"""Prints aligned columns. rich's Table would take seconds over a thousand rows."""
+"""Prints aligned columns, with every row whole on a pipe and on a narrow terminal."""
 
 import shutil
 import sys

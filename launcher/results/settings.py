@@ -2,25 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from launcher.config.library import built_in_options
 from launcher.config.schema import PARTS
 from launcher.config.tree import Tree, leaves
+from launcher.runs.differences import OPERATIONAL
 
 Settings = dict[str, Any]  # by dotted key
 
 _PLACEMENT = ("output_dir", "sweep", "cluster")
-_BOOKKEEPING = (
-    "name",
-    "log",
-    "tracker",
-    "checkpoint",
-    "trainer.stop_after",
-    "trainer.workers",
-    "trainer.rendezvous",
-    "trainer.memory_fraction",
-)
 
 
 @dataclass
@@ -31,7 +23,7 @@ class Differing:
 
 def is_bookkeeping(key: str) -> bool:
     """Whether runs that differ only in this key are the same experiment."""
-    return key in _BOOKKEEPING or key.partition(".")[0] in _BOOKKEEPING
+    return key == "tracker" or any(fnmatchcase(key, glob) for glob in OPERATIONAL)
 
 
 def differing(configs: Sequence[Tree], with_implied: bool = False) -> Differing:

@@ -17,7 +17,9 @@ from launcher.errors import ConfigError, missing_extra
 from launcher.jobs.job import Job, Outcome
 from launcher.jobs.process import on_signals
 from launcher.runners.runner import NEVER_STARTED
+from launcher.runs.differences import describe, differences
 from trainers.duration import Duration
+from trainers.files import replace_file
 
 try:
     import submitit
@@ -48,7 +50,13 @@ class SlurmRunner:
         arrays: dict[str, list[Job]] = {}
         for job in jobs:
             note = self._note(job)
-            if note.is_file() and (known := note.read_text()) in queue:
+            earlier = json.loads(note.read_bytes()) if note.is_file() else {}
+            if (known := earlier.get("id", "")) in queue:
+                if changes := differences(earlier["config"], job.config | {"output_dir": None}):
+                    raise ConfigError(
+                        f"{job.directory} is in the queue with other settings:\n"
+                        f"{describe(changes)}\nUndo the change, or run: scancel {known}"
+                    )
                 print(f"{job.directory.name}: already in the queue as {known}", file=sys.stderr)
                 self._jobs[known] = job
             else:
@@ -86,12 +94,13 @@ class SlurmRunner:
             raise ConfigError(f"cluster: sbatch refused the job. {str(error).strip()}") from error
         for job, handle in zip(jobs, submitted, strict=True):
             self._jobs[handle.job_id] = job
-            self._note(job).write_text(handle.job_id)
+            note = {"id": handle.job_id, "config": job.config | {"output_dir": None}}
+            replace_file(self._note(job), json.dumps(note).encode())
         array = submitted[0].job_id.partition("_")[0]
         print(f"Submitted Slurm job {array}. Its logs are in {self._folder}", file=sys.stderr)
 
     def _note(self, job: Job) -> Path:
-        return self._folder / f"{job.directory.name}.id"
+        return self._folder / f"{job.directory.name}.submitted"
 
     def _outcome(self, slurm_id: str) -> Outcome:
         paths = JobPaths(self._folder, slurm_id, task_id=0)

@@ -15,10 +15,8 @@ from launcher.jobs.process import on_signals, run_in_process
 
 def run_on_node(job: Job) -> Outcome:
     node = submitit.JobEnvironment()
-    if node.num_nodes > 1 and not job.config["trainer"]["rendezvous"]:
-        port = 20000 + zlib.crc32(node.job_id.encode()) % 10000
-        trainer = job.config["trainer"] | {"rendezvous": f"{node.hostnames[0]}:{port}"}
-        job = replace(job, config=job.config | {"trainer": trainer})
+    port = 20000 + zlib.crc32(node.job_id.encode()) % 10000
+    job = replace(job, rendezvous=f"{node.hostnames[0]}:{port}")
 
     warned: list[int] = []
 

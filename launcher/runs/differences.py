@@ -11,7 +11,7 @@ from typing import Any
 from launcher.config.kinds import show
 from launcher.config.tree import Tree, leaves, select
 
-_OPERATIONAL = (
+OPERATIONAL = (
     "name",
     "output_dir",
     "log.*",
@@ -25,7 +25,7 @@ _OPERATIONAL = (
     "trainer.memory_fraction",
 )
 #: Data may move while a run is under way. Its fingerprint says whether it is still the same.
-_DATA_PATHS = (
+DATA_PATHS = (
     "dataset.path",
     "dataset.val_path",
     "dataset.test_path",
@@ -61,10 +61,14 @@ def differences(before: Tree, after: Tree) -> Differences:
     }
 
 
-def result_changing(before: Tree, after: Tree) -> Differences:
+def data_moved(before: Tree, after: Tree) -> bool:
+    return any(select(before, key) != select(after, key) for key in DATA_PATHS)
+
+
+def result_changing(before: Tree, after: Tree, planned_batch: int | None = None) -> Differences:
     changed = differences(before, after)
-    allowed = {*_OPERATIONAL, *_DATA_PATHS, *INEXACT}
-    if global_batch(before) != global_batch(after):
+    allowed = {*OPERATIONAL, *DATA_PATHS, *INEXACT}
+    if global_batch(after) not in (global_batch(before), planned_batch):
         allowed -= {"trainer.batch_size", "trainer.accumulate"}
     if not after["trainer"]["patience"] and None not in changed.get("eval.every", ()):
         allowed.add("eval.every")
@@ -73,7 +77,7 @@ def result_changing(before: Tree, after: Tree) -> Differences:
 
 def identity(config: Tree, also: Collection[str] = ()) -> str:
     """A hash of the settings that affect results, and of the keys or groups in `also`."""
-    ignored = (*_OPERATIONAL, *INEXACT, *(() if config["trainer"]["patience"] else ["eval.every"]))
+    ignored = (*OPERATIONAL, *INEXACT, *(() if config["trainer"]["patience"] else ["eval.every"]))
     pattern = re.compile("|".join(map(translate, ignored)))
     settings = {key: value for key, value in leaves(config) if not pattern.match(key)}
     settings |= {"batch": global_batch(config), "scored": config["eval"]["every"] is not None}

@@ -10,10 +10,10 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from launcher.config.sources import read_config_file
-from launcher.config.tree import Tree, to_yaml
+from launcher.config.tree import Tree, select, to_yaml
 from launcher.config.validate import fill_defaults
 from launcher.errors import ConfigError
-from launcher.runs.differences import Differences, describe, result_changing
+from launcher.runs.differences import Differences, data_moved, describe, result_changing
 from trainers.files import replace_file
 
 FORMAT = 1
@@ -73,15 +73,21 @@ class RunFolder:
             self._check_is_free()
             return None
         record = self.read_record()
-        if changes := result_changing(self.read_config(), config):
+        planned_batch = select(record, "timeline.global_batch")
+        if changes := result_changing(self.read_config(), config, planned_batch):
             raise self.refusal("these settings would change its results", changes)
         return record
 
+    def is_done(self, record: Record | None, config: Tree) -> bool:
+        """Whether it is certain, without opening the data, that nothing is left to do."""
+        finished = record is not None and record["status"] == "finished"
+        return finished and not data_moved(self.read_config(), config)
+
     def refusal(self, reason: str, changes: Differences) -> ConfigError:
+        fork = f"; to carry this run's state there, add fork_from={shlex.quote(str(self.path))}"
         return ConfigError(
-            f"Can't continue {self.path}: {reason}.\n{describe(changes)}\n"
-            "Undo the change, or choose a new output_dir; to carry this run's state there, "
-            f"add fork_from={shlex.quote(str(self.path))}."
+            f"Can't continue {self.path}: {reason}.\n{describe(changes)}\nUndo the change, or "
+            f"choose a new output_dir{fork if any(self.path.glob('checkpoints/step-*')) else ''}."
         )
 
     def _check_is_free(self) -> None:

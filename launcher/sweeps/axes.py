@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Glob
 
 from launcher.config.library import Library
 from launcher.config.overrides import Override, parse_with_hydra, split_items
+from launcher.config.schema import KEYS
 from launcher.errors import ConfigError
 
 MAX_JOBS = 10_000
@@ -78,7 +79,9 @@ def _axis(override: Override, library: Library) -> Axis:
     if isinstance(sweep, Glob):
         return _swept(override, sweep.filter(library.options(override.key)))
     if parsed.is_interval_sweep():
-        span = Span(sweep.start, sweep.end, "log" in sweep.tags, isinstance(sweep.start, int))
+        known = KEYS.get(override.key)
+        whole = isinstance(sweep.start, int) or bool(known and known.kind.is_whole)
+        span = Span(sweep.start, sweep.end, "log" in sweep.tags, whole)
         if not 0 < span.high - span.low < math.inf or (span.log and span.low <= 0):
             raise ConfigError(f"{override}: an interval must rise, and be above 0 to be log.")
         return _swept(override, span)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from launcher.config.compose import Composer, Source
+from launcher.config.compose import Composer, Source, uses_plugins
 from launcher.config.library import built_in
 from launcher.config.tree import Tree, escaped, select
 from launcher.errors import ConfigError
@@ -28,14 +28,11 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str]) -> int:
         raise ConfigError("-m: a sweep starts its own ranks. Use trainer.devices, not torchrun.")
     matrix = Matrix(composer, overrides)
     settings = matrix.settings()
-    named = settings["output_dir"] or select(matrix.hydra, "sweep.dir")
-    if named and not settings["output_dir"]:
-        named = composer.compose([f"output_dir={named}"], complete=False)["output_dir"]
+    named, typed = settings["output_dir"], {axis.key for axis in matrix.axes}
+    if (for_sweeps := select(matrix.hydra, "sweep.dir")) and "output_dir" not in typed:
+        named = composer.compose([f"output_dir={for_sweeps}"], complete=False)["output_dir"]
     path = Path(named or new_run_path(settings["name"]))
-    if any(
-        matrix.options.get(f"hydra/{plugin}", "basic") != "basic"
-        for plugin in ("sweeper", "launcher")
-    ):
+    if uses_plugins(matrix.options):
         from launcher.sweeps.plugins import sweep_with_plugins
 
         return sweep_with_plugins(source, composer, overrides, str(path))
@@ -54,7 +51,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str]) -> int:
         folder.load()
         if "search" in folder.command:
             raise ConfigError(f"output_dir: {path} holds a search. Choose another folder.")
-        jobs = folder.enrol(points, [axis.key for axis in matrix.swept])
+        jobs = folder.enrol(points)
         folder.command = {"jobs": [job.directory.name for job in jobs], "parallel": parallel}
         return _conduct(folder, Grid(jobs), runner)
 

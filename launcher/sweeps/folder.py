@@ -11,7 +11,7 @@ from launcher.config.tree import Tree
 from launcher.config.validate import fill_defaults
 from launcher.errors import ConfigError
 from launcher.jobs.job import Job
-from launcher.runs.differences import identity
+from launcher.runs.differences import differences, identity
 from launcher.runs.folder import RunFolder
 from launcher.sweeps.matrix import Point
 from trainers.files import replace_file
@@ -49,11 +49,15 @@ class SweepFolder:
         content = {"format": FORMAT, "command": self.command, "jobs": self.jobs}
         replace_file(self.path / "sweep.json", json.dumps(content).encode())
 
-    def enrol(self, points: Sequence[Point], swept: Sequence[str]) -> list[Job]:
+    def enrol(self, points: Sequence[Point]) -> list[Job]:
         """The jobs for these points. One that the sweep already knows keeps its folder."""
-        # Swept keys count only where needed, so that a rerun may still change operational ones.
-        plain = {identity(point.config) for point in points}
-        also = swept if len(plain) < len(points) else ()
+        # Operational keys count only where they alone set jobs apart, so a rerun may change them.
+        first: dict[str, Tree] = {}
+        also: set[str] = set()
+        for point in points:
+            also |= differences(
+                first.setdefault(identity(point.config), point.config), point.config
+            ).keys()
         known = {identity(entry["config"], also): name for name, entry in self.jobs.items()}
         jobs = []
         for point in points:

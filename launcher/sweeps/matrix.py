@@ -1,6 +1,7 @@
 """Every job of a sweep, composed and checked before any starts."""
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import Override
 from launcher.config.tree import Tree, leaves, select
 from launcher.errors import ConfigError, suggest
-from launcher.runs.differences import identity
 from launcher.sweeps.axes import MAX_JOBS, Axis, Span, read_axes, too_many
 
 
@@ -41,7 +41,16 @@ class Matrix:
 
     def settings(self) -> Tree:
         """A config that is good for the keys which the whole sweep shares."""
-        shared = ("sweep.", "output_dir", "name", "experiment", "task", "cluster")
+        shared = (
+            "sweep.",
+            "output_dir",
+            "hydra.run.dir",
+            "hydra/",
+            "name",
+            "experiment",
+            "task",
+            "cluster",
+        )
         firsts = [axis.at(_probes(axis)[0]) for axis in self.axes if axis.key.startswith(shared)]
         return self._composer.compose(firsts, complete=False)
 
@@ -86,7 +95,9 @@ class Matrix:
         point = Point([], overrides)
         try:
             # The sweep's folder is not the job's.
-            own = [text for text in overrides if not text.startswith("output_dir=")]
+            own = [
+                text for text in overrides if not text.startswith(("output_dir=", "hydra.run.dir="))
+            ]
             point.config = self._composer.compose(own, absent=point.absent if self.swept else None)
         except ConfigError as error:
             point.problems = error.problems
@@ -119,12 +130,9 @@ class Matrix:
         return points
 
     def _distinct(self, points: list[Point]) -> list[Point]:
-        keys = [axis.key for axis in self.swept]
         unique: dict[str, Point] = {}
         for point in points:
-            unique.setdefault(
-                point.label if point.problems else identity(point.config, keys), point
-            )
+            unique.setdefault(point.label if point.problems else json.dumps(point.config), point)
         return list(unique.values())
 
 

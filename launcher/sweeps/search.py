@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from launcher.errors import missing_extra
+from launcher.errors import ConfigError, missing_extra
 from launcher.jobs.job import Job
 from launcher.runs.folder import RunFolder
 from launcher.sweeps.axes import Axis, Span
@@ -71,6 +71,8 @@ class Search:
                 self._study.tell(trial, state=TrialState.PRUNED)
                 self.total -= 1
                 print(f"trial {trial.number} skipped: {point.problems[0]}", file=sys.stderr)
+                if not (self._new or self._folder.jobs):
+                    raise ConfigError("sweep.trials: no draw was valid. Narrow the ranges.")
                 continue
             name = f"trial-{trial.number:03d}_{slug(point.swept)}"
             job = self._folder.add(name, point.config, point.overrides)

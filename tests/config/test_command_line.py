@@ -37,6 +37,7 @@ def test_mistakes_exit_2_with_a_line_each(launcher):
         (["resume", "."], "not a run folder"),
         (["output_dir=mine.py/run"], "mine.py is a file"),
         (["trainer.nodes=2"], "trainer.rendezvous"),
+        (["check", "trainer.nodes=2"], "trainer.rendezvous"),
     ],
 )
 def test_a_wrong_command_line_is_explained(launcher, arguments, message):

@@ -127,6 +127,17 @@ def test_a_users_root_config_extends_ours(compose):
     assert (config["seed"], config["optimizer"]["_target_"]) == (4, "torch.optim.Adam")
 
 
+def test_a_root_configs_folder_is_continued_but_not_that_of_from(compose, tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    files = {"mine.yaml": "output_dir: .\n"}
+    assert compose(files=files, root="mine")["output_dir"] == str(tmp_path)
+    assert compose(saved=tmp_path / "conf" / "mine.yaml")["output_dir"] is None
+
+
+def test_the_custom_optimizer_takes_any_argument(compose):
+    assert compose("optimizer=custom", "+optimizer.alpha=0.5")["optimizer"]["alpha"] == 0.5
+
+
 def test_trackers_take_a_list(compose):
     assert list(compose("tracker=[tensorboard,none]")["tracker"]) == ["tensorboard"]
     assert compose("tracker=none")["tracker"] == {}
@@ -141,6 +152,13 @@ def test_a_saved_config_loads_back_equal(compose, tmp_path, form):
         path = tmp_path / f"saved.{form}"
         path.write_text(to_yaml(config) if form == "yaml" else json.dumps(config, indent="\t"))
         assert compose(saved=path) == config
+
+
+def test_saved_json_is_read_as_json_and_an_empty_file_is_refused(compose, problems, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"name": "🙂", "log": {"every": "3"}}))
+    assert compose(saved=tmp_path / "a.json") == compose("name=🙂", "log.every=3")
+    (tmp_path / "b.yaml").write_text("")
+    assert "holds no settings" in problems(saved=tmp_path / "b.yaml")[0]
 
 
 def test_a_saved_config_takes_overrides_and_may_be_partial(compose, tmp_path):

@@ -56,6 +56,8 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(launcher):
     before = run.snapshot()
     assert "model.safetensors is damaged" in launcher.refused("resume", "run")
     assert run.snapshot() == before
+    shutil.rmtree(run.dir / "checkpoints")
+    assert "its checkpoints are gone" in launcher.refused("resume", "run")
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path):
@@ -111,6 +113,13 @@ def test_a_fork_continues_the_state_and_prints_its_changes(launcher):
     shutil.rmtree(source.dir)
     launcher("resume", "run")
     assert list(run.series("train/loss")) == [8, 10]
+
+
+def test_a_fork_takes_its_own_seed_and_kind_of_adam(launcher):
+    launcher.train("optimizer=adam", "trainer.stop_after=3", into="source")
+    run = launcher.train("optimizer=adam", "optimizer.amsgrad=true", "seed=7", "fork_from=source")
+    assert "its state starts anew" in run.result.err
+    assert Archive(run.checkpoint()).read_tree("state")["task"]["head.seed"] == 7
 
 
 @pytest.mark.parametrize(

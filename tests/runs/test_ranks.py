@@ -101,9 +101,12 @@ def test_another_global_batch_keeps_the_schedule_and_the_centers(launcher):
     settings = ("head.lr_scale=0", "trainer.duration=96samples", "log.every=1", "scheduler=linear")
     run = launcher.train(*settings, "trainer.devices=2", "trainer.stop_after=3")
     before = run.rows()["centers"]
-    assert "global batch was 16 and is now 8" in launcher("resume", "run", "trainer.devices=1").err
+    result = launcher("resume", "run", "trainer.devices=1", "trainer.stop_after=5")
+    assert "global batch was 16 and is now 8" in result.err
+    result = launcher("resume", "run", "trainer.accumulate=2", "trainer.stop_after=1")
+    assert "already past" in result.err
     assert list(run.series("lr").values()) == pytest.approx([0.01 * (1 - t / 6) for t in range(6)])
-    assert run.record["samples"] == 3 * 16 + 3 * 8
+    assert run.record["samples"] == 4 * 16 + 2 * 8
     assert torch.equal(run.rows()["centers"], before)
 
 
@@ -146,6 +149,18 @@ def test_killing_the_parent_leaves_no_process(launcher, number):
     launch.signal(number)
     assert launch.wait().code == (143 if number == signal.SIGTERM else -9)
     wait_until(lambda: all_gone(processes), timeout=20)
+
+
+def test_where_there_may_be_gpus_ranks_can_still_use_cuda(launcher):
+    base = ("-cd", "conf", "task=regression", "model=moody", "trainer.devices=2", "tracker=none")
+    assert launcher.train(base=base, CUDA_VISIBLE_DEVICES="98,99").record["status"] == "finished"
+
+
+def test_nodes_with_different_settings_are_refused(launcher):
+    nodes = ("trainer.nodes=2", f"trainer.rendezvous={free_address()}")
+    launches = [launcher.start(*TINY, *nodes, f"seed={n}", GLOO_SOCKET_IFNAME="lo") for n in (0, 1)]
+    for result in (launch.wait() for launch in launches):
+        assert (result.code, "seed: was" in result.err) == (2, True), result.err
 
 
 def test_two_nodes_share_one_dated_folder(launcher):

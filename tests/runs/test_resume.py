@@ -126,6 +126,15 @@ def test_operational_keys_and_the_split_of_the_batch_may_change(launcher):
     assert "won't equal an unbroken one" in run.result.err
 
 
+def test_a_resume_notices_when_auto_becomes_something_else(launcher):
+    run = launcher.train("trainer.stop_after=2", "trainer.device=auto", CUDA_VISIBLE_DEVICES="")
+    record = run.record
+    record["provenance"]["auto"] |= {"trainer.device": "cuda", "amp": "bf16"}
+    (run.dir / "run.json").write_text(json.dumps(record))
+    assert "was on a GPU" in launcher("resume", "run", CUDA_VISIBLE_DEVICES="", code=2).err
+    assert "amp: was bf16, now fp32" in launcher("resume", "run", "trainer.device=cpu").err
+
+
 def test_a_folder_in_use_is_locked_until_its_job_dies(launcher):
     first = launcher.start(*ENDLESS, "trainer.workers=2")
     run = Run(launcher.cwd / "run")

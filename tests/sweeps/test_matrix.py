@@ -67,10 +67,25 @@ def test_a_recipe_can_hold_the_sweep(tmp_path):
     assert labels("experiment=x", composer=composer) == ["optimizer.lr=0.1", "optimizer.lr=0.2"]
 
 
+def test_recipes_that_only_split_the_batch_differently_are_two_jobs(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    for name, split in {"a": "batch_size: 64", "b": "batch_size: 8, accumulate: 8"}.items():
+        recipe = f"# @package _global_\ntrainer: {{{split}}}\n"
+        (tmp_path / "experiment" / f"{name}.yaml").write_text(recipe)
+    jobs = SweepFolder(tmp_path).enrol(
+        points("experiment=a,b", composer=Composer.create([tmp_path]))
+    )
+    assert len({job.directory.name.rpartition("_")[2] for job in jobs}) == 2
+
+
+def test_an_interval_of_a_whole_key_gives_integers():
+    axes = Matrix(Composer.create(), ["seed=interval(1,9)", "loss.scale=interval(8,64)"]).swept
+    assert [axis.values.whole for axis in axes] == [True, False]
+
+
 def test_a_job_keeps_its_folder_whatever_else_is_typed(tmp_path):
     def folders(*arguments):
-        swept = [text.partition("=")[0] for text in arguments if "," in text]
-        return [job.directory.name for job in folder.enrol(points(*arguments), swept)]
+        return [job.directory.name for job in folder.enrol(points(*arguments))]
 
     folder = SweepFolder(tmp_path)
     first = folders("seed=0,1")
@@ -94,6 +109,7 @@ def test_a_job_keeps_its_folder_whatever_else_is_typed(tmp_path):
         ("seed=1,2 amp=fp32,bf16,fp16 sweep.paired=[seed,amp]", "seed has 2, amp has 3"),
         ("seed=1,2 sweep.paired=[sed]", "Did you mean seed?"),
         ("optimizer=glob(x*)", "gives no values"),
+        ("seed=1,2 hydra.launcher.n_jobs=4", "would have no effect"),
         ("output_dir=a,b", "the whole sweep shares this"),
         ("seed=1,2 trainer.nodes=2", "only with cluster=slurm"),
     ],

@@ -33,7 +33,7 @@ def start_long_run(launcher, slurm):
     launch = launcher.start(*LONG, "cluster=slurm", "output_dir=run", **slurm)
     run = Run(launcher.cwd / "run")
     wait_until(lambda: run.step > 0 or not launch.running)
-    return launch, run, (run.dir / "slurm" / "run.id").read_text()
+    return launch, run, json.loads((run.dir / "slurm" / "run.submitted").read_text())["id"]
 
 
 def test_resources_follow_the_trainer():
@@ -53,6 +53,8 @@ def test_a_refusal_by_sbatch_is_passed_on(launcher, slurm):
 def test_the_time_limits_warning_saves_and_requeues(launcher, slurm):
     launch, run, job = start_long_run(launcher, slurm)
     launch.signal(signal.SIGKILL)  # as when a login session drops
+    changed = (*LONG, "cluster=slurm", "cluster.time=1h", "output_dir=run")
+    assert f"scancel {job}" in launcher(*changed, code=2, **slurm).err
     subprocess.run(["scancel", "--signal=USR2", job], env=os.environ | slurm, check=True)
     again = launcher.start(*LONG, "cluster=slurm", "output_dir=run", **slurm).wait(400)
     assert again.code == 0, again.err

@@ -133,6 +133,25 @@ def test_an_overflow_changes_nothing_but_the_scale(amp, factor, device):
     assert subject.step(1, [(x, y)], lr=0.1).applied
 
 
+def test_a_tasks_own_buffers_and_random_numbers_are_covered_too():
+    class Necked(Fit):
+        def begin_step(self, batches):
+            self.drawn = torch.rand(1)
+
+        def forward(self, batch):
+            return self.neck(self.model(batch[0])).square().mean()
+
+    task, (x, y), world = Necked(network(), []), batch(), World(torch.device("cpu"))
+    task.neck = nn.BatchNorm1d(2)
+    optimizer = OptimizerFactory(partial(torch.optim.SGD, lr=1), [])
+    subject = Stepper(task, optimizer, Precision("fp32", world.device), world, seed=0)
+    subject.step(5, [(x, y)], lr=0.1)
+    drawn = task.drawn
+    assert not subject.step(5, [(x * torch.inf, y)], lr=0.1).applied
+    assert task.drawn == drawn
+    assert task.neck.running_mean.isfinite().all()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize(

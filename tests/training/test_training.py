@@ -25,14 +25,14 @@ REGRESSION = (*OWN, "task=regression")
 POINTS = (*OWN, "dataset=points", "model=mlp", "trainer.batch_size=8", "trainer.duration=6steps")
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "novograd", "lamb"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "novograd", "lamb", "custom"])
 def test_every_optimizer_learns_the_default_job(launcher, optimizer):
     run = launcher.train(f"optimizer={optimizer}", "amp=fp32", "eval.every=100%", base=())
     untrained, trained = run.series("val/accuracy").values()
     assert untrained < 0.75
     assert trained > 0.90
     assert ("the centers use the Adam rule" in run.result.err) == (
-        optimizer in ("novograd", "lamb")
+        optimizer in ("novograd", "lamb", "custom")
     )
 
 
@@ -183,6 +183,8 @@ def test_a_users_trainers_folder_neither_hides_ours_nor_is_hidden(tmp_path):
         ((*TINY, *OWN, "optimizer=rmsprop", "+optimizer.alfa=1"), "Did you mean alpha?"),
         ((*TINY, *OWN, "optimizer=rmsprop", "optimizer.alpha=-1"), "refused its settings"),
         ((*TINY, "objective.name=val/acuracy"), "Did you mean val/accuracy?"),
+        ((*TINY, "objective.name=test/accuracy"), "has no score test/accuracy"),
+        ((*TINY, "trainer.duration=0.01epochs"), "less than one step"),
         ((*TINY, "amp.force_fp32=[stage.*]"), "matches no module"),
         ((*TINY, "trainer.batch_size=999"), "only 296 training samples"),
         ((*TINY, "dataset.num_classes=3"), "dataset.holdout"),
@@ -291,5 +293,10 @@ def test_moved_data_resumes_and_changed_data_is_refused(launcher, folder):
     assert "its data has changed" in launcher.refused("resume", "run", "dataset.path=moved")
     assert run.snapshot() == before
     image.write_bytes(original)
-    launcher("resume", "run", "dataset.path=moved")
+    result = launcher("resume", "run", "dataset.path=moved")
     assert run.record["status"] == "finished"
+
+    moved = moved.rename(launcher.cwd / "again")
+    assert launcher("resume", "run", "dataset.path=again").out == result.out
+    (moved / "n3" / "n3_0002.png").unlink()
+    assert "its data has changed" in launcher.refused("resume", "run", "dataset.path=again")

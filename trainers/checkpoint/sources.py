@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import pickle
+import uuid
 from collections.abc import Callable, Mapping
 from http.client import HTTPException
 from pathlib import Path
@@ -116,7 +117,7 @@ def _download(url: str) -> Path:
     path = Path(torch.hub.get_dir()) / "launcher" / name
     if not path.is_file():
         path.parent.mkdir(parents=True, exist_ok=True)
-        fresh = path.with_name(f"new-{name}")
+        fresh = path.with_name(f"{uuid.uuid4().hex}-{name}")  # other jobs may be at it too
         try:
             torch.hub.download_url_to_file(url, str(fresh), progress=False)
             read_weights(fresh)  # an error page or half a file must not be cached

@@ -53,7 +53,10 @@ class TrainingState:
 
     def fork(self, archive: Archive) -> None:
         """Like `resume`, but this run has its own settings, log and best score."""
+        seeds = {head: head.seed for head in self.stepper.heads.values()}
         saved = self._restore(archive)["progress"]
+        for head, seed in seeds.items():
+            head.seed = seed
         self.progress = Progress(step=saved["step"], samples=saved["samples"])
 
     def model_tensors(self) -> dict[str, torch.Tensor]:
@@ -106,10 +109,12 @@ class TrainingState:
             self._load_head(archive, name, head, tree)
         if (scale := self.stepper.precision.loss_scale) and tree["loss_scale"]:
             scale.load_state_dict(tree["loss_scale"])
-        if tree["optimizer_type"] == type(self.stepper.optimizer).__name__:
+        optimizer = self.stepper.optimizer
+        was = tree["optimizer_type"], tree["groups"][0].get("amsgrad")
+        if was == (type(optimizer).__name__, optimizer.defaults.get("amsgrad")):
             self._load_optimizer(tree["optimizer"])
         else:
-            log.warning("The optimizer was %s, so its state starts anew.", tree["optimizer_type"])
+            log.warning("The optimizer is of another kind now, so its state starts anew.")
         return tree
 
     def _load_task(self, saved: dict[str, Any], source: Path) -> None:
@@ -146,7 +151,8 @@ class TrainingState:
             for index, parameter in enumerate(ordered)
             if names[parameter] in saved
         }
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        fresh = optimizer.state_dict()
+        optimizer.load_state_dict(fresh | {"state": fresh["state"] | state})
 
 
 def _layout(head: Head) -> dict[str, Any]:

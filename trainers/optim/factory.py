@@ -61,7 +61,12 @@ class OptimizerFactory:
             group = groups.setdefault((scale, skips_decay), {"params": [], **settings})
             group["params"].append(parameter)
         fuse = all(p.is_cuda for p in parameters.values()) and self._may_fuse()
-        return self._build(list(groups.values()), **({"fused": True} if fuse else {}))
+        optimizer = self._build(list(groups.values()), **({"fused": True} if fuse else {}))
+        if fuse and isinstance(optimizer, SGD) and optimizer.defaults["momentum"]:
+            # Fused SGD fails on a parameter whose first gradient comes later than the others'.
+            for parameter in parameters.values():
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
 
     def _skips_decay(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._no_decay)
@@ -71,5 +76,6 @@ class OptimizerFactory:
         return (
             isinstance(self._example, SGD | Adam)
             and "fused" in inspect.signature(self._build).parameters
+            and not self._example.defaults.get("dampening")  # its first step needs no buffer
             and all(value is None for value in chosen)
         )

@@ -44,6 +44,7 @@ def _ratio(top: float, bottom: float, digits: int = 2) -> str:
 
 def plot(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     times, memories = figure.subplots(1, 2)
@@ -60,6 +61,8 @@ def plot(results: list[Result], path: Path) -> None:
         axes.set(xlabel="classes", ylabel=label)
         axes.set_xticks(counts, [f"{count:,}" for count in counts])
         axes.set_xticks([], minor=True)
+        axes.set_yticks([], minor=True)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
     figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small")

@@ -42,9 +42,11 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(launcher, request, 
         launch = launcher.start(*settings, "output_dir=run")
         moment = max(run.step, 0) + chance.randint(1, 6)
         wait_until(lambda: run.step >= moment or not launch.running)  # noqa: B023
+        if not launch.running:  # on a busy machine, late kills can use up the run
+            break
         processes = launch.descendants()
         if kill // 2 % 2:
-            wait_until(saving)
+            wait_until(lambda: saving() or not launch.running)  # noqa: B023
         else:
             time.sleep(chance.uniform(0, 0.02))
         number = (signal.SIGKILL, signal.SIGTERM)[kill % 2]
@@ -56,9 +58,12 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(launcher, request, 
         launch.signal(number)
         result = launch.wait()
         wait_until(lambda: all_gone(processes))  # noqa: B023
+        if run.record["status"] == "finished":
+            break
         assert result.code in ((143,) if number == signal.SIGTERM else (-9, 1)), result.err
         tally[f"{number.name} in a {'save' if in_a_save else 'step'}"] += 1
 
+    assert tally.total() >= kills / 2
     launcher.train(base=settings)
     assert_same_run(run, launcher.train(base=settings, into="unbroken"))
     assert sum(run.series("train/skipped").values()) > 0

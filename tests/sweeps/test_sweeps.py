@@ -56,7 +56,7 @@ def test_side_by_side_jobs_get_their_own_gpus_and_cores(launcher):
 
 
 def test_a_stopped_then_killed_sweep_ends_as_an_unbroken_one(launcher):
-    sweep = (*MOODY, "-m", "seed=0,1,2", "trainer.devices=1,2", "model.delay=0.02", "log.every=2")
+    sweep = (*MOODY, "-m", "seed=0,1,2", "trainer.devices=1,2", "model.delay=0.04", "log.every=2")
     sweep += ("checkpoint.every=5", "trainer.duration=20steps")
     folder = launcher.cwd / "sweep"
 
@@ -93,7 +93,7 @@ def test_a_stopped_then_killed_sweep_ends_as_an_unbroken_one(launcher):
 
 def test_a_search_prunes_resumes_and_keeps_its_study(launcher):
     sweep = (*MOODY, "-m", "optimizer.lr=tag(log,interval(1e-4,1e-1))", "optimizer=sgd,adam")
-    sweep += ("model.delay=0.01", "eval.every=5", "output_dir=sweep")
+    sweep += ("model.delay=0.02", "eval.every=5", "output_dir=sweep")
     folder = launcher.cwd / "sweep"
     launch = launcher.start(*sweep, "sweep.trials=9")
     wait_until(lambda: any(Run(path).step > 0 for path in folder.glob("trial-002*")))

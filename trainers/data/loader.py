@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from trainers.errors import InputError
+from trainers.heads.tables import withheld_from_forks
 from trainers.lifetime import die_with_parent
 from trainers.seeds import Keys, Stream, derive, seed_globals
 from trainers.stopping import stop_signals_blocked
@@ -105,7 +106,7 @@ class Loader:
             generator=torch.Generator(),
         )
         # Terminals and schedulers signal every process, and workers must outlive the last step.
-        with stop_signals_blocked():
+        with stop_signals_blocked(), withheld_from_forks():
             batches = iter(loader)
         for batch in batches:
             if isinstance(batch, InputError):

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: help run test lint format bench bench-launcher kills omniglot accuracy reference \
+.PHONY: help run test lint format bench bench-launcher kills omniglot accuracy large reference \
 	install-test slurm-test check-options
 
 help: ## List the targets
@@ -42,6 +42,13 @@ omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_v
 accuracy: ## The same on three seeds, for our head in fp32 and bf16 and for the usual design
 	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2 head=partial_fc,usual \
 		head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
+
+large: $(VENV)/.base ## Train, pause and resume 8M classes; needs 17 GiB of memory and 31 of disk
+	rm -rf outputs/large
+	$(BIN)/launcher dataset=synthetic dataset.num_classes=8e6 model.embedding_size=512 \
+		head.dtype=bf16 trainer.batch_size=128 trainer.duration=6steps trainer.stop_after=3 \
+		trainer.workers=1 log.every=1 log.memory=true checkpoint.keep=1 output_dir=outputs/large
+	$(BIN)/launcher resume outputs/large
 
 reference: $(VENV)/.dev ## Compare with a fuller set of other systems' numbers, in DATA=folder
 	$(BIN)/python -m pytest -q tests/training/test_references.py --reference "$(DATA)"

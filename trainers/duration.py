@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 
 from trainers.errors import InputError
 
@@ -56,6 +57,7 @@ class Timeline:
             raise InputError(f"trainer.duration: {duration} is less than one step. Lengthen it.")
         return cls(global_batch, epoch_steps, total_steps)
 
+    @cache  # noqa: B019 (a schedule asks in every step, and a process has few timelines)
     def steps(self, length: str | int) -> int:
         duration = Duration.parse(length)
         if duration.unit == "samples":

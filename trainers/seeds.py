@@ -3,6 +3,7 @@
 Nothing here has state, so a resumed run draws the same numbers as an unbroken one.
 """
 
+import hashlib
 import random
 from enum import IntEnum, auto
 
@@ -35,6 +36,11 @@ def derive(*parts: int | NDArray[np.integer]) -> Keys:
         keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         keys ^= keys >> np.uint64(31)
     return keys
+
+
+def derive_one(*parts: int) -> int:
+    """A single key, without the cost of NumPy calls."""
+    return int.from_bytes(hashlib.blake2b(str([*map(int, parts)]).encode(), digest_size=8).digest())
 
 
 def signed_uniform(keys: Keys, count: int) -> torch.Tensor:

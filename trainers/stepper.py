@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,7 +16,7 @@ from trainers.heads.base import Head
 from trainers.optim.factory import OptimizerFactory
 from trainers.precision.buffer_backup import BufferBackup
 from trainers.precision.modes import Precision
-from trainers.seeds import Stream, derive, seed_globals
+from trainers.seeds import Stream, derive_one, seed_globals
 from trainers.tasks.task import Task
 from trainers.world import World
 
@@ -60,6 +59,7 @@ class Stepper:
             head.sharded for head in self.heads.values()
         )
         self._clipped = [p for name, p in self.parameters.items() if name not in centers]
+        self._dense_centers = [p for name, p in self.parameters.items() if name in centers]
         self._statistics = BufferBackup(task)
         self._module = _replicate(task, world)
 
@@ -71,13 +71,14 @@ class Stepper:
         for head in self.heads.values():
             head.steps = number
         means, count = self._accumulate(number, batches)
-        norm, all_finite = self._unscale()
+        norm, other_norms = self._unscale()
 
-        # Our only read from the device. It also makes all ranks skip an overflow together.
-        local = torch.stack([*means.values(), norm / self.world.size, ~all_finite])
-        *values, overflows, ballots = self._sum_over_ranks(local, ballot)
-        totals = dict(zip([*means, "grad_norm"], values, strict=True))
-        applied = not overflows and math.isfinite(totals["loss"])
+        # Our only read from the device. Summed, it makes all ranks skip an overflow together.
+        local = torch.stack([*means.values(), norm, *other_norms]).tolist()
+        sums = self.world.sum([*local, *ballot()])
+        totals = dict(zip(means, sums, strict=False))
+        totals["grad_norm"] = sums[len(means)] / self.world.size
+        applied = all(map(math.isfinite, [totals["loss"], *sums[len(means) : len(local)]]))
 
         if applied:
             self._update(lr, norm)
@@ -88,53 +89,42 @@ class Stepper:
         self.optimizer.zero_grad()
         if self.precision.loss_scale:
             self.precision.loss_scale.update(applied)
-        return StepResult(totals, count, applied, ballots)
+        return StepResult(totals, count, applied, sums[len(local) :])
 
     def _accumulate(
         self, number: int, batches: Sequence[Any]
     ) -> tuple[dict[str, torch.Tensor], float]:
         """Leaves scaled gradients, and returns this rank's share of each global mean."""
         counts = [self.task.count(batch) for batch in batches]
-        total = self.world.sum_(torch.tensor(float(sum(counts)))).item()
-        keys = derive(
-            Stream.FORWARD, self._seed, number, self.world.rank, np.arange(len(batches) + 1)
-        )
-        seed_globals(keys[-1], self.world.device)
+        (total,) = self.world.sum([sum(counts)])
+        key = derive_one(Stream.FORWARD, self._seed, number, self.world.rank)
+        seed_globals(key, self.world.device)
         self.task.begin_step(batches)
         means: dict[str, torch.Tensor] = {}
         for index, batch in enumerate(batches):
-            seed_globals(keys[index], self.world.device)
             share = counts[index] / max(total, 1)
             with self._sync_gradients(index == len(batches) - 1):
                 with self.precision.autocast():
                     values = _named(self._module(to_device(batch, self.world.device)))
                 # DDP averages gradients, so each rank weighs in with `size` times its share.
-                (values["loss"] * (share * self.world.size * self.precision.scale)).backward()
+                _times(values["loss"], share * self.world.size * self.precision.scale).backward()
             for name, value in values.items():
-                means[name] = means.get(name, 0) + value.detach() * share
+                part = _times(value.detach(), share)
+                means[name] = means[name] + part if name in means else part
         return means, total
 
     def _sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
         replicated = isinstance(self._module, DistributedDataParallel)
         return self._module.no_sync() if replicated and not now else nullcontext()  # type: ignore[operator]
 
-    def _unscale(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the norm of the model's gradient, and whether every gradient is finite."""
+    def _unscale(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Returns the norm of the model's gradient, and those of any dense centers'."""
         self.masters.take_gradients()
-        every = _gradients(list(self.parameters.values()))
-        if every and self.precision.scale != 1:
-            torch._foreach_mul_(every, 1 / self.precision.scale)
-        clipped = _gradients(self._clipped)
-        norm = nn.utils.get_total_norm(clipped).to(self.world.device)
-        whole = norm if len(clipped) == len(every) else nn.utils.get_total_norm(every)
-        return norm, whole.isfinite()
-
-    def _sum_over_ranks(self, local: torch.Tensor, ballot: Ballot) -> list[Any]:
-        # Summed on the host, where the ballot is, and where the answer is needed.
-        values = [*local.tolist(), *ballot()]
-        if self.world.size > 1:
-            values = self.world.sum_(torch.tensor(values, dtype=torch.float64)).tolist()
-        return [*values[: len(local)], values[len(local) :]]
+        model, centers = _gradients(self._clipped), _gradients(self._dense_centers)
+        if (model or centers) and self.precision.scale != 1:
+            torch._foreach_mul_(model + centers, 1 / self.precision.scale)
+        norms = torch._foreach_norm(model) if model else [torch.zeros((), device=self.world.device)]
+        return torch.linalg.vector_norm(torch.stack(norms)), [x.norm() for x in centers]
 
     def _update(self, lr: float, norm: torch.Tensor) -> None:
         if self._clip_norm is not None:
@@ -159,6 +149,8 @@ def _replicate(task: Task, world: World) -> nn.Module:
 
 
 def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if isinstance(output, torch.Tensor) and output.ndim == 0:
+        return {"loss": output.float()}
     values = output if isinstance(output, Mapping) else {"loss": output}
     if "loss" not in values or any(torch.as_tensor(v).ndim for v in values.values()):
         raise InputError(
@@ -167,6 +159,10 @@ def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch
         )
     device = values["loss"].device
     return {name: torch.as_tensor(value, device=device).float() for name, value in values.items()}
+
+
+def _times(value: torch.Tensor, factor: float) -> torch.Tensor:
+    return value if factor == 1 else value * factor
 
 
 def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:

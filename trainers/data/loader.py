@@ -89,11 +89,15 @@ class Loader:
             epoch, position = divmod(step, samples // global_batch)
             if position == 0 or step == start:
                 order = np.argsort(derive(Stream.ORDER, self.seed, epoch, np.arange(samples)))
+                keys = derive(Stream.SAMPLE, self.seed, epoch, np.arange(samples))
             chosen = order[position * global_batch : (position + 1) * global_batch]
             for indices in chosen.reshape(step_shape)[:, self.world.rank]:
-                yield Request(indices, derive(Stream.SAMPLE, self.seed, epoch, indices))
+                yield Request(indices, keys[indices])
 
     def _load(self, data: Samples, requests: Iterable[Request]) -> Generator[Any]:
+        if not self.workers and self.world.device.type == "cpu":
+            yield from (read_batch(data, request, self.collate) for request in requests)
+            return
         loader = DataLoader(
             _Reader(data, self.collate),
             batch_size=None,

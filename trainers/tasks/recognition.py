@@ -57,6 +57,9 @@ class Recognition(Task):
         self._flip = trains_mirrored if flip is None else flip
         self.head = head(num_classes=self._classes, embedding_size=self._embedding_size(example))
 
+    def count(self, batch: Batch) -> int:
+        return len(batch[1])
+
     def begin_step(self, batches: Sequence[Batch]) -> None:
         self.head.sample(torch.cat([labels for _, labels in batches]))
 

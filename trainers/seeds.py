@@ -40,7 +40,7 @@ def derive(*parts: int | NDArray[np.integer]) -> Keys:
 
 def derive_one(*parts: int) -> int:
     """A single key, without the cost of NumPy calls."""
-    return int.from_bytes(hashlib.blake2b(str([*map(int, parts)]).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(b"%d " * len(parts) % parts, digest_size=8).digest())
 
 
 def signed_uniform(keys: Keys, count: int) -> torch.Tensor:

@@ -69,16 +69,18 @@ class Stepper:
         """`ballot` is for the loop's own agreements, which ride on the step's one exchange."""
         self._statistics.save()
         for head in self.heads.values():
-            head.steps = number
+            if head.steps != number:  # after a skipped step
+                head.steps = number
         means, count = self._accumulate(number, batches)
-        norm, other_norms = self._unscale()
+        norms, center_norms = self._unscale()
 
         # Our only read from the device. Summed, it makes all ranks skip an overflow together.
-        local = torch.stack([*means.values(), norm, *other_norms]).tolist()
-        sums = self.world.sum([*local, *ballot()])
-        totals = dict(zip(means, sums, strict=False))
-        totals["grad_norm"] = sums[len(means)] / self.world.size
-        applied = all(map(math.isfinite, [totals["loss"], *sums[len(means) : len(local)]]))
+        read = torch.stack([*means.values(), *norms, *center_norms]).tolist()
+        norm = math.hypot(*read[len(means) : len(means) + len(norms)])
+        overflow = not math.isfinite(sum(read[len(means) :]))
+        overflows, *sums = self.world.sum([overflow, *read[: len(means)], *ballot()])
+        totals = dict(zip(means, sums, strict=False), grad_norm=norm)
+        applied = not overflows and math.isfinite(totals["loss"])
 
         if applied:
             self._update(lr, norm)
@@ -89,7 +91,7 @@ class Stepper:
         self.optimizer.zero_grad()
         if self.precision.loss_scale:
             self.precision.loss_scale.update(applied)
-        return StepResult(totals, count, applied, sums[len(local) :])
+        return StepResult(totals, count, applied, sums[len(means) :])
 
     def _accumulate(
         self, number: int, batches: Sequence[Any]
@@ -117,18 +119,20 @@ class Stepper:
         replicated = isinstance(self._module, DistributedDataParallel)
         return self._module.no_sync() if replicated and not now else nullcontext()  # type: ignore[operator]
 
-    def _unscale(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Returns the norm of the model's gradient, and those of any dense centers'."""
+    def _unscale(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        """Returns the norm of each of the model's gradients, and of any dense centers'."""
         self.masters.take_gradients()
         model, centers = _gradients(self._clipped), _gradients(self._dense_centers)
-        if (model or centers) and self.precision.scale != 1:
-            torch._foreach_mul_(model + centers, 1 / self.precision.scale)
-        norms = torch._foreach_norm(model) if model else [torch.zeros((), device=self.world.device)]
-        return torch.linalg.vector_norm(torch.stack(norms)), [x.norm() for x in centers]
+        if not (gradients := model + centers):
+            return (), ()
+        if self.precision.scale != 1:
+            torch._foreach_mul_(gradients, 1 / self.precision.scale)
+        norms = torch._foreach_norm(gradients)
+        return norms[: len(model)], norms[len(model) :]
 
-    def _update(self, lr: float, norm: torch.Tensor) -> None:
-        if self._clip_norm is not None:
-            nn.utils.clip_grads_with_norm_(self._clipped, self._clip_norm, norm)
+    def _update(self, lr: float, norm: float) -> None:
+        if self._clip_norm is not None and norm > self._clip_norm:
+            torch._foreach_mul_(_gradients(self._clipped), self._clip_norm / norm)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
         self.optimizer.step()

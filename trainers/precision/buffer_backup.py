@@ -8,7 +8,7 @@ class BufferBackup:
     def __init__(self, model: nn.Module) -> None:
         persistent = model.state_dict().keys()
         self._slots = [
-            (module, name)
+            (module._buffers, name)
             for prefix, module in model.named_modules()
             for name, _ in module.named_buffers(recurse=False)
             if f"{prefix}.{name}".lstrip(".") in persistent
@@ -24,4 +24,4 @@ class BufferBackup:
             torch._foreach_copy_(self._buffers(), self._copies)
 
     def _buffers(self) -> list[torch.Tensor]:
-        return [getattr(module, name) for module, name in self._slots]
+        return [buffers[name] for buffers, name in self._slots]

@@ -1,7 +1,7 @@
 """The `amp` options."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,11 +47,11 @@ class Precision:
         halved = self._halved_parameters(model) if self.mixed and self.level == "O2" else []
         return MasterWeights(halved, self.dtype)
 
+    def autocast(self) -> AbstractContextManager[None]:
+        return self._autocast() if self.mixed else nullcontext()
+
     @contextmanager
-    def autocast(self) -> Iterator[None]:
-        if not self.mixed:
-            yield
-            return
+    def _autocast(self) -> Iterator[None]:
         forced = self.forced if any(self._lists) else nullcontext()
         with torch.autocast(self.device.type, self.dtype), forced:
             yield

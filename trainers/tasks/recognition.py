@@ -58,10 +58,12 @@ class Recognition(Task):
         self.head = head(num_classes=self._classes, embedding_size=self._embedding_size(example))
 
     def count(self, batch: Batch) -> int:
-        return len(batch[1])
+        return batch[1].shape[0]
 
     def begin_step(self, batches: Sequence[Batch]) -> None:
-        self.head.sample(torch.cat([labels for _, labels in batches]))
+        # Alone on a CPU, a batch needs no announcing. For a GPU, this checks labels on the host.
+        if len(batches) > 1 or not self.head.centers.is_cpu:
+            self.head.sample(torch.cat([labels for _, labels in batches]))
 
     def forward(self, batch: Batch) -> torch.Tensor:
         images, labels = batch

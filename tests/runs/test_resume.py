@@ -165,4 +165,9 @@ def test_a_run_of_format_1_opens_and_resumes(launcher):
     # Other hardware and versions round differently.
     expected = Run(fixture / "finished")
     assert run.series("train/loss") == pytest.approx(expected.series("train/loss"), rel=1e-3)
-    torch.testing.assert_close(run.weights, expected.weights, atol=1e-3, rtol=1e-3)
+    # Batch norm cancels this bias, so its gradient is rounding noise, which Adam magnifies.
+    noise = ("embed.bias", "norm.running_mean")
+    weights = [
+        {k: v for k, v in each.weights.items() if k not in noise} for each in (run, expected)
+    ]
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)

@@ -1,12 +1,10 @@
 """Sets one override's value in a config."""
 
-import copy
-
 from launcher.config.keys import explain_unknown, is_known, is_users_own, kind_of
 from launcher.config.kinds import show
 from launcher.config.overrides import Override
 from launcher.config.schema import KEYS
-from launcher.config.tree import Tree, has, merge_into, nested, select
+from launcher.config.tree import REQUIRED, Tree, has, merge_into, nested, select
 from launcher.errors import ConfigError
 
 
@@ -29,7 +27,7 @@ def apply_override(config: Tree, override: Override) -> None:
     if (
         (kind and kind.verbatim)
         or key.startswith("hydra.sweep")
-        or (kind is None and isinstance(current, str) and current != "???")
+        or (kind is None and isinstance(current, str) and current != REQUIRED)
     ):
         value = override.verbatim_value(bool(kind and kind.is_list))
     else:
@@ -52,4 +50,4 @@ def apply_override(config: Tree, override: Override) -> None:
         raise ConfigError(f"{key}: expected a value like {show(current)}, got {value}.")
     if kind is None and type(current) is int and isinstance(value, float) and value.is_integer():
         value = int(value)
-    merge_into(config, nested(key, copy.deepcopy(value)))
+    merge_into(config, nested(key, value))

@@ -4,7 +4,6 @@ import logging
 import os
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import trainers
 from launcher.config.tree import leaves
@@ -70,7 +69,7 @@ class _Rank:
                 return Outcome("finished")
         log.info("%s", "Built:" if self.job.rehearsal else f"Run folder: {self.folder.path}")
         log_summary(config, trainer)
-        resumed = bool(earlier) and continue_run(trainer, config, self.folder, earlier or {})
+        resumed = earlier is not None and continue_run(trainer, config, self.folder, earlier)
         if not resumed:
             start_run(trainer, config)
         if self.job.rehearsal:
@@ -125,7 +124,7 @@ class _Rank:
                 if self.record:
                     self.record.refresh()
 
-            ending = trainer.run(stop, after_step, Path(self.folder.path, "model.safetensors"))
+            ending = trainer.run(stop, after_step, self.folder.path / "model.safetensors")
         trainer.recorder.sync()
         log.info("%s at step %d.", ending.status.capitalize(), progress.step)
 

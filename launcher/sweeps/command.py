@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from launcher.config.compose import Composer, Source, uses_plugins
-from launcher.config.library import built_in
 from launcher.config.tree import Tree, escaped, select
 from launcher.errors import ConfigError
 from launcher.jobs.job import Job
@@ -46,7 +45,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str]) -> int:
     runner = _runner(points[0].config, path, parallel)
     if settings["sweep"]["trials"]:
         command = {"source": asdict(source), "overrides": list(overrides), "cwd": os.getcwd()}
-        return _search(folder, matrix, points, runner, command)
+        return _search(folder, matrix, points, runner, command, settings["sweep"])
     with lock_folder(path):
         folder.load()
         if "search" in folder.command:
@@ -71,7 +70,7 @@ def resume_sweep(path: Path, overrides: Sequence[str], config_dirs: Sequence[Pat
 
     with lock_folder(path):
         jobs, parallel = [], folder.command["parallel"]
-        library = Composer.create(config_dirs).library if config_dirs else built_in()
+        library = Composer.create(config_dirs).library
         for name in folder.command["jobs"]:
             frozen, own = folder.jobs[name]["config"], folder.jobs[name]["overrides"]
             config = Composer(library, saved=escaped(frozen)).compose(overrides, complete=False)
@@ -87,7 +86,12 @@ def resume_sweep(path: Path, overrides: Sequence[str], config_dirs: Sequence[Pat
 
 
 def _search(
-    folder: SweepFolder, matrix: Matrix, probes: list[Point], runner: Runner, command: Tree
+    folder: SweepFolder,
+    matrix: Matrix,
+    probes: list[Point],
+    runner: Runner,
+    command: Tree,
+    settings: Tree,
 ) -> int:
     from launcher.sweeps.search import Search
 
@@ -101,7 +105,6 @@ def _search(
             "only go on as it was, with more sweep.trials. Choose another folder."
         )
     objective = select(folder.command, "search.objective") or _objective_of(first)
-    settings = matrix.settings()["sweep"]
     with lock_folder(folder.path):
         folder.load()
         command["source"] = {k: _as_text(v) for k, v in command["source"].items()}

@@ -2,11 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from launcher.config.compose import Composer
+from launcher.config.families.images import pair_lists
 from launcher.config.keys import is_users_own
 from launcher.config.library import built_in
 from launcher.config.overrides import Override, split_items
@@ -103,23 +104,23 @@ def _check_out(command: str, out: Path, folder: RunFolder, source: Path | None) 
 def _compose(command: str, args: argparse.Namespace, folder: RunFolder) -> Tree:
     folder.read_record()  # refuses a newer format
     saved = _for_this_machine(folder.read_config())
-    keys = [Override.parse(override).key for override in args.overrides]
-    if idle := [key for key in keys if not _has_effect(key, command, args.split, saved)]:
+    given = {Override.parse(text).key: text.partition("=")[2] for text in args.overrides}
+    if idle := [key for key in given if not _has_effect(key, command, args.split, saved)]:
         named = f"eval --split {args.split}" if command == "eval" else command
         see = f"See launcher {command} --help."
         raise ConfigError(*(f"{key}: {named} has no use for this. {see}" for key in idle))
-    overrides = [*_implied(command, saved, args.overrides), *args.overrides]
+    overrides = [*_implied(command, saved, given), *args.overrides]
     config = Composer(built_in(), saved=saved).compose(overrides, complete=False)
 
-    problems = [*missing_files(config, KEYS.keys() - keys), *missing_extras(config)]
+    problems = [*missing_files(config, KEYS.keys() - given.keys()), *missing_extras(config)]
     if holds_out(config) and not holds_out(saved):
         problems.append("eval: this run held nothing out of training. Give it validation data.")
     reads_path = (
         holds_out(config) or not has(config, "dataset.holdout") or has(config, "dataset.packed")
     )
-    if "dataset.path" in keys and not reads_path:
+    if "dataset.path" in given and not reads_path:
         problems.append("dataset.path: eval doesn't read the training data. Set dataset.val_path.")
-    if args.out and args.out.suffix.lower() == ".npy" and "dataset.max_damaged" in keys:
+    if args.out and args.out.suffix.lower() == ".npy" and "dataset.max_damaged" in given:
         problems.append("dataset.max_damaged: .npy can't say which inputs were skipped. Use .npz.")
     if problems:
         raise ConfigError(*problems)
@@ -133,19 +134,16 @@ def _has_effect(key: str, command: str, split: str, saved: Tree) -> bool:
     return key not in other_split and any(fnmatchcase(key, glob) for glob in _OPEN_KEYS[command])
 
 
-def _implied(command: str, saved: Tree, overrides: Sequence[str]) -> list[str]:
+def _implied(command: str, saved: Tree, given: Mapping[str, str]) -> list[str]:
     """What the user's own overrides come after."""
-    given = {Override.parse(override).key: override.lower() for override in overrides}
     implied = ["amp=fp32", "trainer.device=cpu"] if command == "export" else []
     if command == "predict" and has(saved, "dataset.max_damaged"):
         implied.append("dataset.max_damaged=0")  # that allowance was for the training data
     if given.keys() & VALIDATION_SOURCES:
         # New data replaces the old, whichever key that came by.
         implied += [f"{key}=null" for key in VALIDATION_SOURCES if select(saved, key)]
-        names = split_items(given.get("eval.targets", "=").partition("=")[2].strip("[]"))
-        if select(saved, "eval.images") and all(
-            n.strip("'\" ").endswith(".bin") for n in names if n
-        ):
+        targets = split_items(given.get("eval.targets", "").strip("[]"))
+        if select(saved, "eval.images") and not pair_lists(t.strip("'\" ") for t in targets if t):
             implied.append("eval.images=null")
     return implied
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,3 +64,16 @@ def test_it_trains_and_resumes_on_two_ranks_in_bf16_and_is_then_used(launcher, t
     rows = list(map(json.loads, (launcher.cwd / "out.jsonl").read_text().splitlines()))
     assert [list(row)[: len(columns.split())] for row in rows] == [columns.split()] * count
     assert "null" not in json.dumps(rows)
+
+
+@pytest.mark.parametrize("task", ["text_classification", "speech", "forecasting"])
+def test_a_run_of_format_1_predicts_as_it_did(launcher, task):
+    run = Path(__file__).parent / "format-1" / task
+    write_inputs(launcher.cwd)
+    launcher("predict", run, TASKS[task][1], "--out", "out.jsonl")
+    now, then = (
+        list(map(json.loads, (folder / "out.jsonl").read_text().splitlines()))
+        for folder in (launcher.cwd, run)
+    )
+    close = partial(pytest.approx, rel=1e-4, abs=1e-4)
+    assert now == [{k: v if type(v) is str else close(v) for k, v in row.items()} for row in then]

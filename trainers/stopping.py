@@ -4,7 +4,13 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """Under nohup, a run must outlive its terminal."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
 
 
 class StopRequest:
@@ -14,7 +20,7 @@ class StopRequest:
         self.signal = 0
 
     def listen(self) -> None:
-        for number in STOP_SIGNALS:
+        for number in heeded_signals():
             signal.signal(number, self._note)
 
     def _note(self, number: int, _frame: object) -> None:

@@ -22,6 +22,7 @@ from trainers.evaluation import Evaluator
 from trainers.loop import Plan, Trainer
 from trainers.monitor.recorder import Recorder
 from trainers.optim.factory import OptimizerFactory
+from trainers.precision.modes import Precision
 from trainers.progress import Objective
 from trainers.seeds import Stream, derive, seed_globals
 from trainers.stepper import Stepper
@@ -36,12 +37,10 @@ def build_trainer(
 ) -> Trainer:
     """`timeline` is that of the run being continued, whose schedule must not shift."""
     settings, seed = config["trainer"], config["seed"]
-    _set_up_torch(settings, world.device)
     optimizer = _optimizer(config["optimizer"])
     scheduler = Target.of("scheduler", config["scheduler"])
     trackers = [Target.of(f"tracker.{k}", v).build() for k, v in config.get("tracker", {}).items()]
-    precision = Target.of("amp", config["amp"]).build(device=world.device)
-    seed_globals(derive(Stream.WEIGHTS, seed)[0], world.device)
+    precision = _set_up(config, world.device)
     task = build_task(config, partial(build_head, config, world, optimizer))
     _choose_memory_format(task.model, settings, world.device)
     stepper = Stepper(task, optimizer, precision, world, seed, settings["clip_norm"])
@@ -66,10 +65,7 @@ def build_trainer(
 
 
 def build_evaluator(config: Tree, world: World, run: RunFolder, weights: Weights) -> Evaluator:
-    settings = config["trainer"]
-    _set_up_torch(settings, world.device)
-    precision = Target.of("amp", config["amp"]).build(device=world.device)
-    seed_globals(derive(Stream.WEIGHTS, config["seed"])[0], world.device)
+    settings, precision = config["trainer"], _set_up(config, world.device)
     task = build_task(config, None, run)
     load_trained(task, weights)
     _choose_memory_format(task.to(world.device).model, settings, world.device)
@@ -84,6 +80,14 @@ def _loader(config: Tree, world: World, task: Task) -> Loader:
     sizes = settings["batch_size"], settings["accumulate"], _workers(settings, world.device)
     damage = damage if isinstance(damage, Damage) else Damage()
     return Loader(world, task.collate, config["seed"], *sizes, damage)
+
+
+def _set_up(config: Tree, device: torch.device) -> Precision:
+    """Comes just before the task is built, since it seeds the first weights."""
+    _set_up_torch(config["trainer"], device)
+    precision = Target.of("amp", config["amp"]).build(device=device)
+    seed_globals(derive(Stream.WEIGHTS, config["seed"])[0], device)
+    return precision
 
 
 def _set_up_torch(settings: Tree, device: torch.device) -> None:

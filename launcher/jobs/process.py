@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -17,7 +17,7 @@ from launcher.jobs.server import start_from_server
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
 from trainers.lifetime import die_with_parent
-from trainers.stopping import STOP_SIGNALS, stop_signals_blocked
+from trainers.stopping import STOP_SIGNALS, heeded_signals, stop_signals_blocked
 
 
 class JobProcess:
@@ -90,9 +90,9 @@ class JobProcess:
 
 
 @contextmanager
-def on_signals(
-    action: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNALS
-) -> Iterator[None]:
+def on_signals(action: Callable[[int], None], numbers: Sequence[int] = ()) -> Iterator[None]:
+    """By default, on those that stop a run."""
+    numbers = numbers or heeded_signals()
     in_main = threading.current_thread() is threading.main_thread()
     before = {n: signal.signal(n, lambda got, _: action(got)) for n in numbers if in_main}
     try:
@@ -128,7 +128,7 @@ def _work(
         os.dup2(log, 2)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning is for the parent
     # Until training starts there is nothing to save, so a signal may simply end the process.
-    for number in STOP_SIGNALS:
+    for number in heeded_signals():
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     trainer = job.config["trainer"]

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.command import TINY, Run
 from tests.heads.reference import RULES, make_batch, train_step
 from trainers import PartialFC
 from trainers.errors import InputError
@@ -78,3 +79,15 @@ def test_every_launch_of_a_step_compiles(
 def test_triton_on_the_cpu_is_refused():
     with pytest.raises(InputError, match="needs a CUDA device, not cpu"):
         PartialFC(10, 8, backend="triton")(*make_batch(2, 10))
+
+
+def test_the_command_trains_with_the_kernels(launcher):
+    brief = ("trainer.duration=2steps", "eval.every=null", "log.every=1")
+    plain, fused = launcher.train(*brief), Run(launcher.cwd / "fused")
+    # A new interpreter, since Triton reads this variable when it is imported.
+    command = [sys.executable, "-m", "launcher", *TINY, *brief, f"output_dir={fused.dir}"]
+    interpreted = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run([*command, "head.backend=triton"], env=interpreted, check=True)
+    assert fused.record["provenance"]["auto"]["head.backend"] == "triton"
+    torch.testing.assert_close(fused.rows(), plain.rows(), atol=1e-4, rtol=1e-4)
+    assert not torch.equal(fused.rows()["momentum"], plain.rows()["momentum"])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import timm
 import torch
@@ -110,3 +112,16 @@ def test_the_face_recipes_hold_the_published_settings(tmp_path):
     assert (plsc["loss"]["scale"], plsc["loss"]["margin"]) == (64, 0.5)
     trial = composer.compose(["experiment=glint360k_r100", "dataset=synthetic"])
     assert (trial["eval"]["targets"], trial["loss"]["margin"]) == ([], 0.4)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_pretrained_loads_timms_weights(pretrained, tmp_path, monkeypatch):
+    published = timm.create_model("test_resnet").state_dict()
+    torch.save(published, tmp_path / "published.pth")
+    local = {"file": str(tmp_path / "published.pth")}
+    create = partial(timm.create_model, pretrained_cfg_overlay=local)
+    monkeypatch.setattr(timm, "create_model", create)
+    settings = ["model=timm", "model.name=test_resnet", f"model.pretrained={pretrained}"]
+    config = Composer.create().compose([*settings, "dataset=synthetic"])
+    model = build_trainer(config, World(torch.device("cpu")), tmp_path).task.model
+    assert torch.equal(model.conv1[0].weight, published["conv1.0.weight"]) == pretrained

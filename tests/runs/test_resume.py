@@ -1,6 +1,10 @@
 import json
+import os
+import pty
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,11 +49,32 @@ def test_a_pause_by_time(launcher):
     assert run.saved_steps[-1] == run.record["step"]
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"])
 def test_a_signal_saves_the_step_in_hand(launcher, name):
     run = launcher.train(*FAULTY, FAULT=name, FAULT_AT="4-4", code=128 + signal.Signals[name])
     assert (run.record["status"], run.saved_steps[-1]) == ("interrupted", 4)
     assert "launcher resume" in run.result.err
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_closed_terminal_saves_the_run_and_under_nohup_leaves_it_running(tmp_path, nohup):
+    reader, writer = pty.openpty()
+    command = ["nohup"] * nohup + [sys.executable, "-m", "launcher", *ENDLESS, "tracker=none"]
+    run, environment = Run(tmp_path / "run"), os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=writer, env=environment, start_new_session=True
+    ) as process:
+        try:
+            wait_until(lambda: run.step >= 2)
+            os.close(writer)
+            os.close(reader)
+            os.killpg(process.pid, signal.SIGHUP)
+            later = run.step + 20
+            wait_until(lambda: run.step > later or process.poll() is not None)
+            assert (process.poll() is None) == nohup
+        finally:
+            process.terminate()
+    assert (run.record["status"], run.saved_steps[-1]) == ("interrupted", run.record["step"])
 
 
 def test_a_second_ctrl_c_does_not_wait(launcher):

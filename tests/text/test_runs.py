@@ -72,3 +72,13 @@ def test_masked_lm_learns_and_its_weights_stay_tied(launcher):
     assert run.series("val/loss")[30] < run.series("val/loss")[0] - 1
     model, _ = open_run("MaskedLM", run)
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def test_weights_leave_out_a_classifier_for_other_classes(launcher):
+    base = ("task=text_classification", "dataset=text", "trainer.duration=0steps", *BRIEF)
+    for name in ("yes", "red"):
+        write(launcher.cwd / f"{name}.csv", "text,label\n" + f"a,{name}\nb,other\n" * 20)
+    first = launcher.train("dataset.path=yes.csv", "trainer.duration=1steps", base=base).weights
+    other = launcher.train("dataset.path=red.csv", "weights=run", into="other", base=base).weights
+    changed = {name for name in first if not torch.equal(first[name], other[name])}
+    assert changed == {"classifier.weight", "classifier.bias"}

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import pickle
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,12 +12,11 @@ from urllib.parse import urlsplit
 import safetensors.torch
 import torch
 
-from trainers.checkpoint.archive import MANIFEST, Archive
+from trainers.checkpoint.archive import Archive
 from trainers.checkpoint.rows import read_rows
 from trainers.checkpoint.state import TrainingState
-from trainers.checkpoint.store import load_newest, saved_steps
+from trainers.checkpoint.store import load_from
 from trainers.errors import InputError
-from trainers.world import World
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 def fork(state: TrainingState, source: str) -> None:
-    if not _load_checkpoint(Path(source), state.stepper.world, state.fork):
+    if not load_from(Path(source), state.stepper.world, state.fork):
         raise InputError(f"fork_from: {source} has no checkpoint. Name a run or a step-N folder.")
 
 
@@ -37,7 +36,8 @@ def load_weights(state: TrainingState, source: str) -> None:
         weights, same = archive.read_tensors("model"), tree["fingerprint"].get("classes") == classes
         if not same and not state.stepper.heads:
             log.warning("%s was trained for other classes than this run's.", archive.directory)
-            weights = {k: v for k, v in weights.items() if not k.startswith("task.classifier.")}
+            per_class = state.stepper.task.class_weights
+            weights = {k: v for k, v in weights.items() if not k.startswith(per_class)}
         _load_model(state, weights, archive.directory)
         for name, head in state.stepper.heads.items():
             saved = tree["heads"].get(name, {}).get("shape")
@@ -56,7 +56,7 @@ def load_weights(state: TrainingState, source: str) -> None:
         for name in state.stepper.heads:
             log.info("Not loaded: the %s. A weights file holds the model alone.", name)
 
-    if "://" in source or not _load_checkpoint(Path(source), world, from_checkpoint):
+    if "://" in source or not load_from(Path(source), world, from_checkpoint):
         # Rank 0 goes first, so that the others find the download in the cache.
         world.on_main(from_file)
         world.together(lambda: None if world.is_main else from_file())
@@ -82,14 +82,6 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
             content = content[key]
     items = content.items() if isinstance(content, Mapping) else []
     return {str(name): value for name, value in items if isinstance(value, torch.Tensor)}
-
-
-def _load_checkpoint(folder: Path, world: World, load: Callable[[Archive], None]) -> bool:
-    if (folder / MANIFEST).is_file():
-        world.together(lambda: load(Archive(folder)))
-        return True
-    parent = folder if saved_steps(folder) else folder / "checkpoints"
-    return load_newest(parent, world, load) is not None
 
 
 def _load_model(state: TrainingState, saved: dict[str, torch.Tensor], source: object) -> None:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from trainers.checkpoint.archive import Archive, ArchiveWriter, DamagedCheckpoint
+from trainers.checkpoint.archive import MANIFEST, Archive, ArchiveWriter, DamagedCheckpoint
 from trainers.errors import InputError, TrainingError
 from trainers.files import sync
 from trainers.world import World
@@ -39,6 +39,15 @@ def load_newest(directory: Path, world: World, load: Callable[[Archive], None]) 
             f"{directory} away to start again from step 0."
         )
     return None
+
+
+def load_from(folder: Path, world: World, load: Callable[[Archive], None]) -> bool:
+    """Load a checkpoint, or the newest of a run or of its `checkpoints/`. False if it has none."""
+    if (folder / MANIFEST).is_file():
+        world.together(lambda: load(Archive(folder)))
+        return True
+    parent = folder if saved_steps(folder) else folder / "checkpoints"
+    return load_newest(parent, world, load) is not None
 
 
 class CheckpointStore:

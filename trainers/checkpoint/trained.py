@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from trainers.checkpoint.archive import MANIFEST, Archive
-from trainers.checkpoint.store import load_newest
+from trainers.checkpoint.store import load_from
 from trainers.errors import InputError
 from trainers.heads.base import Head
 from trainers.tasks.task import Task
@@ -53,9 +53,7 @@ def read_trained(folder: Path, world: World) -> tuple[Weights, Path]:
     def read(archive: Archive) -> None:
         found.append((archive.read_tensors("model"), archive.directory))
 
-    if (folder / MANIFEST).is_file():
-        read(Archive(folder))
-    elif load_newest(folder / "checkpoints", world, read) is None:
+    if not load_from(folder, world, read):
         raise InputError(f"{folder} has no weights yet: no model.safetensors, and no checkpoint.")
     return found[-1]
 

@@ -54,6 +54,11 @@ class Splits(Generic[Split]):
         return self.open(_KEYS["test"], path) if (path := self.path("test")) else None
 
 
+def training_split(dataset: Any) -> Any:
+    """A user's own data set is its own training split."""
+    return dataset.train if isinstance(dataset, Splits) else dataset
+
+
 def existing(key: str, path: str) -> Path:
     """Data may have moved since the config was checked."""
     if not os.path.exists(path):

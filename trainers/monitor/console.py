@@ -69,10 +69,13 @@ class JobLog(logging.Handler):
             progress.TextColumn("{task.description}", markup=False),
         )
         console = Console(stderr=True, soft_wrap=True)
-        with progress.Progress(*columns, console=console, refresh_per_second=4) as bar:
-            task = bar.add_task("", total=total, completed=start)
-            self._bar_shown = True
-            try:
-                yield lambda step, status: bar.update(task, completed=step, description=status())
-            finally:
-                self._bar_shown = False
+        bar = progress.Progress(*columns, console=console, refresh_per_second=4)
+        task = bar.add_task("", total=total, completed=start)
+        bar.start()
+        self._bar_shown = True
+        try:
+            yield lambda step, status: bar.update(task, completed=step, description=status())
+        finally:
+            self._bar_shown = False
+            with suppress(OSError):  # the terminal may have closed
+                bar.stop()

@@ -14,13 +14,13 @@ from PIL.Image import Image
 from trainers.data.images.folder import find_images
 from trainers.data.images.selection import Selection
 from trainers.data.loader import Indices, Request, Samples, problem_of, read_batch
-from trainers.data.splits import Splits
+from trainers.data.splits import Splits, training_split
 from trainers.errors import InputError
 from trainers.evaluation import evaluating
 from trainers.export.graph import Graph
 from trainers.monitor.pictures import image_grid
 from trainers.tasks.scored import ScoredTask
-from trainers.tasks.task import Stream, digest
+from trainers.tasks.task import Stream, classes_fingerprint
 
 Batch = Sequence[torch.Tensor]  # images and labels
 
@@ -31,7 +31,7 @@ class ImageTask(ScoredTask):
     @cached_property
     def source(self) -> Any:
         """The training data, before any of it is held out."""
-        return self.dataset.train if isinstance(self.dataset, Splits) else self.dataset
+        return training_split(self.dataset)
 
     @cached_property
     def class_names(self) -> Sequence[str] | None:
@@ -78,8 +78,7 @@ class ImageTask(ScoredTask):
         return shape[1]
 
     def classes_fingerprint(self, count: int) -> str:
-        names = self.class_names or type(self.dataset).__name__
-        return f"{count}, hash {digest(ascii(names).encode())}"
+        return classes_fingerprint(count, self.class_names or type(self.dataset).__name__)
 
     def without_damaged(self, data: Samples, labels: Indices) -> Selection:
         """If any may be skipped, every image is read once beforehand, to leave those out."""

@@ -72,8 +72,8 @@ class QuestionAnswering(TextTask):
         if not (windows := self._val if split == "val" else self._test):
             return {}
         data = windows.tokens.by_length()
-        output = {name: x.numpy()[np.argsort(data.rows)] for name, x in infer(data).items()}
-        entries = ({name: x[i] for name, x in output.items()} for i in range(len(data)))
+        output = {name: x.numpy() for name, x in infer(data).items()}
+        entries = ({name: x[i] for name, x in output.items()} for i in np.argsort(data.rows))
         found = dict(self._answers(windows, entries))
         guesses = [row["answer"] for row in found.values()]
         scores = answer_scores(guesses, [windows.questions.answers(index) for index in found])

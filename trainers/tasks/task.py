@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from trainers.data.loader import Samples
-from trainers.data.splits import Splits
+from trainers.data.splits import training_split
 from trainers.errors import InputError
 from trainers.export.graph import Graph
 
@@ -34,6 +34,8 @@ class Task(nn.Module):
 
     #: The score that ranks runs, and whether its "max" or its "min" is best.
     objective: tuple[str, str] = ("train/loss", "min")
+    #: Prefixes of the saved weights that suit only these classes. For the built-in tasks.
+    class_weights: tuple[str, ...] = ()
 
     def __init__(self, model: nn.Module, dataset: Any) -> None:
         super().__init__()
@@ -42,7 +44,7 @@ class Task(nn.Module):
     @cached_property
     def train_data(self) -> Samples:
         """The data set, unless something else is assigned. Only training asks for it."""
-        return self.dataset.train if isinstance(self.dataset, Splits) else self.dataset
+        return training_split(self.dataset)
 
     def forward(self, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
         """The batch's mean loss, or a mapping of "loss" and other means to log."""
@@ -88,7 +90,7 @@ class Task(nn.Module):
     def fingerprint(self) -> dict[str, str]:
         """Names for the data in use. A run resumes only while they stay the same.
 
-        The entry "classes" also decides whether `weights=` may load a head or a classifier.
+        The entry "classes" also decides whether `weights=` may load a head.
         """
         return {"training data": fingerprint_of(self.train_data)}
 
@@ -106,6 +108,10 @@ class Task(nn.Module):
 def fingerprint_of(data: Samples) -> str:
     content = f", hash {data.fingerprint()[:16]}" if hasattr(data, "fingerprint") else ""
     return f"{len(data)} samples{content}"
+
+
+def classes_fingerprint(count: int, names: object) -> str:
+    return f"{count}, hash {digest(ascii(names).encode())}"
 
 
 def digest(data: bytes) -> str:

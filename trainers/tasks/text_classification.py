@@ -18,7 +18,15 @@ from trainers.data.text.tokens import Batch, Tokens
 from trainers.errors import InputError, nearest
 from trainers.export.graph import Graph
 from trainers.monitor.pictures import confusion
-from trainers.tasks.task import BuildModel, Infer, Row, Scores, Stream, digest, fingerprint_of
+from trainers.tasks.task import (
+    BuildModel,
+    Infer,
+    Row,
+    Scores,
+    Stream,
+    classes_fingerprint,
+    fingerprint_of,
+)
 from trainers.tasks.text import TextTask, require
 from trainers.tasks.text_scores import class_scores, correlations
 
@@ -29,6 +37,7 @@ _MAX_CLASSES = 100_000
 
 class TextClassification(TextTask):
     dataset: LabelledTexts
+    class_weights = ("classifier.", "score.", "classification_head.")
 
     def __init__(
         self,
@@ -88,7 +97,7 @@ class TextClassification(TextTask):
     def fingerprint(self) -> dict[str, str]:
         return super().fingerprint() | {
             "validation data": "; ".join(map(fingerprint_of, self._val.values())),
-            "classes": f"{len(self._names)}, hash {digest(ascii(self._names).encode())}",
+            "classes": classes_fingerprint(len(self._names), self._names),
         }
 
     def _logits(self, batch: Batch) -> torch.Tensor:

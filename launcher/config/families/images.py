@@ -1,7 +1,7 @@
 """Recognition and classification."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from launcher.config.families.family import Family, Fit, Settings
 from launcher.config.kinds import BELOW_ONE, COUNT, DEGREES, FLAG, PATH, SHARE, Key, list_of, one_of
@@ -39,8 +39,13 @@ _KEYS = {
 }
 
 
+def pair_lists(targets: Iterable[str]) -> list[str]:
+    """The verification targets that only name their images."""
+    return [target for target in targets if not target.lower().endswith(".bin")]
+
+
 def _pairs_have_images(c: Settings) -> Iterator[str]:
-    lists = [target for target in c["eval.targets"] if not target.lower().endswith(".bin")]
+    lists = pair_lists(c["eval.targets"])
     if lists and not c["eval.images"]:
         yield f"eval.images: give the folder of the images that {lists[0]} names."
     elif c["eval.images"] and not c["eval.targets"]:

@@ -1,0 +1,85 @@
+name: run
+seed: 0
+output_dir: null
+fork_from: null
+weights: null
+trainer:
+  duration: 4steps
+  stop_after: null
+  patience: null
+  batch_size: 4
+  accumulate: 1
+  devices: 1
+  nodes: 1
+  rendezvous: null
+  device: cpu
+  workers: auto
+  clip_norm: 1.0
+  compile: false
+  channels_last: true
+  deterministic: false
+  memory_fraction: null
+objective:
+  name: null
+  mode: null
+eval:
+  every: 4
+checkpoint:
+  every: 10min
+  keep: 2
+log:
+  every: 50steps
+  level: error
+  memory: false
+  ranks:
+  - 0
+sweep:
+  parallel: null
+  trials: null
+  paired: []
+scheduler:
+  _target_: trainers.optim.schedules.Cosine
+  warmup: 5%
+  hold: 0
+  min_lr: 0.0
+  start_step: 0
+  reference_batch: null
+amp:
+  _target_: trainers.precision.modes.auto
+  level: O1
+  force_half: []
+  force_fp32: []
+  init_scale: 1024.0
+  max_scale: 16777216.0
+  dynamic: true
+  growth_interval: 2000
+  growth_factor: 2.0
+  backoff_interval: 1
+  backoff_factor: 0.5
+tracker: {}
+model:
+  _target_: trainers.models.transformer.transformer
+  name: null
+  config: small.json
+  tokenizer: base
+  lower_case: null
+  dropout: null
+  checkpointing: false
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 0.003
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  amsgrad: false
+  weight_decay: 0.01
+  no_decay:
+  - '*bias'
+task:
+  _target_: trainers.tasks.text_classification.TextClassification
+  max_tokens: 128
+  group_by_length: false
+dataset:
+  _target_: trainers.data.text.synthetic.SyntheticText
+  num_samples: 40

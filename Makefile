@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?=
 
 .PHONY: help run test lint format docs bench bench-data bench-launcher kills acceptance omniglot \
-	accuracy large reference install-test slurm-test check-options
+	accuracy large reference install-test oldest-test slurm-test check-options
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -63,8 +63,13 @@ large: $(VENV)/.base ## Train, pause and resume 8M classes; needs 17 GiB of memo
 reference: $(VENV)/.dev ## Compare with a fuller set of other systems' numbers, in DATA=folder
 	$(BIN)/python -m pytest -q tests/training/test_references.py --reference "$(DATA)"
 
-install-test: $(VENV)/.dev ## Run the main job from a wheel and from a git URL, outside the checkout
+install-test: $(VENV)/.dev ## Run the main job from a wheel and a git URL, then the tutorial
 	scripts/install-test.sh "$(abspath $(BIN))/python"
+
+oldest-test: ## Run the tests on the oldest release of each dependency that we accept
+	mkdir -p .venv-oldest
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/constraints.txt
+	PIP_CONSTRAINT=.venv-oldest/constraints.txt $(MAKE) test VENV=.venv-oldest
 
 slurm-test: $(VENV)/.dev ## Run the Slurm tests on a real, private Slurm; needs root
 	scripts/slurm-test.sh "$(abspath $(BIN))/python" $(ARGS)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the last commit from a wheel, then from a git URL, into a new environment with no
-# extras, and runs the main job from another folder each time.
+# extras, and runs the main job from another folder each time. Then follows the tutorial.
 set -euo pipefail
 python=${1:-python3}
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -22,3 +22,8 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
     "$work/venv/bin/launcher" optimizer=sgd amp=fp16 log.level=warning
     "$pip" uninstall -q -y launcher
 done
+
+mkdir "$work/tutorial"
+cd "$work/tutorial"
+"$pip" install -q "$(echo "$work"/dist/*.whl)[onnx]"
+"$work/venv/bin/python" -P "$checkout/tests/tutorial.py"

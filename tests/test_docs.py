@@ -1,18 +1,16 @@
-import csv
 import re
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from launcher import use
 from launcher.config.compose import Composer
 from launcher.config.schema import KEYS
 from launcher.sweeps.axes import Span, read_axes
 from scripts import key_reference
+from tests.tutorial import EXPECTED, follow_tutorial
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -73,23 +71,6 @@ def test_the_key_reference_is_current():
     assert (ROOT / "docs/keys.md").read_text() == key_reference.page(), "Run: make docs"
 
 
-def test_the_tutorial_works_word_for_word(launcher, monkeypatch, capsys):
-    for brightness, name in ((60, "cat"), (180, "dog")):
-        (launcher.cwd / "photos" / name).mkdir(parents=True)
-        for number, noise in enumerate(np.random.default_rng(0).integers(60, size=(20, 40, 50, 3))):
-            Image.fromarray(np.uint8(brightness + noise)).save(
-                launcher.cwd / f"photos/{name}/{number}.jpg"
-            )
-    (launcher.cwd / "conf/experiment").mkdir()
+def test_the_tutorial_works_word_for_word(launcher, monkeypatch):
     monkeypatch.chdir(launcher.cwd)
-    offline = (ROOT / "docs/tutorial.md").read_text().partition("## Go further")[0]
-    for language, block in re.findall(r"```(\w*)\n(.*?)```", offline, re.S):
-        if language == "yaml":
-            Path("conf/experiment/photos.yaml").write_text(block)
-        elif language == "python":
-            exec(block, {})
-        for line in block.splitlines() if language == "sh" else []:
-            launcher(*shlex.split(line)[1:])
-    assert capsys.readouterr().out == "cat\n"
-    rows = list(csv.DictReader(Path("labels.csv").read_text().splitlines()))
-    assert [row["label"] for row in rows] == ["cat"] * 20 + ["dog"] * 20
+    assert follow_tutorial(launcher) == EXPECTED

@@ -91,7 +91,9 @@ class Stepper:
             self._statistics.restore()
             for head in self.heads.values():
                 head.zero_grad()
-        self.optimizer.zero_grad()
+        # Not optimizer.zero_grad(), whose wrappers cost more than its work.
+        for parameter in self.parameters.values():
+            parameter.grad = None
         if self.precision.loss_scale:
             self.precision.loss_scale.update(applied)
         return StepResult(totals, count, applied, sums[len(means) :])

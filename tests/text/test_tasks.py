@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import BertForMaskedLM, BertModel
 
-from tests.text.building import evaluator, save_bert, task_of, whole_batch, write, write_squad
+from tests.text.building import CPU, evaluator, save_bert, task_of, whole_batch, write, write_squad
 from trainers.data.damage import Damage
+from trainers.data.loader import Loader
 from trainers.data.text.squad import Squad, questions_to_answer
 from trainers.errors import InputError
 from trainers.monitor.recorder import numbers_in
@@ -47,6 +48,15 @@ def test_grouping_by_length_saves_padding():
         return sum((batch["attention_mask"] == 0).sum() for (batch,) in steps)
 
     assert padding(True) < padding(False) / 2
+
+
+def test_a_step_deals_its_own_samples_to_micro_batches_by_length():
+    task = task_of("text_classification")
+    (whole,) = next(Loader(CPU, task.collate, 0, 16, 1, 0).steps(task.train_data, 0, 1))
+    parts = next(Loader(CPU, task.collate, 0, 4, 4, 0).steps(task.train_data, 0, 1))
+    lengths = torch.cat([part["attention_mask"].sum(1) for part in parts]).tolist()
+    assert lengths == sorted(whole["attention_mask"].sum(1).tolist())
+    assert parts[0]["input_ids"].shape[1] < whole["input_ids"].shape[1]
 
 
 @pytest.mark.parametrize("regression", [False, True])

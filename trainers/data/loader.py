@@ -101,10 +101,11 @@ class Loader:
     def _training_requests(self, data: Samples, start: int, stop: int) -> Iterator[Request]:
         step_shape = (self.accumulate, self.world.size, self.batch_size)
         samples, lengths = len(data), getattr(data, "lengths", None)
+        grouped = getattr(data, "grouped", True)
         for step in range(start, stop):
             epoch, position = divmod(step, samples // self.global_batch)
             if position == 0 or step == start:
-                order = epoch_order(samples, self.global_batch, self.seed, epoch, lengths)
+                order = epoch_order(samples, self.global_batch, self.seed, epoch, lengths, grouped)
                 keys = derive(Stream.SAMPLE, self.seed, epoch, np.arange(samples))
             for indices in order[position].reshape(step_shape)[:, self.world.rank]:
                 yield Request(indices, keys[indices])

@@ -155,7 +155,7 @@ class TextClassification(TextTask):
 
     def _cut(self, texts: Texts) -> Tokens:
         tokens = self.encoder.cut(texts[index] for index in range(len(texts)))
-        if cut := np.count_nonzero(tokens.sizes == self.encoder.max_tokens):
+        if cut := np.count_nonzero(tokens.lengths == self.encoder.max_tokens):
             log.info("%s: %d of %d rows fill task.max_tokens.", texts.source, cut, len(texts))
         return tokens
 

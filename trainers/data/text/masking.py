@@ -47,7 +47,7 @@ class Masked:
 
     @property
     def lengths(self) -> Indices:
-        return self.tokens.sizes
+        return self.tokens.lengths
 
     def read_batch(self, indices: Indices, keys: Keys | None) -> Batch:
         batch = self.tokens.read_batch(indices, keys)

@@ -37,20 +37,15 @@ class Tokens:
         return {name: x[0] for name, x in self.read_batch(np.array([index]), None).items()}
 
     @property
-    def sizes(self) -> Indices:
+    def lengths(self) -> Indices:
         return self.ids.lengths[self.rows]
-
-    @property
-    def lengths(self) -> Indices | None:
-        """Asks the loader for batches of similar length."""
-        return self.sizes if self.grouped else None
 
     def select(self, indices: Indices) -> Self:
         return replace(self, rows=self.rows[indices])
 
     def by_length(self) -> Self:
         """For evaluation, which then pads little."""
-        return self.select(np.argsort(-self.sizes, kind="stable"))
+        return self.select(np.argsort(-self.lengths, kind="stable"))
 
     def read_batch(self, indices: Indices, keys: Keys | None) -> Batch:
         rows = self.rows[indices]

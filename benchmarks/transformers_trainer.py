@@ -1,8 +1,9 @@
 """`experiment=glue_mrpc` against transformers' own `Trainer` on the recipe's settings.
 
-Each is a whole process, from its imports to its saved model. Both score before training, and
-score and save after each epoch. They run side by side with one thread each, so that a noisy
-machine slows both alike. Download the model first.
+Both get the same first weights and the same samples in each step, since chance alone moves a run
+by a point or two. Each is a whole process, from its imports to its saved model. Both score before
+training, and score and save after each epoch. They run side by side with one thread each, so that a
+noisy machine slows both alike. Download the model first.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 from launcher.config.compose import Composer
 from launcher.config.tree import Tree
+from launcher.runs.differences import global_batch
 from trainers.duration import Duration
 
 
@@ -30,10 +32,12 @@ class Result(NamedTuple):
 def train_with_transformers(config: Tree) -> None:
     import transformers
 
+    from trainers.data.order import epoch_order
+    from trainers.seeds import Stream, derive, seed_globals
+
     name, folder = config["model"]["name"], Path(config["output_dir"])
     trainer, optimizer = config["trainer"], config["optimizer"]
-    grouped = config["task"]["group_by_length"]
-    transformers.set_seed(config["seed"])
+    seed, batch = config["seed"], global_batch(config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def read(file: str) -> Any:
@@ -42,10 +46,16 @@ def train_with_transformers(config: Tree) -> None:
         rows = (line.split("\t") for line in lines[1:])
         return [{**tokenizer(a, b, **limit), "label": int(label)} for label, _, _, a, b in rows]
 
+    rows, epochs = read("train.tsv"), int(Duration.parse(trainer["duration"]).amount)
+    # With equal lengths, the samples of a step stay in the random order that Trainer would have.
+    grouped = config["task"]["group_by_length"]
+    lengths = [len(row["input_ids"]) * grouped for row in rows]
+    orders = [epoch_order(len(rows), batch, seed, e, lengths, grouped) for e in range(epochs)]
     arguments = transformers.TrainingArguments(
         output_dir=str(folder),
-        seed=config["seed"],
-        num_train_epochs=float(Duration.parse(trainer["duration"]).amount),
+        seed=seed,
+        num_train_epochs=1,
+        gradient_accumulation_steps=trainer["accumulate"],
         per_device_train_batch_size=trainer["batch_size"],
         per_device_eval_batch_size=trainer["batch_size"],
         max_grad_norm=trainer["clip_norm"],
@@ -53,19 +63,21 @@ def train_with_transformers(config: Tree) -> None:
         weight_decay=optimizer["weight_decay"],
         lr_scheduler_type="linear",
         warmup_steps=float(Duration.parse(config["scheduler"]["warmup"]).amount) / 100,
-        train_sampling_strategy="group_by_length" if grouped else "random",
+        train_sampling_strategy="sequential",
         eval_on_start=True,
-        eval_strategy="epoch",
-        save_strategy="epoch",
+        eval_strategy="steps",
+        eval_steps=len(orders[0]),
+        save_steps=len(orders[0]),
         report_to="none",
         disable_tqdm=True,
     )
     keys = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     dropout = {key: rate for key in keys if (rate := config["model"]["dropout"]) is not None}
+    seed_globals(derive(Stream.WEIGHTS, seed)[0])
     theirs = transformers.Trainer(
         transformers.AutoModelForSequenceClassification.from_pretrained(name, **dropout),
         arguments,
-        train_dataset=read("train.tsv"),
+        train_dataset=[rows[index] for order in orders for index in order.flat],
         eval_dataset=read("dev.tsv"),
         processing_class=tokenizer,
         compute_metrics=_accuracy,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trainers.heads import checks
 from trainers.heads.rules import UPDATES, Rule
 from trainers.heads.scratch import Scratch
 
@@ -96,11 +97,7 @@ class TorchKernels:
         """Apply the rule to the tile's rows, given the gradient of their unit vectors."""
         # Rows that may have to stay as they are can't be updated where they lie.
         rows = {name: self._read(name, tile, copy=update.live is not None) for name in self.tables}
-        # This is the gradient of scale · center / norm, in one pass where plain ops take four.
-        scale = update.gradient_scale.expand(tile.size, 1).contiguous()
-        gradient, _ = torch.ops.aten._weight_norm_interface_backward.default(
-            gradient, rows["centers"], scale, tile.norms, 0
-        )
+        gradient = _project(gradient, rows["centers"], tile.norms, update.gradient_scale)
         update.rule.apply(rows, gradient, update.lr)
         live = None if update.live is None else tile.slots() < update.live
         for number, (name, values) in enumerate(rows.items()):
@@ -137,6 +134,17 @@ class TorchKernels:
             table[tile.start : tile.start + tile.size].copy_(values)
         else:
             _widen(table).index_copy_(0, tile.rows, _widen(values))
+
+
+def _project(gradient: Tensor, centers: Tensor, norms: Tensor, scale: Tensor) -> Tensor:
+    """From the unit vectors' gradient, `scale` times that of the centers."""
+    if checks.on_host(gradient):
+        # In place, since the page faults of a new result can cost a CPU a quarter of the step.
+        along = torch.empty_like(norms)  # Autocast leaves alone a product that is given `out`.
+        torch.bmm(gradient[:, None], centers[:, None].mT, out=along[:, None])
+        return gradient.addcmul_(centers, along.div_(norms.square()), value=-1).mul_(scale / norms)
+    scales = scale.expand_as(norms).contiguous()
+    return torch.ops.aten._weight_norm_interface_backward(gradient, centers, scales, norms, 0)[0]
 
 
 def _round(values: Tensor, tile: Tile, noise: Tensor, table_number: int, spare: Tensor) -> None:

@@ -68,7 +68,7 @@ def head_bytes(
 
     plan = plan_workspace(sample, embedding_size, batch_size, workspace_mb, device)
     in_place = device == "cpu" and sample_rate == 1 and not narrow
-    row_buffers = 3 + states * (not in_place) + 0.5 * narrow + 1.5 * (device != "cpu")
+    row_buffers = 2 + states * (not in_place) + 0.5 * narrow + 2.5 * (device != "cpu")
     kept = min(plan.keep_bytes, 4 * sample * labels)
     # On the CPU, logits that will be kept are made where they stay.
     logit_buffers = (kept == plan.keep_bytes) if device == "cpu" else _LOGIT_BUFFERS

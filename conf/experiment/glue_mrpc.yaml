@@ -8,14 +8,16 @@ defaults:
 
 name: glue_mrpc
 trainer:
-  duration: 3epochs
+  duration: 5epochs
   batch_size: 16
+  accumulate: 2
 dataset:
   name: mrpc
 model:
   name: sentence-transformers/all-MiniLM-L6-v2
+  dropout: 0.0
 optimizer:
-  lr: 7.0e-5
+  lr: 4.0e-5
   no_decay: ["*bias", "*[Nn]orm*"]
 scheduler:
   warmup: 10%

@@ -61,6 +61,7 @@ def train_with_transformers(config: Tree) -> None:
         max_grad_norm=trainer["clip_norm"],
         learning_rate=optimizer["lr"],
         weight_decay=optimizer["weight_decay"],
+        label_smoothing_factor=config["task"]["label_smoothing"],
         lr_scheduler_type="linear",
         warmup_steps=float(Duration.parse(config["scheduler"]["warmup"]).amount) / 100,
         train_sampling_strategy="sequential",

@@ -8,16 +8,18 @@ defaults:
 
 name: glue_mrpc
 trainer:
-  duration: 5epochs
+  duration: 3epochs
   batch_size: 16
   accumulate: 2
+task:
+  label_smoothing: 0.2
 dataset:
   name: mrpc
 model:
   name: sentence-transformers/all-MiniLM-L6-v2
   dropout: 0.0
 optimizer:
-  lr: 4.0e-5
+  lr: 6.0e-5
   no_decay: ["*bias", "*[Nn]orm*"]
 scheduler:
   warmup: 10%

@@ -10,6 +10,7 @@ task:
   _target_: trainers.tasks.text_classification.TextClassification
   max_tokens: 128
   group_by_length: false
+  label_smoothing: 0.0
 
 # The usual settings for fine-tuning a pretrained encoder.
 trainer:

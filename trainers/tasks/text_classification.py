@@ -45,13 +45,16 @@ class TextClassification(TextTask):
         dataset: Any,
         max_tokens: int,
         group_by_length: bool,
+        label_smoothing: float,
         run_folder: Path | None,
     ) -> None:
         require(dataset, "labelled", "dataset=text or dataset=glue")
+        if label_smoothing and dataset.regression:
+            raise InputError("task.label_smoothing: these labels are numbers. Set it to 0.")
         labels = None if run_folder else _class_names(dataset)
         model = build_model(head="SequenceClassification", labels=labels)
         super().__init__(model, dataset, max_tokens)
-        self._grouped = group_by_length
+        self._grouped, self._smoothing = group_by_length, label_smoothing
         self._names = [name for _, name in sorted(self.model.config.id2label.items())]
         usual = "pearson" if dataset.regression else "accuracy"
         self.headline = (f"val/{dataset.headline or usual}", "max")
@@ -63,7 +66,7 @@ class TextClassification(TextTask):
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         logits, labels = self._logits(batch), batch["label"]
-        values = {"loss": self._losses(logits, labels).mean()}
+        values = {"loss": self._losses(logits, labels, self._smoothing).mean()}
         if not self.dataset.regression:
             values["accuracy"] = (logits.argmax(dim=1) == labels).float().mean()
         return values
@@ -103,10 +106,12 @@ class TextClassification(TextTask):
     def _logits(self, batch: Batch) -> torch.Tensor:
         return self.outputs(batch).logits.float()
 
-    def _losses(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def _losses(
+        self, logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0
+    ) -> torch.Tensor:
         if self.dataset.regression:
             return F.mse_loss(logits[:, 0], labels, reduction="none")
-        return F.cross_entropy(logits, labels, reduction="none")
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
 
     def _scores(self, data: Tokens, infer: Infer) -> Scores:
         output, truth = infer(data), data.targets["label"][data.rows]

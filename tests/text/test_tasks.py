@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from transformers import BertForMaskedLM, BertModel
+from transformers.trainer_pt_utils import LabelSmoother
 
+from launcher.errors import ConfigError
 from tests.text.building import CPU, evaluator, save_bert, task_of, whole_batch, write, write_squad
 from trainers.data.damage import Damage
 from trainers.data.loader import Loader
@@ -81,6 +83,25 @@ def test_pairs_get_the_inputs_and_the_loss_of_transformers(tmp_path, regression)
     torch.testing.assert_close(
         task(batch)["loss"], task.model(**inputs, labels=batch["label"]).loss
     )
+
+
+def test_label_smoothing_is_that_of_transformers_and_spares_the_validation_loss():
+    plain, task = (task_of("text_classification", f"task.label_smoothing={x}") for x in (0, 0.3))
+    for each in (plain, task):
+        each.model.classifier.bias.data[0] = 2
+    batch = whole_batch(task.train_data)
+    expected = LabelSmoother(0.3)(task.outputs(batch), batch["label"])
+    torch.testing.assert_close(task(batch)["loss"], expected)
+    assert evaluator(task).scores("val")["val/loss"] == evaluator(plain).scores("val")["val/loss"]
+
+
+@pytest.mark.parametrize("data", ["text dataset.regression=true", "glue dataset.name=stsb"])
+def test_numbers_are_not_smoothed(data):
+    with pytest.raises(ConfigError, match="label_smoothing: these labels are numbers"):
+        task_of(
+            "text_classification",
+            *f"dataset={data} dataset.path=. task.label_smoothing=0.1".split(),
+        )
 
 
 def test_holdout_takes_its_share_of_each_class_and_unknown_classes_are_refused(tmp_path):

@@ -49,8 +49,6 @@ class TextClassification(TextTask):
         run_folder: Path | None,
     ) -> None:
         require(dataset, "labelled", "dataset=text or dataset=glue")
-        if label_smoothing and dataset.regression:
-            raise InputError("task.label_smoothing: these labels are numbers. Set it to 0.")
         labels = None if run_folder else _class_names(dataset)
         model = build_model(head="SequenceClassification", labels=labels)
         super().__init__(model, dataset, max_tokens)

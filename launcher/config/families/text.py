@@ -49,6 +49,13 @@ def _labels_are_not_inputs(c: Settings) -> Iterator[str]:
         yield f"dataset.columns: {label} is dataset.label_column. Name only the columns of text."
 
 
+def _only_classes_are_smoothed(c: Settings) -> Iterator[str]:
+    glue = c.option("dataset") == "glue"
+    numbers = c["dataset.name"] == "stsb" if glue else c["dataset.regression"]
+    if numbers and c["task.label_smoothing"]:
+        yield "task.label_smoothing: these labels are numbers, not classes. Set it to 0."
+
+
 def _masked_lm_has_no_labels(c: Settings) -> Iterator[str]:
     for key, default in (("dataset.label_column", "label"), ("dataset.regression", False)):
         if c.option("task") == "masked_lm" and c[key] != default:
@@ -76,6 +83,7 @@ FAMILY = Family(
         _one_source_of_the_model,
         _one_text_or_a_pair,
         _labels_are_not_inputs,
+        _only_classes_are_smoothed,
         _masked_lm_has_no_labels,
         _windows_overlap,
     ),

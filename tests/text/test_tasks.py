@@ -97,11 +97,9 @@ def test_label_smoothing_is_that_of_transformers_and_spares_the_validation_loss(
 
 @pytest.mark.parametrize("data", ["text dataset.regression=true", "glue dataset.name=stsb"])
 def test_numbers_are_not_smoothed(data):
+    settings = f"dataset={data} dataset.path=. task.label_smoothing=0.1"
     with pytest.raises(ConfigError, match="label_smoothing: these labels are numbers"):
-        task_of(
-            "text_classification",
-            *f"dataset={data} dataset.path=. task.label_smoothing=0.1".split(),
-        )
+        task_of("text_classification", *settings.split())
 
 
 def test_holdout_takes_its_share_of_each_class_and_unknown_classes_are_refused(tmp_path):

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 # Test workers run side by side, one to a core.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Under nohup, every launch would inherit its deafness to a closed terminal.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # Indexes are cached in a folder of the tests' own. Downloaded models stay where they are.
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))

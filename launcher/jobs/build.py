@@ -45,7 +45,7 @@ def build_trainer(
     _choose_memory_format(task.model, settings, world.device)
     stepper = Stepper(task, optimizer, precision, world, seed, settings["clip_norm"])
     if settings["compile"]:
-        task.model.compile()
+        _compile(task.model)
 
     own_timeline = Timeline.of(settings["duration"], len(task.train_data), global_batch(config))
     timeline = timeline or own_timeline
@@ -71,7 +71,7 @@ def build_evaluator(config: Tree, world: World, run: RunFolder, weights: Weights
     _choose_memory_format(task.to(world.device).model, settings, world.device)
     precision.prepare(task.model)
     if settings["compile"]:
-        task.model.compile()
+        _compile(task.model)
     return Evaluator(task, _loader(config, world, task), precision)
 
 
@@ -105,6 +105,11 @@ def _choose_memory_format(model: torch.nn.Module, settings: Tree, device: torch.
     for module in model.modules() if settings["channels_last"] and device.type == "cuda" else ():
         if isinstance(module, torch.nn.Conv2d):
             module.to(memory_format=torch.channels_last)
+
+
+def _compile(model: torch.nn.Module) -> None:
+    # Under torch 2.11, model.compile() skips a forward that is torch's own, as a Sequential's is.
+    model.forward = torch.compile(model.forward)  # type: ignore[method-assign]
 
 
 def _workers(settings: Tree, device: torch.device) -> int:

@@ -109,7 +109,7 @@ def _choose_memory_format(model: torch.nn.Module, settings: Tree, device: torch.
 
 def _compile(model: torch.nn.Module) -> None:
     # Under torch 2.11, model.compile() skips a forward that is torch's own, as a Sequential's is.
-    model.forward = torch.compile(model.forward)  # type: ignore[method-assign]
+    model.forward = torch.compile(model.forward)
 
 
 def _workers(settings: Tree, device: torch.device) -> int:

@@ -61,7 +61,9 @@ def main() -> None:
     )
     usual = {"fixed-sample": FIXED_SAMPLE, "classes": CLASS_COUNTS}
     shapes = arguments.case or usual.get(suite, SPEED_ON_GPU if on_gpu else SPEED)
-    contenders = arguments.only or SUITES[suite] + ["triton"] * on_gpu
+    # Those that `auto` doesn't pick.
+    other_backends = ["triton"] if on_gpu else ["torch"] * (suite == "speed")
+    contenders = arguments.only or SUITES[suite] + other_backends
     # Whatever is compared runs side by side.
     groups = [[(contender, case(*shape)) for contender in contenders] for shape in shapes]
     if suite == "fixed-sample":

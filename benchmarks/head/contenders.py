@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainers.heads.dense import DenseHead
-from trainers.heads.memory import dense_head_bytes, head_bytes, negative_count
+from trainers.heads.memory import BACKENDS, dense_head_bytes, head_bytes, negative_count
 from trainers.heads.partial_fc import PartialFC
 
 Step = Callable[[Tensor, Tensor], None]
@@ -34,7 +34,7 @@ class Case:
         return torch.autocast(self.device, dtype, enabled=dtype != torch.float32)
 
 
-def ours(case: Case, dtype: str = "fp32", rule: str = "sgd", backend: str = "torch") -> Step:
+def ours(case: Case, dtype: str = "fp32", rule: str = "sgd", backend: str = "auto") -> Step:
     head = PartialFC(
         case.classes,
         case.dimensions,
@@ -114,6 +114,8 @@ CONTENDERS: dict[str, Callable[[Case], Step]] = {
     "ours": ours,
     "bf16": lambda case: ours(case, dtype="bf16"),
     "adam": lambda case: ours(case, rule="adam"),
+    "torch": lambda case: ours(case, backend="torch"),
+    "c": lambda case: ours(case, backend="c"),
     "triton": lambda case: ours(case, backend="triton"),
     "dense": dense,
     "baseline": baseline,
@@ -143,6 +145,8 @@ def predicted_bytes(contender: str, case: Case) -> float:
         rule="adam" if contender == "adam" else "sgd",
         momentum=MOMENTUM,
         dtype="bf16" if contender == "bf16" else "fp32",
+        backend=contender if contender in BACKENDS else "auto",
         workspace_mb=case.workspace_mb,
         device=case.device,
+        threads=torch.get_num_threads(),
     )

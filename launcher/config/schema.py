@@ -27,6 +27,7 @@ from launcher.config.kinds import (
     one_of,
     whole,
 )
+from trainers.heads.memory import BACKENDS
 
 #: The groups whose option builds an object from a `_target_`.
 PARTS = ("task", "dataset", "model", "head", "loss", "optimizer", "scheduler", "amp")
@@ -136,7 +137,9 @@ _MODEL = {
 _HEAD = {
     "sample_rate": Key(SHARE, "Share of the classes drawn as negatives in each step."),
     "dtype": Key(one_of("fp32", "bf16"), "Storage of the centers and their state: fp32 or bf16."),
-    "backend": Key(one_of("auto", "torch", "triton"), "auto, torch or triton."),
+    "backend": Key(
+        one_of(*BACKENDS), "Whose kernels run the head: torch's, Triton on a GPU, or C on a CPU."
+    ),
     "workspace_mb": Key(POSITIVE, "Cap on the head's scratch memory."),
     "lr_scale": Key(NON_NEGATIVE, "The centers' learning rate over the model's."),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.config.library import built_in_option
 from launcher.config.tree import Tree
+from launcher.runs.provenance import cores
 from trainers.heads.memory import dense_head_bytes, head_bytes
 
 
@@ -26,11 +27,12 @@ def head_memory(config: Tree, num_classes: int, embedding_size: int, device: str
         case ("partial_fc", _):
             return head_bytes(
                 **common,
-                **{key: head[key] for key in ("sample_rate", "dtype", "workspace_mb")},
+                **{key: head[key] for key in ("sample_rate", "dtype", "backend", "workspace_mb")},
                 batch_size=trainer["batch_size"] * ranks,
                 accumulate=trainer["accumulate"],
                 ranks=ranks,
                 device=device,
+                threads=max(1, cores() // trainer["devices"]),
             )
     return None
 

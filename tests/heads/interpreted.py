@@ -11,6 +11,7 @@ from trainers import PartialFC
 from trainers.heads import base, checks
 from trainers.heads.kernels import Tile, Update
 from trainers.heads.rules import SGD
+from trainers.heads.scratch import Scratch
 from trainers.heads.triton_kernels import TritonKernels
 
 
@@ -47,7 +48,7 @@ def reach_past_two_billion_elements():
     # Pages that are never touched take no memory.
     pages = mmap.mmap(-1, 2 * count * width, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     centers = torch.frombuffer(pages, dtype=torch.bfloat16).view(count, width)
-    kernels = TritonKernels({"centers": centers})
+    kernels = TritonKernels({"centers": centers}, Scratch(centers.device))
     for start, rows in ((count - 1, None), (0, torch.tensor([count - 1]))):
         centers[-1] = 2
         tile = Tile(start, 1, rows, torch.empty(1, 1))

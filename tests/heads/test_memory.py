@@ -28,7 +28,7 @@ def peak_bytes(action):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-@pytest.mark.parametrize("contender", ["ours", "bf16", "adam", "dense"])
+@pytest.mark.parametrize("contender", ["torch", "c", "bf16", "adam", "dense"])
 @pytest.mark.parametrize(
     ("batch", "rate", "workspace_mb"), [(16, 0.1, 256), (128, 1.0, 256), (128, 1.0, 4)]
 )
@@ -44,8 +44,10 @@ def test_the_estimate_is_within_a_tenth(contender, batch, rate, workspace_mb):
     assert predicted_bytes(contender, case) == pytest.approx(peak_bytes(train), rel=0.1)
 
 
-def test_accumulated_steps_stay_within_the_workspace():
-    head = PartialFC(20_000, 32, workspace_mb=4)
+# C fills the workspace to the brim, so the batches' own tensors show above it.
+@pytest.mark.parametrize(("backend", "batch_bytes"), [("torch", 0), ("c", 2**16)])
+def test_accumulated_steps_stay_within_the_workspace(backend, batch_bytes):
+    head = PartialFC(20_000, 32, workspace_mb=4, backend=backend)
     embeddings, labels = make_batch(32, 20_000, 32)
 
     def train():
@@ -54,8 +56,8 @@ def test_accumulated_steps_stay_within_the_workspace():
             head(embeddings, labels).backward()
         head.step(0.1)
 
-    # All the probabilities would take 10 MB.
-    assert 2 * 2**20 < peak_bytes(train) < 4 * 2**20
+    # All the probabilities would take 8 MB or more.
+    assert 2 * 2**20 < peak_bytes(train) < 4 * 2**20 + batch_bytes
 
 
 def resident_bytes(batch):

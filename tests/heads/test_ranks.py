@@ -107,6 +107,10 @@ def run_rank(rank, size, folder):
         "one class each": train_step(PartialFC(size, 8, seed=0), *own(make_batch(size, size)))[0],
         "sgd": train(PartialFC),
         "accumulated": train(PartialFC, 2, rule="adamw", eps=1e-3, workspace_mb=0.001),
+        "c": train(PartialFC, 2, backend="c"),
+        "one class each in c": train_step(
+            PartialFC(size, 8, seed=0, backend="c"), *own(make_batch(size, size))
+        )[0],
         "dense": train(DenseHead),
         "host": sampled_step(),
         "embedding": overflow_on_last_rank("embedding"),
@@ -139,7 +143,7 @@ def ranks(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("case", "settings"), [("sgd", {}), ("accumulated", {"rule": "adamw", "eps": 1e-3})]
+    ("case", "settings"), [("sgd", {}), ("c", {}), ("accumulated", {"rule": "adamw", "eps": 1e-3})]
 )
 def test_shards_under_ddp_train_like_one_process(ranks, case, settings):
     sharded = {f"head.{name}" for name in PartialFC(2, 8, **settings).rows()}
@@ -197,6 +201,7 @@ def test_one_class_and_one_sample_on_each_rank(ranks):
     embeddings, labels = make_batch(len(ranks), len(ranks))
     expected = margin_loss(embeddings, PartialFC(len(ranks), 8, seed=0).centers, labels)
     assert_near(ranks[0]["one class each"], expected)
+    assert_near(ranks[0]["one class each in c"], expected)
 
 
 def test_mistakes_are_raised_on_every_rank(ranks):

@@ -66,14 +66,14 @@ class ProductSum:
         else:
             multiply(terms.T, centers, parts[0], add=True)
 
-    def total(self, factor: Tensor) -> Tensor:
-        return self._parts.sum(0).mul_(factor[:, None])
+    def total(self) -> Tensor:
+        return self._parts.sum(0)
 
 
 class TorchKernels:
-    def __init__(self, tables: dict[str, Tensor]) -> None:
+    def __init__(self, tables: dict[str, Tensor], scratch: Scratch) -> None:
         self.tables = tables
-        self.scratch = Scratch(tables["centers"].device)
+        self.scratch = scratch
 
     def unit_centers(self, tile: Tile, dtype: torch.dtype) -> Tensor:
         """The tile's centers, at unit length."""

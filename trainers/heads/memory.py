@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from trainers.heads.c import plan as c_plan
+
+BACKENDS = ("auto", "torch", "triton", "c")
 DEFAULT_WORKSPACE_MB = 256
 INIT_BLOCK_ROWS = 1024
 STORAGE_BYTES = {"fp32": 4, "bf16": 2}
@@ -56,28 +59,37 @@ def head_bytes(
     rule: str,
     momentum: float,
     dtype: str,
+    backend: str,
     workspace_mb: float,
     device: str,
+    threads: int,
 ) -> int:
     """Peak bytes of `PartialFC` on one device. `batch_size` is a micro-batch over all ranks."""
     shard = -(-num_classes // ranks)
     labels = batch_size * accumulate
-    sample = min(shard, negative_count(shard, sample_rate) + labels)
+    negatives = negative_count(shard, sample_rate)
+    sample = min(shard, negatives + labels)
     states, narrow = _state_tables(rule, momentum), dtype == "bf16"
     tables = shard * ((1 + states) * embedding_size * STORAGE_BYTES[dtype] + 4 * (rule != "sgd"))
 
-    plan = plan_workspace(sample, embedding_size, batch_size, workspace_mb, device)
-    in_place = device == "cpu" and sample_rate == 1 and not narrow
-    row_buffers = 2 + states * (not in_place) + 0.5 * narrow + 2.5 * (device != "cpu")
-    kept = min(plan.keep_bytes, 4 * sample * labels)
-    # On the CPU, logits that will be kept are made where they stay.
-    logit_buffers = (kept == plan.keep_bytes) if device == "cpu" else _LOGIT_BUFFERS
-    tile = 4 * plan.tile_rows * (row_buffers * embedding_size + logit_buffers * batch_size)
+    shape = sample, embedding_size, batch_size
+    if backend == "c" or (backend == "auto" and c_plan.suits(negatives, embedding_size, device)):
+        split = c_plan.plan_workspace(*shape, accumulate, workspace_mb, threads)
+        workspace = split.keep_bytes + split.other_bytes
+    else:
+        plan = plan_workspace(*shape, workspace_mb, device)
+        in_place = device == "cpu" and sample_rate == 1 and not narrow
+        row_buffers = 2 + states * (not in_place) + 0.5 * narrow + 2.5 * (device != "cpu")
+        kept = min(plan.keep_bytes, 4 * sample * labels)
+        # On the CPU, logits that will be kept are made where they stay.
+        logit_buffers = (kept == plan.keep_bytes) if device == "cpu" else _LOGIT_BUFFERS
+        row = 4 * (row_buffers * embedding_size + logit_buffers * batch_size)
+        workspace = int(plan.tile_rows * row) + kept
     # The sampler's temporaries, or just the norms.
     indices = sample * (64 if sample_rate < 1 else 4)
     # Two copies of each micro-batch await the update; the one in hand has more.
     embeddings = 4 * embedding_size * (2 * labels + 10 * batch_size)
-    return int(tables + tile + kept + indices + embeddings)
+    return tables + workspace + indices + embeddings
 
 
 def dense_head_bytes(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
@@ -12,14 +11,16 @@ from torch.autograd.function import once_differentiable
 
 from trainers.errors import InputError
 from trainers.heads import checks
+from trainers.heads.backends import check_backend, choose_backend, make_softmax
 from trainers.heads.base import Head, resolve_device
-from trainers.heads.kernels import TorchKernels, Update
+from trainers.heads.kernels import Update
 from trainers.heads.margin import Margin
-from trainers.heads.memory import DEFAULT_WORKSPACE_MB, plan_workspace
+from trainers.heads.memory import BACKENDS, DEFAULT_WORKSPACE_MB, negative_count
 from trainers.heads.ranks import Ranks
 from trainers.heads.rules import UPDATES, make_rule
 from trainers.heads.sampler import Sample, draw_sample
-from trainers.heads.softmax import LN2, Batch, TiledSoftmax, normalize_weights
+from trainers.heads.scratch import Scratch
+from trainers.heads.softmax import LN2, Batch, Softmax, normalize_weights
 from trainers.heads.tables import allocate, initial_centers, rounding_noise, send
 from trainers.seeds import derive_seed
 
@@ -33,7 +34,7 @@ class _Step:
 
     sample: Sample
     announced: bool  # By a call of `sample`, and so open to several micro-batches.
-    softmax: TiledSoftmax | None = None
+    softmax: Softmax | None = None
     batches: list[Batch] = field(default_factory=list)  # Those whose backward pass has run.
 
 
@@ -49,6 +50,7 @@ class PartialFC(Head):
     """
 
     sharded = True
+    _step: _Step | None
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class PartialFC(Head):
         checks.check_number("sample_rate", sample_rate, "(0, 1]")
         checks.check_number("workspace_mb", workspace_mb, "(0, inf)")
         checks.check_choice("dtype", dtype, _DTYPES)
-        checks.check_choice("backend", backend, ("auto", "torch", "triton"))
+        checks.check_choice("backend", backend, BACKENDS)
         if num_classes < ranks.size:
             raise InputError(
                 f"Can't shard {num_classes} classes over {ranks.size} ranks. "
@@ -84,15 +86,15 @@ class PartialFC(Head):
             )
         self.sample_rate = sample_rate
         self.workspace_mb = workspace_mb
-        # The Triton kernels have yet to prove themselves on a GPU.
-        self.backend = "torch" if backend == "auto" else backend
-        if not torch.cuda.is_available():
-            # No later move to a GPU can put a wrong backend right, so refuse it now.
-            _kernel_class(self.backend, device)
         self._rule = make_rule(rule, weight_decay, momentum, dampening, nesterov, betas, eps)
         self._summary = f"{rule}, {dtype}"
         self._shard = ranks.shard(self.num_classes)
         self.first_class = self._shard.start
+        self._asked_backend = backend
+        self._settle_on(device)
+        if backend == "c" or not torch.cuda.is_available():
+            # No later move to a GPU can put a wrong backend right, so refuse it now.
+            check_backend(backend, device)
 
         storage = _DTYPES[dtype]
         centers = initial_centers(self._shard, self.embedding_size, self.seed, storage, device)
@@ -102,8 +104,6 @@ class PartialFC(Head):
                 (centers.shape[:1], torch.int32) if name == UPDATES else (centers.shape, storage)
             )
             self._tables[name] = allocate(*layout, device).zero_()
-        self._kernels: TorchKernels | None = None
-        self._step: _Step | None = None
 
     @property
     def centers(self) -> Tensor:  # type: ignore[override]
@@ -174,9 +174,15 @@ class PartialFC(Head):
             step = _Step(step.sample, announced=False)
         slots = step.sample.find(labels)
         if step.softmax is None:
-            shape = step.sample.capacity, self.embedding_size, len(labels)
-            plan = plan_workspace(*shape, self.workspace_mb, units.device.type)
-            step.softmax = TiledSoftmax(self._load_kernels(), step.sample, plan, self._ranks)
+            step.softmax = make_softmax(
+                self.backend,
+                self._tables,
+                self._scratch,
+                step.sample,
+                len(labels),
+                self.workspace_mb,
+                self._ranks,
+            )
         if training:
             self._step = step
             # The centers must learn even from embeddings that need no gradient.
@@ -207,10 +213,13 @@ class PartialFC(Head):
             noise = rounding_noise(seed, self.first_class, self.embedding_size, scale.device)
         return Update(self._rule, lr, scale, live, noise)
 
-    def _load_kernels(self) -> TorchKernels:
-        if self._kernels is None:
-            self._kernels = _kernel_class(self.backend, self.centers.device)(self._tables)
-        return self._kernels
+    def _settle_on(self, device: torch.device) -> None:
+        self._step = None
+        self._scratch = Scratch(device)
+        self.backend = self._asked_backend
+        if self.backend == "auto":
+            negatives = negative_count(len(self._shard), self.sample_rate)
+            self.backend = choose_backend(negatives, self.embedding_size, device)
 
     def _plain_state(self) -> dict[str, Tensor]:
         return super()._plain_state() | self._tables
@@ -218,21 +227,10 @@ class PartialFC(Head):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self._destination(fn)
         if device != self.centers.device:
-            self._kernels = self._step = None
+            self._settle_on(device)
             for name in self._tables:
                 self._tables[name] = self._tables[name].to(device)
         return super()._apply(fn, recurse)
-
-
-def _kernel_class(backend: str, device: torch.device) -> type[TorchKernels]:
-    if backend == "torch":
-        return TorchKernels
-    if not find_spec("triton"):
-        raise InputError("backend='triton' needs Triton. Install it, or use backend='torch'.")
-    from trainers.heads import triton_kernels
-
-    triton_kernels.check_device(device)
-    return triton_kernels.TritonKernels
 
 
 class _Scores(torch.autograd.Function):

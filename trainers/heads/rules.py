@@ -1,5 +1,6 @@
 """Optimizer rules for rows. Each matches `torch.optim`, with a row's own count of steps."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -107,3 +108,24 @@ def make_rule(
             f"momentum, dampening and nesterov have no effect under rule={name!r}. Use betas."
         )
     return sgd if name == "sgd" else adam
+
+
+def moments(tables: dict[str, Tensor]) -> tuple[Tensor | None, Tensor | None]:
+    return tables.get("momentum", tables.get("exp_avg")), tables.get("exp_avg_sq")
+
+
+def coefficients(rule: Rule, lr: float) -> dict[str, float]:
+    """Any rule in one form, for fused kernels.
+
+    Each moment becomes keep · moment + take · gradient. With two moments, the rule is Adam.
+    """
+    common = {"lr": lr, "decay": rule.weight_decay, "shrink": 1.0}
+    if isinstance(rule, SGD):
+        unused = dict.fromkeys(("keep2", "take2", "log_beta1", "log_beta2", "eps"), 0.0)
+        return common | unused | {"keep1": rule.momentum, "take1": 1 - rule.dampening}
+    if rule.decoupled:
+        common |= {"decay": 0.0, "shrink": 1 - lr * rule.weight_decay}
+    for number, beta in enumerate(rule.betas, start=1):
+        common[f"keep{number}"], common[f"take{number}"] = beta, 1 - beta
+        common[f"log_beta{number}"] = math.log(beta) if beta else -math.inf
+    return common | {"eps": rule.eps}

@@ -6,7 +6,6 @@ Offsets are 64-bit, since tables pass 2³¹ elements. A pointer that is None dro
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
-import math
 from typing import Any
 
 import torch
@@ -17,7 +16,8 @@ from torch import Tensor
 from trainers.errors import InputError
 from trainers.heads import kernels
 from trainers.heads.kernels import Tile, TorchKernels, Update
-from trainers.heads.rules import SGD, UPDATES
+from trainers.heads.rules import SGD, UPDATES, coefficients, moments
+from trainers.heads.scratch import Scratch
 
 _BLOCK_ELEMENTS = 2048
 _LOGIT_BLOCK = 64
@@ -108,7 +108,7 @@ def update_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Each moment becomes keep · moment + take · gradient. With two moments, the rule is Adam."""
+    """The numbers from `lr` to `eps` are those of `rules.coefficients`."""
     place, row = _locate(rows, start, size, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     active = place < size
@@ -152,8 +152,8 @@ def update_kernel(
 
 
 class TritonKernels(TorchKernels):
-    def __init__(self, tables: dict[str, Tensor]) -> None:
-        super().__init__(tables)
+    def __init__(self, tables: dict[str, Tensor], scratch: Scratch) -> None:
+        super().__init__(tables, scratch)
         self._width = tables["centers"].shape[1]
         columns = triton.next_power_of_2(self._width)
         self._block = {"ROWS": max(1, _BLOCK_ELEMENTS // columns), "COLUMNS": columns}
@@ -182,11 +182,12 @@ class TritonKernels(TorchKernels):
             sums.add_(partial_sums.sum(0))
 
     def update(self, tile: Tile, gradient: Tensor, update: Update) -> None:
+        first_moment, second_moment = moments(self.tables)
         self._launch_over_rows(
             update_kernel,
             tile,
-            first_moment=self.tables.get("momentum", self.tables.get("exp_avg")),
-            second_moment=self.tables.get("exp_avg_sq"),
+            first_moment=first_moment,
+            second_moment=second_moment,
             updates=self.tables.get(UPDATES),
             gradients=gradient,
             gradient_scale=update.gradient_scale,
@@ -195,7 +196,7 @@ class TritonKernels(TorchKernels):
             noise_rows=0 if update.noise is None else len(update.noise),
             NESTEROV=isinstance(update.rule, SGD) and update.rule.nesterov,
             # As floats, or Triton would compile anew for a whole number.
-            **{name: float(value) for name, value in _coefficients(update).items()},
+            **{name: float(value) for name, value in coefficients(update.rule, update.lr).items()},
         )
 
     def _launch_over_rows(self, kernel: Any, tile: Tile, **arguments: Any) -> None:
@@ -224,17 +225,3 @@ def check_device(device: torch.device) -> None:
             f"backend='triton' needs a CUDA device, not {device}. Use backend='torch', "
             "or set TRITON_INTERPRET=1 to test the kernels slowly."
         )
-
-
-def _coefficients(update: Update) -> dict[str, float]:
-    rule = update.rule
-    common = {"lr": update.lr, "decay": rule.weight_decay, "shrink": 1.0}
-    if isinstance(rule, SGD):
-        unused = dict.fromkeys(("keep2", "take2", "log_beta1", "log_beta2", "eps"), 0.0)
-        return common | unused | {"keep1": rule.momentum, "take1": 1 - rule.dampening}
-    if rule.decoupled:
-        common |= {"decay": 0.0, "shrink": 1 - update.lr * rule.weight_decay}
-    for number, beta in enumerate(rule.betas, start=1):
-        common[f"keep{number}"], common[f"take{number}"] = beta, 1 - beta
-        common[f"log_beta{number}"] = math.log(beta) if beta else -math.inf
-    return common | {"eps": rule.eps}

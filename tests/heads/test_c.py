@@ -1,0 +1,138 @@
+"""What is particular to the C backend. `any_path` runs the head's other tests on it too."""
+
+import platform
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.heads.reference import (
+    assert_near,
+    assert_same,
+    changed_rows,
+    make_batch,
+    margin_loss,
+    snapshot,
+    spread,
+    train_step,
+)
+from trainers import Margin, PartialFC
+from trainers.errors import InputError
+from trainers.heads.c import library, plan
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="auto picks C only there")
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    classes=st.integers(2, 700),
+    # In fewer dimensions cosines come so near 1 that fp32 spoils the margin's gradient.
+    width=st.integers(5, 100),
+    batches=st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    rate=st.sampled_from([0.3, 1.0]),
+    threads=st.integers(1, 5),
+    kept=st.sampled_from([0, 0.4, 1]),
+    # The compiler emulates vectors that this CPU lacks.
+    lanes=st.sampled_from([4, 8, 16]),
+)
+@example(classes=500, width=512, batches=[1100], rate=1.0, threads=2, kept=0.4, lanes=8)
+@example(classes=192, width=96, batches=[32, 512], rate=1.0, threads=3, kept=1, lanes=16)
+def test_any_shape_matches_autograd(classes, width, batches, rate, threads, kept, lanes):
+    embeddings, labels = make_batch(sum(batches), classes, width)
+    sample = min(classes, int(rate * classes) + len(labels))
+    room = kept * plan.KEPT_BYTES * (sample + plan.BLOCK) * sum(size + 32 for size in batches)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "lanes", lambda: lanes)
+        patch.setattr(plan, "plan_workspace", lambda *shape: plan.Plan(threads, int(room), 0))
+        head = spread(PartialFC(classes, width, rate, weight_decay=0.1, backend="c", seed=0))
+        before, losses = snapshot(head), []
+        head.sample(labels)
+        parts = embeddings.requires_grad_().split(batches), labels.split(batches)
+        for part in zip(*parts, strict=True):
+            losses.append(head(*part) * len(part[1]) / len(labels))
+            losses[-1].backward()
+        head.step(0.1)
+
+    sampled = changed_rows(head, before)
+    inputs = embeddings.detach().requires_grad_(), before["centers"][sampled].requires_grad_()
+    expected = margin_loss(*inputs, torch.searchsorted(sampled, labels))
+    expected.backward()
+    assert_near(sum(losses), expected)
+    assert_near(embeddings.grad, inputs[0].grad, 1e-4)
+    assert_near(head.rows()["momentum"][sampled], inputs[1].grad + 0.1 * inputs[1], 1e-4)
+
+
+@pytest.mark.parametrize("scale", [0.01, 64.0, 128 * 0.693147, 1000.0])
+def test_kept_logits_lose_no_more_than_rounding_does(scale):
+    embeddings, labels = make_batch(40, 300, 16)
+    heads = [
+        PartialFC(300, 16, margin=Margin(scale), backend="c", workspace_mb=size, seed=0)
+        for size in (64, 0.001)
+    ]
+    for head in heads:
+        # The largest and the lowest logit that there can be.
+        head.centers[:2] = torch.stack([embeddings[0], -embeddings[1]]) / 100
+        train_step(head, embeddings, labels)
+    kept, computed_again = (head.rows()["momentum"] for head in heads)
+    assert_near(kept, computed_again, 2e-7 * max(scale, 5))
+
+
+def test_threads_give_the_same_bits_in_every_run(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
+    heads = [PartialFC(9000, 32, 0.5, dtype="bf16", backend="c", seed=0) for _ in range(3)]
+    for step in range(3):
+        first, *others = (train_step(head, *make_batch(50, 9000, 32, step)) for head in heads)
+        assert_same(others, [first] * 2)
+    assert_same([head.rows() for head in heads[1:]], [heads[0].rows()] * 2)
+
+
+def test_a_broken_center_shows_in_the_loss():
+    head = PartialFC(300, 8, backend="c")
+    head.centers[200, 3] = torch.nan
+    assert head(*make_batch(4, 10)).isnan()
+
+
+@on_x86
+def test_auto_picks_c_for_a_large_sample_on_the_cpu_and_follows_a_move():
+    assert PartialFC(2**15, 128, 0.5).backend == "torch"
+    head = PartialFC(2**15, 128)
+    assert "c backend" in head.describe()
+    assert head.to("meta").backend == "torch"
+
+
+@pytest.fixture(params=["no-such-compiler", "false", "cc --no-such-flag"])
+def broken_compiler(request, monkeypatch):
+    monkeypatch.setenv("CC", request.param)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    return request.param
+
+
+@on_x86
+def test_without_a_working_compiler_auto_uses_torch_and_c_is_refused(broken_compiler, caplog):
+    assert PartialFC(2**15, 128).backend == "torch"
+    assert ("slower torch backend" in caplog.text) == (broken_compiler != "no-such-compiler")
+    with pytest.raises(InputError, match="Install GCC or Clang"):
+        PartialFC(10, 8, backend="c")
+
+
+def test_c_off_the_cpu_is_refused():
+    with pytest.raises(InputError, match="needs the CPU, not meta"):
+        PartialFC(10, 8, backend="c", device="meta")
+    head = PartialFC(10, 8, backend="c").to("meta")
+    with pytest.raises(InputError, match="needs the CPU, not meta"):
+        head(*(part.to("meta") for part in make_batch(2, 10)))
+
+
+def test_the_command_trains_like_the_torch_backend_and_resumes_bit_for_bit(launcher):
+    settings = "dataset.num_classes=300", "dataset.samples_per_class=2", "head.sample_rate=0.8"
+    plain = launcher.train(*settings, "trainer.stop_after=2", into="plain")
+    paused = launcher.train(*settings, "head.backend=c", "trainer.stop_after=2", into="paused")
+    assert paused.record["provenance"]["auto"]["head.backend"] == "c"
+    for name, table in plain.rows().items():
+        assert_near(paused.rows()[name], table, 1e-4)
+    assert not torch.equal(paused.rows()["momentum"], plain.rows()["momentum"])
+
+    launcher("resume", paused.dir)
+    whole = launcher.train(*settings, "head.backend=c", into="whole")
+    assert_same([paused.rows(), paused.weights], [whole.rows(), whole.weights])

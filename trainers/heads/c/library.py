@@ -1,0 +1,90 @@
+"""Compile `walks.c` for this CPU, and declare its structures."""
+
+import ctypes
+import subprocess
+import tempfile
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from trainers.errors import InputError
+from trainers.heads import kernels
+from trainers.heads.c import plan
+
+_FLAGS = "-shared -fPIC -O3 -march=native -ffp-contract=fast -fno-math-errno -fopenmp-simd"
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Tables(ctypes.Structure):
+    _fields_ = (("values", c_void_p * 3), ("updates", c_void_p), *_fields(c_int64, "width bf16"))
+
+
+class Rule(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_double, "lr decay shrink keep1 take1 keep2 take2 log_beta1 log_beta2 eps"),
+        ("gradient_scale", c_double),
+        ("nesterov", c_int64),
+        ("noise", c_void_p),
+        ("noise_rows", c_int64),
+    )
+
+
+class Walk(ctypes.Structure):
+    _fields_ = (
+        ("tables", Tables),
+        ("rows", c_void_p),
+        *_fields(c_int64, "size thread threads stride"),
+        *_fields(c_void_p, "units gradient terms"),
+    )
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        ("panels", c_int64),
+        *_fields(c_void_p, "by_sample by_dimension slots kept"),
+        ("kept_blocks", c_int64),
+        ("step", c_double),
+        *_fields(c_void_p, "shift factor own"),
+    )
+
+
+def lanes() -> int:
+    """fp32 numbers in a vector."""
+    return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+
+
+@cache
+def load(lanes: int) -> ctypes.CDLL:
+    constants = {
+        "LANES": lanes,
+        "BLOCK": plan.BLOCK,
+        "STRIP": plan.STRIP,
+        "DEPTH": plan.DEPTH,
+        "HEADROOM": kernels.HEADROOM,
+        "LOWEST_EXPONENT": kernels.LOWEST_EXPONENT,
+        "MIN_NORM": kernels.MIN_NORM,
+    }
+    command = [*plan.compiler(), *_FLAGS.split(), str(Path(__file__).with_name("walks.c"))]
+    command += [f"-D{name}={value}" for name, value in constants.items()]
+    # No cache on disk: nodes that share a home folder may have different CPUs.
+    with tempfile.TemporaryDirectory(prefix="partial-fc-") as folder:
+        path = f"{folder}/walks.so"
+        try:
+            subprocess.run([*command, "-o", path, "-lm"], capture_output=True, check=True)
+            library = ctypes.CDLL(path)
+        except (OSError, subprocess.CalledProcessError) as error:
+            said = getattr(error, "stderr", b"").decode(errors="replace").strip()[:300] or error
+            raise InputError(
+                f"Can't build the head's C backend with {command[0]}: {said}\n"
+                "Install GCC or Clang, name it in CC, or use backend='torch'."
+            ) from None
+    walk, batch = ctypes.POINTER(Walk), ctypes.POINTER(Batch)
+    library.score.argtypes = walk, batch, c_void_p, c_void_p, c_void_p
+    library.update.argtypes = walk, batch, ctypes.c_int, ctypes.POINTER(Rule), c_void_p
+    library.score.restype = library.update.restype = None
+    return library

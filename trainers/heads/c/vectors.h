@@ -1,0 +1,86 @@
+// Arithmetic on the CPU's widest vectors, in the extensions that GCC and Clang share.
+// library.py defines LANES and the other constants that Python needs too.
+
+#include <stdint.h>
+
+// A strip by a panel is the piece of a product that stays in registers.
+enum { PANEL = 2 * LANES };
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE floats splat(float value) { return value - (floats){0}; }
+
+// A NaN in `value` survives, so that a broken center shows in the loss.
+INLINE floats at_least(floats value, floats bound) {
+    ints below = value < bound;
+    return (floats)((below & (ints)bound) | (~below & (ints)value));
+}
+
+// 2^x to within 3e-7, for x below 127. Exponents under `lowest` are raised to it.
+INLINE floats power_of_two(floats x, float lowest) {
+    x = at_least(x, splat(lowest));
+    // The sum holds the nearest whole number in its last bits.
+    floats rounded = x + 0x1.8p23f;
+    floats rest = x - (rounded - 0x1.8p23f);
+    // Taylor's series: (ln 2)^n / n!
+    floats series = splat(1.5403530e-4f);
+    series = series * rest + 1.3333558e-3f;
+    series = series * rest + 9.6181291e-3f;
+    series = series * rest + 5.5504109e-2f;
+    series = series * rest + 2.4022651e-1f;
+    series = series * rest + 6.9314718e-1f;
+    series = series * rest + 1.0f;
+    return series * (floats)(((bits)rounded + 127) << 23);
+}
+
+// A matrix whose element (i, k) is at start[i * across + k * along].
+typedef struct {
+    const float *start;
+    int64_t across, along;
+} Strip;
+
+// out = left @ right + keep × out, for a strip by a panel. If `keep` is NULL, out = left @ right.
+// Inlined or unrolled further, GCC 12 runs out of registers, and takes up to 1.7 times as long.
+static __attribute__((noinline)) void multiply(
+    Strip left, const float *right, int64_t depth, float *out, int64_t stride, const floats *keep
+) {
+    floats sums[STRIP][2] = {0};
+    for (int64_t k = 0; k < depth; k++) {
+        const floats *row = (const floats *)(right + k * PANEL);
+#pragma GCC unroll 8
+        for (int i = 0; i < STRIP; i++) {
+            float value = left.start[i * left.across + k * left.along];
+            sums[i][0] += value * row[0];
+            sums[i][1] += value * row[1];
+        }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < STRIP; i++) {
+        floats *row = (floats *)(out + i * stride);
+        if (keep) sums[i][0] += keep[0] * row[0], sums[i][1] += keep[1] * row[1];
+        row[0] = sums[i][0], row[1] = sums[i][1];
+    }
+}
+
+// Round four vectors to 24-bit multiples of `step`, and store them in the room of three.
+INLINE void pack(const floats values[4], float step, bits out[3]) {
+    bits whole[4];
+    for (int i = 0; i < 4; i++) {
+        floats half = (floats)(((bits)values[i] & 0x80000000) | (bits)splat(0.5f));
+        whole[i] = (bits)__builtin_convertvector(values[i] * (1 / step) + half, ints);
+    }
+    for (int i = 0; i < 3; i++) out[i] = whole[i] << 8 | (whole[3] >> 8 * i & 255);
+}
+
+INLINE void unpack(const bits packed[3], float step, floats out[4]) {
+    bits last = {0};
+    for (int i = 0; i < 3; i++) {
+        out[i] = __builtin_convertvector((ints)packed[i] >> 8, floats) * step;
+        last |= (packed[i] & 255) << 8 * (i + 1);
+    }
+    out[3] = __builtin_convertvector((ints)last >> 8, floats) * step;
+}

@@ -112,7 +112,7 @@ def broken_compiler(request, monkeypatch):
 def test_without_a_working_compiler_auto_uses_torch_and_c_is_refused(broken_compiler, caplog):
     assert PartialFC(2**15, 128).backend == "torch"
     assert ("slower torch backend" in caplog.text) == (broken_compiler != "no-such-compiler")
-    with pytest.raises(InputError, match="Install GCC or Clang"):
+    with pytest.raises(InputError, match="Install GCC"):
         PartialFC(10, 8, backend="c")
 
 

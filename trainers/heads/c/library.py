@@ -13,7 +13,8 @@ from trainers.errors import InputError
 from trainers.heads import kernels
 from trainers.heads.c import plan
 
-_FLAGS = "-shared -fPIC -O3 -march=native -ffp-contract=fast -fno-math-errno -fopenmp-simd"
+# GCC's OpenMP shares torch's threads. Threads of our own would compete with them as they spin.
+_FLAGS = "-shared -fPIC -O3 -march=native -ffp-contract=fast -fno-math-errno -fopenmp"
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -38,7 +39,7 @@ class Walk(ctypes.Structure):
     _fields_ = (
         ("tables", Tables),
         ("rows", c_void_p),
-        *_fields(c_int64, "size thread threads stride"),
+        *_fields(c_int64, "size threads stride"),
         *_fields(c_void_p, "units gradient terms"),
     )
 
@@ -81,10 +82,10 @@ def load(lanes: int) -> ctypes.CDLL:
             said = getattr(error, "stderr", b"").decode(errors="replace").strip()[:300] or error
             raise InputError(
                 f"Can't build the head's C backend with {command[0]}: {said}\n"
-                "Install GCC or Clang, name it in CC, or use backend='torch'."
+                "Install GCC, name another compiler with OpenMP in CC, or use backend='torch'."
             ) from None
     walk, batch = ctypes.POINTER(Walk), ctypes.POINTER(Batch)
     library.score.argtypes = walk, batch, c_void_p, c_void_p, c_void_p
-    library.update.argtypes = walk, batch, ctypes.c_int, ctypes.POINTER(Rule), c_void_p
+    library.update.argtypes = walk, batch, ctypes.c_int, ctypes.POINTER(Rule)
     library.score.restype = library.update.restype = None
     return library

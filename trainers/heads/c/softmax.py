@@ -1,9 +1,6 @@
-"""A step's softmax on a CPU, walked by `walks.c` with a share of the classes for each thread."""
+"""A step's softmax on a CPU, walked by `walks.c`."""
 
-import ctypes
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -43,14 +40,8 @@ class CSoftmax(Softmax):
         if for_training:
             shape = threads, padded // self._panel, self._stride, self._panel
             weighted = self._scratch.take("weighted", *shape).zero_()
-        arguments, score = self._describe(batch), library.load(self._lanes).score
-
-        def walk_share(walk: library.Walk) -> None:
-            mine = walk.thread
-            outputs = shift[mine], total[mine], None if weighted is None else weighted[mine]
-            score(walk, arguments.structure, *map(_address, outputs))
-
-        self._in_threads(walk_share)
+        described, outputs = self._describe(batch), map(_address, (shift, total, weighted))
+        library.load(self._lanes).score(self._walk(), described.structure, *outputs)
         common = shift.amax(0)
         decay = (shift - common).exp2_()
         if weighted is not None:
@@ -68,8 +59,7 @@ class CSoftmax(Softmax):
             noise=_address(update.noise),
             noise_rows=0 if update.noise is None else len(update.noise),
         )
-        walk_share, taken = library.load(self._lanes).update, ctypes.byref(ctypes.c_int64())
-        self._in_threads(lambda walk: walk_share(walk, structures, len(described), rule, taken))
+        library.load(self._lanes).update(self._walk(), structures, len(described), rule)
 
     def _reserve(self, batch: Batch) -> Tensor:
         """Room to keep the logits in, with a row for each block that fits."""
@@ -111,7 +101,7 @@ class CSoftmax(Softmax):
         """To whole panels, along the last dimension."""
         return F.pad(values, (0, -values.shape[-1] % self._panel), value=filler)
 
-    def _in_threads(self, work: Callable[[library.Walk], None]) -> None:
+    def _walk(self) -> library.Walk:
         threads, take, centers = self._plan.threads, self._scratch.take, self.tables["centers"]
         buffers = {
             "units": take("units", threads, BLOCK, self._stride).zero_(),
@@ -124,21 +114,14 @@ class CSoftmax(Softmax):
             width=self._width,
             bf16=centers.dtype == torch.bfloat16,
         )
-        walks = [
-            library.Walk(
-                tables=tables,
-                rows=_address(self.sample.rows),
-                size=self.sample.size,
-                thread=thread,
-                threads=threads,
-                stride=self._stride,
-                **{name: buffer[thread].data_ptr() for name, buffer in buffers.items()},
-            )
-            for thread in range(threads)
-        ]
-        # ctypes releases the interpreter's lock for the call.
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, walks))
+        return library.Walk(
+            tables=tables,
+            rows=_address(self.sample.rows),
+            size=self.sample.size,
+            threads=threads,
+            stride=self._stride,
+            **{name: buffer.data_ptr() for name, buffer in buffers.items()},
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-// The two walks over a sample, for one thread. Each takes a block of classes at a time, and does
-// all its work while the block is in the core's own cache. Logits are in base 2.
+// The two walks over a sample. A thread takes a block of classes at a time, and does all its work
+// while the block is in the core's own cache. Logits are in base 2.
 // library.py declares the same structures.
+
+#include <omp.h>
 
 #include "rows.h"
 #include "vectors.h"
@@ -12,11 +14,11 @@ enum { PACKS = BLOCK * 2 / 4, TERMS_STRIDE = DEPTH + PANEL };
 typedef struct {
     Tables tables;
     const int64_t *rows;  // Of each slot; NULL if they are the same.
-    int64_t size, thread, threads;
+    int64_t size, threads;
     int64_t stride;   // Of the next two.
-    float *units;     // (BLOCK, stride), and zero past the width.
-    float *gradient;  // (BLOCK + 3, stride)
-    float *terms;     // (BLOCK, TERMS_STRIDE)
+    float *units;     // (threads, BLOCK, stride), and zero past the width.
+    float *gradient;  // (threads, BLOCK + 3, stride)
+    float *terms;     // (threads, BLOCK, TERMS_STRIDE)
 } Walk;
 
 typedef struct {
@@ -33,6 +35,14 @@ typedef struct {
 } Batch;
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static Walk with_own_buffers(Walk walk) {
+    int64_t thread = omp_get_thread_num();
+    walk.units += thread * BLOCK * walk.stride;
+    walk.gradient += thread * (BLOCK + 3) * walk.stride;
+    walk.terms += thread * BLOCK * TERMS_STRIDE;
+    return walk;
+}
 
 static int64_t block_size(const Walk *walk, int64_t block) {
     return smaller(BLOCK, walk->size - block * BLOCK);
@@ -89,31 +99,43 @@ static void exponentiate(Logits logits, floats shift[2], floats total[2], floats
     }
 }
 
+static void score_block(
+    const Walk *walk, const Batch *batch, int64_t block, floats *shift, floats *total, float *weighted
+) {
+    gather(walk, block);
+    for (int64_t panel = 0; panel < batch->panels; panel++) {
+        _Alignas(64) Logits logits;
+        compute_logits(walk, batch, panel, logits);
+        bits *kept = kept_logits(batch, block, panel);
+        for (int i = 0; kept && i < PACKS; i++)
+            pack((floats *)logits + 4 * i, batch->step, kept + 3 * i);
+
+        set_own_entries(batch, block, panel, (float *)logits, PANEL, NULL);
+        for (int64_t place = block_size(walk, block); place < BLOCK; place++)
+            logits[place][0] = logits[place][1] = splat(-INFINITY);
+        floats decay[2];
+        exponentiate(logits, shift + 2 * panel, total + 2 * panel, decay);
+
+        for (int64_t start = 0; weighted && start < walk->tables.width; start += STRIP) {
+            Strip units = {walk->units + start, 1, walk->stride};
+            float *out = weighted + (panel * walk->stride + start) * PANEL;
+            multiply(units, (float *)logits, BLOCK, out, PANEL, decay);
+        }
+    }
+}
+
 // For each sample, add 2^(logit − shift) over the other classes to `total`, and those times the
-// unit centers to `weighted`, which is (panels, stride, PANEL) or NULL.
+// unit centers to `weighted`, if it is given. Each has a part for each thread's share of the
+// blocks; that of `weighted` is (panels, stride, PANEL).
 void score(const Walk *walk, const Batch *batch, floats *shift, floats *total, float *weighted) {
     // Fixed shares, so that the order of the sums is the same in every run.
-    for (int64_t block = walk->thread; block * BLOCK < walk->size; block += walk->threads) {
-        gather(walk, block);
-        for (int64_t panel = 0; panel < batch->panels; panel++) {
-            _Alignas(64) Logits logits;
-            compute_logits(walk, batch, panel, logits);
-            bits *kept = kept_logits(batch, block, panel);
-            for (int i = 0; kept && i < PACKS; i++)
-                pack((floats *)logits + 4 * i, batch->step, kept + 3 * i);
-
-            set_own_entries(batch, block, panel, (float *)logits, PANEL, NULL);
-            for (int64_t place = block_size(walk, block); place < BLOCK; place++)
-                logits[place][0] = logits[place][1] = splat(-INFINITY);
-            floats decay[2];
-            exponentiate(logits, shift + 2 * panel, total + 2 * panel, decay);
-
-            for (int64_t start = 0; weighted && start < walk->tables.width; start += STRIP) {
-                Strip units = {walk->units + start, 1, walk->stride};
-                float *out = weighted + (panel * walk->stride + start) * PANEL;
-                multiply(units, (float *)logits, BLOCK, out, PANEL, decay);
-            }
-        }
+#pragma omp parallel for num_threads(walk->threads)
+    for (int64_t share = 0; share < walk->threads; share++) {
+        Walk own = with_own_buffers(*walk);
+        int64_t first = share * batch->panels;
+        float *part = weighted ? weighted + first * walk->stride * PANEL : NULL;
+        for (int64_t block = share; block * BLOCK < walk->size; block += walk->threads)
+            score_block(&own, batch, block, shift + 2 * first, total + 2 * first, part);
     }
 }
 
@@ -156,17 +178,17 @@ static void form_gradient(const Walk *walk, const Batch *batch, int64_t block, i
 }
 
 // Form each block's gradient from all the batches, and update its rows at once.
-// Blocks are independent here, so they go to whichever thread is free: `taken` counts them.
-void update(const Walk *walk, const Batch *batches, int count, const Rule *rule, int64_t *taken) {
-    float *spare = walk->gradient + BLOCK * walk->stride;
-    int64_t block;
-    while ((block = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) * BLOCK < walk->size) {
+void update(const Walk *walk, const Batch *batches, int count, const Rule *rule) {
+#pragma omp parallel for num_threads(walk->threads) schedule(dynamic)
+    for (int64_t block = 0; block < (walk->size + BLOCK - 1) / BLOCK; block++) {
+        Walk own = with_own_buffers(*walk);
         int all_kept = 1;
         for (int i = 0; i < count; i++) all_kept &= block < batches[i].kept_blocks;
-        if (!all_kept) gather(walk, block);
-        for (int i = 0; i < count; i++) form_gradient(walk, batches + i, block, i > 0);
+        if (!all_kept) gather(&own, block);
+        for (int i = 0; i < count; i++) form_gradient(&own, batches + i, block, i > 0);
+        float *spare = own.gradient + BLOCK * own.stride;
         for (int64_t place = 0; place < block_size(walk, block); place++) {
-            float *gradient = walk->gradient + place * walk->stride;
+            float *gradient = own.gradient + place * own.stride;
             update_row(&walk->tables, row_of(walk, block, place), gradient, rule, spare);
         }
     }

@@ -26,14 +26,11 @@ INLINE floats power_of_two(floats x, float lowest) {
     // The sum holds the nearest whole number in its last bits.
     floats rounded = x + 0x1.8p23f;
     floats rest = x - (rounded - 0x1.8p23f);
-    // Taylor's series: (ln 2)^n / n!
-    floats series = splat(1.5403530e-4f);
-    series = series * rest + 1.3333558e-3f;
-    series = series * rest + 9.6181291e-3f;
-    series = series * rest + 5.5504109e-2f;
-    series = series * rest + 2.4022651e-1f;
-    series = series * rest + 6.9314718e-1f;
-    series = series * rest + 1.0f;
+    // Taylor's series: (ln 2)^n / n!, in pairs of terms that needn't wait for each other.
+    floats square = rest * rest;
+    floats high = 9.6181291e-3f + 1.3333558e-3f * rest + 1.5403530e-4f * square;
+    floats middle = 2.4022651e-1f + 5.5504109e-2f * rest + high * square;
+    floats series = 1.0f + 6.9314718e-1f * rest + middle * square;
     return series * (floats)(((bits)rounded + 127) << 23);
 }
 

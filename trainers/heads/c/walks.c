@@ -87,15 +87,17 @@ static void set_own_entries(
 // Turn logits into exponentials, and bring the running shift and total up to date.
 // `decay` is set to what earlier sums must be multiplied by.
 static void exponentiate(Logits logits, floats shift[2], floats total[2], floats decay[2]) {
-    for (int half = 0; half < 2; half++) {
-        floats largest = logits[0][half], sum = {0};
-        for (int i = 1; i < BLOCK; i++) largest = at_least(largest, logits[i][half]);
-        floats raised = at_least(largest - (float)HEADROOM, shift[half]);
-        for (int i = 0; i < BLOCK; i++)
-            sum += logits[i][half] = power_of_two(logits[i][half] - raised, LOWEST_EXPONENT);
-        decay[half] = power_of_two(shift[half] - raised, LOWEST_EXPONENT - HEADROOM);
-        total[half] = total[half] * decay[half] + sum;
-        shift[half] = raised;
+    floats largest[2] = {logits[0][0], logits[0][1]}, raised[2], sum[2] = {0};
+    for (int i = 1; i < BLOCK; i++)
+        for (int h = 0; h < 2; h++) largest[h] = at_least(largest[h], logits[i][h]);
+    for (int h = 0; h < 2; h++) raised[h] = at_least(largest[h] - (float)HEADROOM, shift[h]);
+    for (int i = 0; i < BLOCK; i++)
+        for (int h = 0; h < 2; h++)
+            sum[h] += logits[i][h] = power_of_two(logits[i][h] - raised[h], LOWEST_EXPONENT);
+    for (int h = 0; h < 2; h++) {
+        decay[h] = power_of_two(shift[h] - raised[h], LOWEST_EXPONENT - HEADROOM);
+        total[h] = total[h] * decay[h] + sum[h];
+        shift[h] = raised[h];
     }
 }
 
@@ -148,12 +150,12 @@ static void differentiate(
     if (!kept) compute_logits(walk, batch, panel, logits);
     for (int i = 0; kept && i < PACKS; i++)
         unpack(kept + 3 * i, batch->step, (floats *)logits + 4 * i);
-    for (int half = 0; half < 2; half++) {
-        floats shift = batch->shift[2 * panel + half], factor = batch->factor[2 * panel + half];
-        for (int place = 0; place < BLOCK; place++) {
-            floats *row = (floats *)(terms + place * TERMS_STRIDE);
-            row[half] = factor * power_of_two(logits[place][half] - shift, LOWEST_EXPONENT);
-        }
+    const floats *shift = batch->shift + 2 * panel, *factor = batch->factor + 2 * panel;
+    for (int i = 0; i < BLOCK; i++) {
+        floats low = factor[0] * power_of_two(logits[i][0] - shift[0], LOWEST_EXPONENT);
+        floats high = factor[1] * power_of_two(logits[i][1] - shift[1], LOWEST_EXPONENT);
+        floats *row = (floats *)(terms + i * TERMS_STRIDE);
+        row[0] = low, row[1] = high;
     }
     set_own_entries(batch, block, panel, terms, TERMS_STRIDE, batch->own);
 }

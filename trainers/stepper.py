@@ -91,9 +91,7 @@ class Stepper:
             self._statistics.restore()
             for head in self.heads.values():
                 head.zero_grad()
-        # Not optimizer.zero_grad(), whose wrappers cost more than its work.
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self._clear_gradients()
         if self.precision.loss_scale:
             self.precision.loss_scale.update(applied)
         return StepResult(totals, count, applied, sums[len(means) :])
@@ -151,6 +149,14 @@ class Stepper:
         self.masters.copy_to_model()
         for head in self.heads.values():
             head.step(lr * head.lr_scale, grad_scale=self.precision.scale)
+
+    def _clear_gradients(self) -> None:
+        if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+            self.optimizer.zero_grad()
+            return
+        # The wrappers of torch's own zero_grad cost more than its work.
+        for parameter in self.parameters.values():
+            parameter.grad = None
 
 
 def _replicate(task: Task, world: World) -> nn.Module:

@@ -1,8 +1,9 @@
 """Signals that ask a run to save and stop."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
@@ -13,6 +14,11 @@ def heeded_signals() -> list[signal.Signals]:
     return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
 
 
+def handle_stop_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
+    for number in heeded_signals():
+        signal.signal(number, handler)
+
+
 class StopRequest:
     """Notes the first stop signal, for the loop to act on at the end of its step."""
 
@@ -20,8 +26,7 @@ class StopRequest:
         self.signal = 0
 
     def listen(self) -> None:
-        for number in heeded_signals():
-            signal.signal(number, self._note)
+        handle_stop_signals(self._note)
 
     def _note(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number

@@ -23,7 +23,7 @@ from launcher.jobs.job import Job, Outcome
 from launcher.jobs.process import exit_now
 from launcher.jobs.rank import run_rank
 from trainers.lifetime import die_with_parent
-from trainers.stopping import STOP_SIGNALS, heeded_signals
+from trainers.stopping import STOP_SIGNALS, handle_stop_signals
 
 # A rank reports its number and process id when it starts, and again with its outcome.
 Report = tuple[int, int, Outcome | None]
@@ -80,8 +80,7 @@ class _Watch:
         self._cause: Outcome | None = None
         self._signal = 0
         self._running = True
-        for number in heeded_signals():
-            signal.signal(number, self._pass_on)
+        handle_stop_signals(self._pass_on)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
@@ -137,8 +136,8 @@ class _Watch:
 
 def _run_rank(job: Job, reports: "SimpleQueue[Report]") -> None:
     die_with_parent()
-    for number in (*heeded_signals(), signal.SIGQUIT):
-        signal.signal(number, signal.SIG_DFL)
+    handle_stop_signals(signal.SIG_DFL)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     logging.disable(logging.NOTSET)
     rank = int(os.environ["RANK"])
     reports.put((rank, os.getpid(), None))

@@ -17,7 +17,12 @@ from launcher.jobs.server import start_from_server
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
 from trainers.lifetime import die_with_parent
-from trainers.stopping import STOP_SIGNALS, heeded_signals, stop_signals_blocked
+from trainers.stopping import (
+    STOP_SIGNALS,
+    handle_stop_signals,
+    heeded_signals,
+    stop_signals_blocked,
+)
 
 
 class JobProcess:
@@ -128,8 +133,7 @@ def _work(
         os.dup2(log, 2)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning is for the parent
     # Until training starts there is nothing to save, so a signal may simply end the process.
-    for number in heeded_signals():
-        signal.signal(number, signal.SIG_DFL)
+    handle_stop_signals(signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     trainer = job.config["trainer"]
     try:

@@ -94,6 +94,17 @@ class Regression(Task):
         return scores
 
 
+class Named(Regression):
+    """Has a classifier of its own, for the classes that CLASSES names."""
+
+    def __init__(self, model, dataset):
+        super().__init__(model, dataset)
+        self.classifier = nn.Linear(1, 2)
+
+    def fingerprint(self):
+        return super().fingerprint() | {"classes": os.environ["CLASSES"]}
+
+
 class Moody(nn.Linear):
     """Its `mood` may end the job. Each process that builds it leaves a line in built.txt."""
 

@@ -205,3 +205,18 @@ def test_force_lists_that_a_recomputation_would_miss_are_refused(lists):
     model.checkpointing = True
     with pytest.raises(InputError, match=r"model\.checkpointing"):
         stepper(model, "bf16", **lists)
+
+
+def test_an_optimizers_own_zero_grad_is_used():
+    class Halving(torch.optim.SGD):
+        def zero_grad(self):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad /= 2
+
+    model, reference, world = network(), network(), World(torch.device("cpu"))
+    optimizer = OptimizerFactory(partial(Halving, lr=1), ())
+    precision = Precision("fp32", world.device, **SCALING)
+    Stepper(Fit(model, []), optimizer, precision, world, 0).step(0, [batch()], lr=0.1)
+    Fit(reference, [])(batch()).backward()
+    assert_close(model[0].weight.grad, reference[0].weight.grad / 2)

@@ -300,3 +300,13 @@ def test_moved_data_resumes_and_changed_data_is_refused(launcher, folder):
     assert launcher("resume", "run", "dataset.path=again").out == result.out
     (moved / "n3" / "n3_0002.png").unlink()
     assert "its data has changed" in launcher.refused("resume", "run", "dataset.path=again")
+
+
+def test_weights_bring_a_users_classifier_only_for_the_same_classes(launcher):
+    base = (*REGRESSION, "task._target_=mine.Named", "trainer.duration=0steps")
+    source = launcher.train("trainer.duration=2steps", base=base, CLASSES="cat-dog").weights
+    for classes, loaded in (("cat-dog", True), ("ant-bee", False)):
+        run = launcher.train("weights=run", "seed=1", base=base, into=classes, CLASSES=classes)
+        assert torch.equal(run.weights["weight"], source["weight"])
+        name = "task.classifier.weight"
+        assert torch.equal(run.weights[name], source[name]) == loaded

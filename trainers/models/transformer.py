@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,9 +68,7 @@ def transformer(
     if checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"model.checkpointing: {type(model).__name__} lacks it. Leave it out.")
-        # Its new name is missing from the earlier releases of transformers 5.
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     model.checkpointing = checkpointing
     model.config.architectures = [type(model).__name__]
     return model.train(), words

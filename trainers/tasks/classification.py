@@ -26,7 +26,6 @@ class Classification(ImageTask):
     """A model with an `embedding_size` gets a linear layer. Any other gives the logits itself."""
 
     headline = ("val/top1", "max")
-    class_weights = ("task.classifier.",)
 
     def __init__(self, model: nn.Module, dataset: Any, label_smoothing: float) -> None:
         super().__init__(model, dataset)

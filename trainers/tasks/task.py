@@ -35,7 +35,7 @@ class Task(nn.Module):
     #: The score that ranks runs, and whether its "max" or its "min" is best.
     objective: tuple[str, str] = ("train/loss", "min")
     #: Prefixes of the saved weights that suit only these classes. For the built-in tasks.
-    class_weights: tuple[str, ...] = ()
+    class_weights: tuple[str, ...] = ("task.classifier.",)
 
     def __init__(self, model: nn.Module, dataset: Any) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class Task(nn.Module):
     def fingerprint(self) -> dict[str, str]:
         """Names for the data in use. A run resumes only while they stay the same.
 
-        The entry "classes" also decides whether `weights=` may load a head.
+        The entry "classes" also decides whether `weights=` may load a head, or `self.classifier`.
         """
         return {"training data": fingerprint_of(self.train_data)}
 

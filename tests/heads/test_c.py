@@ -1,6 +1,8 @@
 """What is particular to the C backend. `any_path` runs the head's other tests on it too."""
 
+import io
 import platform
+from functools import cache
 
 import pytest
 import torch
@@ -101,7 +103,7 @@ def test_auto_picks_c_for_a_large_sample_on_the_cpu_and_follows_a_move():
     assert head.to("meta").backend == "torch"
 
 
-@pytest.fixture(params=["no-such-compiler", "false", "cc --no-such-flag"])
+@pytest.fixture(params=["no-such-compiler", "false", 'cc "'])
 def broken_compiler(request, monkeypatch):
     monkeypatch.setenv("CC", request.param)
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
@@ -114,6 +116,54 @@ def test_without_a_working_compiler_auto_uses_torch_and_c_is_refused(broken_comp
     assert ("slower torch backend" in caplog.text) == (broken_compiler != "no-such-compiler")
     with pytest.raises(InputError, match="Install GCC"):
         PartialFC(10, 8, backend="c")
+
+
+def test_flags_in_cc_change_nothing(monkeypatch):
+    batch = make_batch(9, 300)
+    expected = train_step(PartialFC(300, 8, backend="c", seed=0), *batch)
+    monkeypatch.setenv("CC", "cc -fassociative-math -fno-signed-zeros -fno-trapping-math")
+    monkeypatch.setattr(library, "load", cache(library.load.__wrapped__))
+    assert_same(train_step(PartialFC(300, 8, backend="c", seed=0), *batch), expected)
+
+
+def test_centers_that_were_replaced_by_a_view_train_alike():
+    plain, strided = (PartialFC(300, 8, backend="c", seed=0) for _ in range(2))
+    strided.centers.data = plain.centers.T.contiguous().T
+    batch = make_batch(9, 300)
+    assert_same(train_step(strided, *batch), train_step(plain, *batch))
+    assert_same(strided.rows(), plain.rows())
+
+
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.half, torch.Tensor.double, lambda t: t[:200], lambda t: t[:, :4]]
+)
+@pytest.mark.parametrize("rate", [0.5, 1.0])
+def test_centers_that_were_replaced_by_misfits_are_refused(change, rate):
+    head = PartialFC(300, 8, rate, momentum=0, backend="c", seed=0)
+    head.centers.data = change(head.centers)
+    with pytest.raises(InputError, match=r"head\.centers\.copy_"):
+        head(*make_batch(9, 300))
+
+
+def test_autograd_notices_the_update():
+    head, (embeddings, labels) = PartialFC(300, 8, backend="c"), make_batch(9, 300)
+    stale = (embeddings.clone().requires_grad_() @ head.centers.T).sum()
+    train_step(head, embeddings, labels)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_long_accumulation_keeps_its_threads():
+    assert plan.plan_workspace(10**5, 512, 1024, 64, 256, 32).threads == 32
+
+
+@pytest.mark.parametrize("classes", [100, 2**15])
+def test_a_pickled_head_settles_on_the_device_that_it_is_loaded_onto(classes):
+    file, (embeddings, labels) = io.BytesIO(), make_batch(4, classes, 128)
+    torch.save(PartialFC(classes, 128), file)
+    head = torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=False)
+    assert head(embeddings.to("meta"), labels).is_meta
+    assert head.backend == "torch"
 
 
 def test_c_off_the_cpu_is_refused():

@@ -50,7 +50,6 @@ class PartialFC(Head):
     """
 
     sharded = True
-    _step: _Step | None
 
     def __init__(
         self,
@@ -90,6 +89,7 @@ class PartialFC(Head):
         self._summary = f"{rule}, {dtype}"
         self._shard = ranks.shard(self.num_classes)
         self.first_class = self._shard.start
+        self._step: _Step | None = None
         self._asked_backend = backend
         self._settle_on(device)
         if backend == "c" or not torch.cuda.is_available():
@@ -213,8 +213,13 @@ class PartialFC(Head):
             noise = rounding_noise(seed, self.first_class, self.embedding_size, scale.device)
         return Update(self._rule, lr, scale, live, noise)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle may be loaded onto another device or machine, or come from before the C backend.
+        state.pop("_kernels", None)
+        super().__setstate__({"_asked_backend": state["backend"]} | state)
+        self._settle_on(self.centers.device)
+
     def _settle_on(self, device: torch.device) -> None:
-        self._step = None
         self._scratch = Scratch(device)
         self.backend = self._asked_backend
         if self.backend == "auto":
@@ -227,6 +232,7 @@ class PartialFC(Head):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self._destination(fn)
         if device != self.centers.device:
+            self._step = None
             self._settle_on(device)
             for name in self._tables:
                 self._tables[name] = self._tables[name].to(device)

@@ -13,8 +13,12 @@ from trainers.errors import InputError
 from trainers.heads import kernels
 from trainers.heads.c import plan
 
-# GCC's OpenMP shares torch's threads. Threads of our own would compete with them as they spin.
-_FLAGS = "-shared -fPIC -O3 -march=native -ffp-contract=fast -fno-math-errno -fopenmp"
+_FLAGS = (
+    # Fast math, if CC asked for it, would undo the rounding in `power_of_two`.
+    "-O3 -march=native -fno-fast-math -ffp-contract=fast -fno-math-errno "
+    # GCC's OpenMP shares torch's threads. Threads of our own would compete with them as they spin.
+    "-fopenmp -shared -fPIC -fvisibility=default"
+)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shlex
 import shutil
 from dataclasses import dataclass
 
@@ -24,7 +23,7 @@ class Plan:
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CC", "")) or ["cc"]
+    return os.environ.get("CC", "").split() or ["cc"]
 
 
 def suits(negatives: int, embedding_size: int, device: str) -> bool:
@@ -61,7 +60,7 @@ def plan_workspace(
     queries = 2 * batches * samples * row
     each_thread = (2 * BLOCK + 3 + samples) * row + 4 * BLOCK * (DEPTH + _WIDEST_PANEL)
     budget, blocks = int(workspace_mb * 2**20), -(-sample_size // BLOCK)
-    threads = max(1, min(threads, blocks, (budget - queries) // each_thread))
+    threads = max(1, min(threads, blocks, budget // each_thread))
     other = queries + threads * each_thread
     logits = blocks * BLOCK * samples * batches
     return Plan(threads, max(0, min(KEPT_BYTES * logits, budget - other)), other)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainers.errors import InputError
 from trainers.heads.c import library
 from trainers.heads.c.plan import BLOCK, DEPTH, KEPT_BYTES, Plan, round_up, row_stride
 from trainers.heads.kernels import HEADROOM, Update
@@ -31,6 +32,7 @@ class CSoftmax(Softmax):
         self._room: Tensor | None = None
 
     def _sum(self, batch: Batch, for_training: bool) -> Sums:
+        walk = self._walk(batch)
         if for_training:
             batch.kept.append(self._reserve(batch))
         threads, count = self._plan.threads, len(batch.queries)
@@ -41,7 +43,7 @@ class CSoftmax(Softmax):
             shape = threads, padded // self._panel, self._stride, self._panel
             weighted = self._scratch.take("weighted", *shape).zero_()
         described, outputs = self._describe(batch), map(_address, (shift, total, weighted))
-        library.load(self._lanes).score(self._walk(), described.structure, *outputs)
+        library.load(self._lanes).score(walk, described.structure, *outputs)
         common = shift.amax(0)
         decay = (shift - common).exp2_()
         if weighted is not None:
@@ -50,6 +52,7 @@ class CSoftmax(Softmax):
         return Sums(common[:count], total.mul_(decay).sum(0)[:count], weighted)
 
     def update(self, batches: list[Batch], update: Update) -> None:
+        walk = self._walk(batches[0])
         described = [self._describe(batch, **self._for_update(batch)) for batch in batches]
         structures = (library.Batch * len(batches))(*(each.structure for each in described))
         rule = library.Rule(
@@ -59,7 +62,8 @@ class CSoftmax(Softmax):
             noise=_address(update.noise),
             noise_rows=0 if update.noise is None else len(update.noise),
         )
-        library.load(self._lanes).update(self._walk(), structures, len(described), rule)
+        library.load(self._lanes).update(walk, structures, len(described), rule)
+        torch.autograd.graph.increment_version(list(self.tables.values()))
 
     def _reserve(self, batch: Batch) -> Tensor:
         """Room to keep the logits in, with a row for each block that fits."""
@@ -101,7 +105,24 @@ class CSoftmax(Softmax):
         """To whole panels, along the last dimension."""
         return F.pad(values, (0, -values.shape[-1] % self._panel), value=filler)
 
-    def _walk(self) -> library.Walk:
+    def _make_tables_plain(self, width: int) -> None:
+        """C trusts their layout, which `head.centers.data = …` can change."""
+        centers, rows = self.tables["centers"], self.sample.rows
+        needed = self.sample.size if rows is None else int(rows.max()) + 1
+        dtype = torch.bfloat16 if centers.dtype == torch.bfloat16 else torch.float32
+        shape = max(needed, len(centers)), width
+        for name, table in self.tables.items():
+            expected = (shape[:1], torch.int32) if name == UPDATES else (shape, dtype)
+            if (table.shape, table.dtype) != expected or not table.is_cpu:
+                raise InputError(
+                    f"The head's tables no longer fit it: {name} is {tuple(table.shape)}, "
+                    f"{table.dtype}. Fill them in place, as with head.centers.copy_(values)."
+                )
+            if not table.is_contiguous():
+                table.data = table.contiguous()
+
+    def _walk(self, batch: Batch) -> library.Walk:
+        self._make_tables_plain(batch.queries.shape[1])
         threads, take, centers = self._plan.threads, self._scratch.take, self.tables["centers"]
         buffers = {
             "units": take("units", threads, BLOCK, self._stride).zero_(),

@@ -45,6 +45,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    if "numpy-floor" in (arguments.only or ()) and (
+        arguments.device != "cpu" or arguments.precision not in (None, "fp32")
+    ):
+        parser.error("numpy-floor needs --device cpu and --precision fp32")
     return arguments
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -80,7 +81,7 @@ def baseline(case: Case) -> Step:
     return _with_sgd(case, centers, loss)
 
 
-def floor(case: Case) -> Step:
+def floor(case: Case, multiply: Callable[..., object] = torch.mm) -> Step:
     """The three matrix products of a step, on ready operands and into ready results."""
     count = min(case.classes, negative_count(case.classes, case.rate) + case.batch)
     centers = torch.randn(count, case.dimensions, device=case.device).to(PRECISIONS[case.precision])
@@ -90,11 +91,15 @@ def floor(case: Case) -> Step:
     for_centers, for_queries = torch.empty_like(centers), torch.empty_like(queries)
 
     def step(embeddings: Tensor, labels: Tensor) -> None:
-        torch.mm(centers, columns, out=logits)
-        torch.mm(logits.T, centers, out=for_queries)
-        torch.mm(logits, queries, out=for_centers)
+        multiply(centers, columns, out=logits)
+        multiply(logits.T, centers, out=for_queries)
+        multiply(logits, queries, out=for_centers)
 
     return step
+
+
+def _multiply_in_numpy(left: Tensor, right: Tensor, out: Tensor) -> None:
+    np.matmul(left.numpy(), right.numpy(), out=out.numpy())
 
 
 def _with_sgd(case: Case, centers: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> Step:
@@ -120,12 +125,14 @@ CONTENDERS: dict[str, Callable[[Case], Step]] = {
     "dense": dense,
     "baseline": baseline,
     "floor": floor,
+    # A second opinion: torch's MKL doesn't get the most out of every CPU.
+    "numpy-floor": lambda case: floor(case, _multiply_in_numpy),
 }
 
 
 def predicted_bytes(contender: str, case: Case) -> float:
     """What `launcher check` would print, or NaN for a contender that isn't one of our heads."""
-    if contender in ("baseline", "floor"):
+    if contender in ("baseline", "floor", "numpy-floor"):
         return math.nan
     if contender == "dense":
         return dense_head_bytes(

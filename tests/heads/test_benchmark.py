@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 from benchmarks.head import contenders
 from benchmarks.head.measure import Result
@@ -17,6 +18,24 @@ def test_the_baseline_computes_the_same_loss_as_the_head(monkeypatch):
     centers, loss = contenders.baseline(CASE)
     embeddings, labels = make_batch(CASE.batch, CASE.classes, CASE.dimensions)
     assert_near(loss(embeddings, labels), margin_loss(embeddings, centers, labels))
+
+
+def test_both_floors_compute_the_same_three_products():
+    def products(multiply):
+        made = []
+
+        def record(left, right, out):
+            multiply(left, right, out=out)
+            made.append(out.clone())
+
+        torch.manual_seed(0)
+        contenders.floor(CASE, record)(*make_batch(CASE.batch, CASE.classes, CASE.dimensions))
+        return made
+
+    in_torch, in_numpy = products(torch.mm), products(contenders._multiply_in_numpy)
+    assert [each.shape for each in in_numpy] == [(1024, 8), (8, 256), (1024, 256)]
+    for ours, theirs in zip(in_numpy, in_torch, strict=True):
+        assert_near(ours, theirs)
 
 
 @pytest.mark.parametrize(("other", "ratios"), [("baseline", "4.00 | "), ("floor", " | 0.25")])

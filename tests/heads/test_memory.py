@@ -14,6 +14,7 @@ from benchmarks.head.contenders import CONTENDERS, Case, predicted_bytes
 from tests.heads.reference import make_batch
 from trainers import PartialFC
 from trainers.heads import tables
+from trainers.heads.memory import head_bytes
 
 
 def peak_bytes(action):
@@ -42,6 +43,26 @@ def test_the_estimate_is_within_a_tenth(contender, batch, rate, workspace_mb):
             step(embeddings.requires_grad_(), labels)
 
     assert predicted_bytes(contender, case) == pytest.approx(peak_bytes(train), rel=0.1)
+
+
+@pytest.mark.parametrize("backend", ["torch", "c"])
+@pytest.mark.parametrize(("batch", "accumulate"), [(512, 1), (64, 12)])
+def test_the_estimate_holds_where_batches_outweigh_the_tables(backend, batch, accumulate):
+    settings = {"num_classes": 500, "embedding_size": 256, "sample_rate": 0.1, "backend": backend}
+    settings |= {"rule": "sgd", "momentum": 0.9, "dtype": "fp32", "workspace_mb": 256}
+    labels = torch.arange(batch * accumulate) % 500
+
+    def train():
+        head = PartialFC(**settings)
+        for _ in range(2):
+            head.sample(labels)
+            for part in labels.split(batch):
+                head(torch.randn(batch, 256, requires_grad=True), part).backward()
+            head.step(0.1)
+
+    job = {"batch_size": batch, "accumulate": accumulate, "ranks": 1, "device": "cpu"}
+    estimate = head_bytes(**settings, **job, threads=torch.get_num_threads())
+    assert estimate == pytest.approx(peak_bytes(train), rel=0.1)
 
 
 # C fills the workspace to the brim, so the batches' own tensors show above it.

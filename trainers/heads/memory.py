@@ -76,6 +76,7 @@ def head_bytes(
     if backend == "c" or (backend == "auto" and c_plan.suits(negatives, embedding_size, device)):
         split = c_plan.plan_workspace(*shape, accumulate, workspace_mb, threads)
         workspace = split.keep_bytes + split.other_bytes
+        waiting_copies, working_copies = 1, 4
     else:
         plan = plan_workspace(*shape, workspace_mb, device)
         in_place = device == "cpu" and sample_rate == 1 and not narrow
@@ -85,10 +86,11 @@ def head_bytes(
         logit_buffers = (kept == plan.keep_bytes) if device == "cpu" else _LOGIT_BUFFERS
         row = 4 * (row_buffers * embedding_size + logit_buffers * batch_size)
         workspace = int(plan.tile_rows * row) + kept
+        waiting_copies, working_copies = 2, 6
     # The sampler's temporaries, or just the norms.
     indices = sample * (64 if sample_rate < 1 else 4)
-    # Two copies of each micro-batch await the update; the one in hand has more.
-    embeddings = 4 * embedding_size * (2 * labels + 10 * batch_size)
+    # Copies of each micro-batch await the update; the one in hand has more.
+    embeddings = 4 * embedding_size * (waiting_copies * labels + working_copies * batch_size)
     return tables + workspace + indices + embeddings
 
 

@@ -93,7 +93,8 @@ static void update_row(
         for (int64_t i = 0; i < width; i++) {
             first[i] = keep1 * first[i] + take1 * gradient[i];
             second[i] = keep2 * second[i] + take2 * gradient[i] * gradient[i];
-            center[i] = shrink * center[i] - rate * first[i] / (sqrtf(second[i]) * correction + eps);
+            float size = sqrtf(second[i]) * correction + eps;
+            center[i] = shrink * center[i] - rate * first[i] / size;
         }
     } else if (first) {
         if (count == 1) take1 = 1;  // A row's first update is not dampened.

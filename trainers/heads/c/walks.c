@@ -102,7 +102,8 @@ static void exponentiate(Logits logits, floats shift[2], floats total[2], floats
 }
 
 static void score_block(
-    const Walk *walk, const Batch *batch, int64_t block, floats *shift, floats *total, float *weighted
+    const Walk *walk, const Batch *batch, int64_t block,
+    floats *shift, floats *total, float *weighted
 ) {
     gather(walk, block);
     for (int64_t panel = 0; panel < batch->panels; panel++) {

@@ -40,10 +40,11 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="auto picks C
 )
 @example(classes=500, width=512, batches=[1100], rate=1.0, threads=2, kept=0.4, lanes=8)
 @example(classes=192, width=96, batches=[32, 512], rate=1.0, threads=3, kept=1, lanes=16)
+@example(classes=400, width=130, batches=[600], rate=1.0, threads=2, kept=0.4, lanes=16)
 def test_any_shape_matches_autograd(classes, width, batches, rate, threads, kept, lanes):
     embeddings, labels = make_batch(sum(batches), classes, width)
     sample = min(classes, int(rate * classes) + len(labels))
-    room = kept * plan.KEPT_BYTES * (sample + plan.BLOCK) * sum(size + 32 for size in batches)
+    room = kept * plan.KEPT_BYTES * (sample + plan.BLOCK) * sum(size + 64 for size in batches)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "lanes", lambda: lanes)
         patch.setattr(plan, "plan_workspace", lambda *shape: plan.Plan(threads, int(room), 0))

@@ -1,6 +1,7 @@
 """Compile `walks.c` for this CPU, and declare its structures."""
 
 import ctypes
+import platform
 import subprocess
 import tempfile
 from ctypes import c_double, c_int64, c_void_p
@@ -69,13 +70,18 @@ def load(lanes: int) -> ctypes.CDLL:
         "LANES": lanes,
         "BLOCK": plan.BLOCK,
         "STRIP": plan.STRIP,
+        "PANEL": plan.panel(lanes),
         "DEPTH": plan.DEPTH,
+        "TERMS_STRIDE": plan.TERMS_STRIDE,
         "HEADROOM": kernels.HEADROOM,
         "LOWEST_EXPONENT": kernels.LOWEST_EXPONENT,
         "MIN_NORM": kernels.MIN_NORM,
     }
     command = [*plan.compiler(), *_FLAGS.split(), str(Path(__file__).with_name("walks.c"))]
     command += [f"-D{name}={value}" for name, value in constants.items()]
+    if platform.machine() == "x86_64":
+        # On Intel's CPUs, GCC would give the loops of `rows.h` vectors of half the width.
+        command.append(f"-mprefer-vector-width={32 * lanes}")
     # No cache on disk: nodes that share a home folder may have different CPUs.
     with tempfile.TemporaryDirectory(prefix="partial-fc-") as folder:
         path = f"{folder}/walks.so"

@@ -9,8 +9,9 @@ BLOCK = 96  # Classes in hand. At 512 dimensions their centers take 200 KB of a 
 STRIP = 6  # Rows of a product that stay in registers. It divides BLOCK.
 DEPTH = 512  # Samples whose part of the gradient is formed at once.
 KEPT_BYTES = 3  # For each logit that is kept for the update.
-_WIDEST_PANEL = 32
+_WIDEST_PANEL = 64
 _FLOATS_IN_CACHE_LINE = 16
+TERMS_STRIDE = DEPTH + _FLOATS_IN_CACHE_LINE
 # Below this many elements in a step's centers, the steps save too little to pay for compiling.
 _WORTH_COMPILING = 2**22
 
@@ -37,6 +38,11 @@ def suits(negatives: int, embedding_size: int, device: str) -> bool:
     )
 
 
+def panel(lanes: int) -> int:
+    """Columns of a product that stay in registers, of which AVX-512 has twice as many."""
+    return _WIDEST_PANEL if lanes == 16 else 2 * lanes
+
+
 def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
@@ -58,7 +64,7 @@ def plan_workspace(
     """Split the workspace between rearranged queries, each thread's buffers, and kept logits."""
     row, samples = 4 * row_stride(embedding_size), round_up(batch_size, _WIDEST_PANEL)
     queries = 2 * batches * samples * row
-    each_thread = (2 * BLOCK + 3 + samples) * row + 4 * BLOCK * (DEPTH + _WIDEST_PANEL)
+    each_thread = (2 * BLOCK + 3 + samples) * row + 4 * BLOCK * TERMS_STRIDE
     budget, blocks = int(workspace_mb * 2**20), -(-sample_size // BLOCK)
     threads = max(1, min(threads, blocks, budget // each_thread))
     other = queries + threads * each_thread

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainers.errors import InputError
 from trainers.heads.c import library
-from trainers.heads.c.plan import BLOCK, DEPTH, KEPT_BYTES, Plan, round_up, row_stride
+from trainers.heads.c.plan import BLOCK, KEPT_BYTES, TERMS_STRIDE, Plan, panel, round_up, row_stride
 from trainers.heads.kernels import HEADROOM, Update
 from trainers.heads.ranks import Ranks
 from trainers.heads.rules import UPDATES, coefficients, moments
@@ -26,7 +26,7 @@ class CSoftmax(Softmax):
         assert sample.live is None, "only a GPU pads its sample"
         self._scratch, self._plan = scratch, plan
         self._lanes = library.lanes()
-        self._panel = 2 * self._lanes
+        self._panel = panel(self._lanes)
         self._width = tables["centers"].shape[1]
         self._stride = row_stride(self._width)
         self._room: Tensor | None = None
@@ -127,7 +127,7 @@ class CSoftmax(Softmax):
         buffers = {
             "units": take("units", threads, BLOCK, self._stride).zero_(),
             "gradient": take("gradient", threads, BLOCK + 3, self._stride),
-            "terms": take("terms", threads, BLOCK, DEPTH + self._panel),
+            "terms": take("terms", threads, BLOCK, TERMS_STRIDE),
         }
         tables = library.Tables(
             values=tuple(map(_address, (centers, *moments(self.tables)))),

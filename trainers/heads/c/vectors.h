@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 // A strip by a panel is the piece of a product that stays in registers.
-enum { PANEL = 2 * LANES };
+enum { VECTORS = PANEL / LANES };
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -45,21 +45,23 @@ typedef struct {
 static __attribute__((noinline)) void multiply(
     Strip left, const float *right, int64_t depth, float *out, int64_t stride, const floats *keep
 ) {
-    floats sums[STRIP][2] = {0};
+    // With the attributes of `floats`, GCC would copy the sums between registers in the loop.
+    float __attribute__((vector_size(4 * LANES))) sums[STRIP][VECTORS] = {0};
+    for (int i = 0; i < STRIP; i++)
+        for (int v = 0; v < VECTORS; v++) __builtin_prefetch(out + i * stride + v * LANES);
     for (int64_t k = 0; k < depth; k++) {
         const floats *row = (const floats *)(right + k * PANEL);
 #pragma GCC unroll 8
         for (int i = 0; i < STRIP; i++) {
             float value = left.start[i * left.across + k * left.along];
-            sums[i][0] += value * row[0];
-            sums[i][1] += value * row[1];
+            for (int v = 0; v < VECTORS; v++) sums[i][v] += value * row[v];
         }
     }
 #pragma GCC unroll 8
     for (int i = 0; i < STRIP; i++) {
         floats *row = (floats *)(out + i * stride);
-        if (keep) sums[i][0] += keep[0] * row[0], sums[i][1] += keep[1] * row[1];
-        row[0] = sums[i][0], row[1] = sums[i][1];
+        for (int v = 0; keep && v < VECTORS; v++) sums[i][v] += keep[v] * row[v];
+        for (int v = 0; v < VECTORS; v++) row[v] = sums[i][v];
     }
 }
 

@@ -8,8 +8,8 @@
 #include "vectors.h"
 
 // A block's logits for one panel of samples.
-typedef floats Logits[BLOCK][2];
-enum { PACKS = BLOCK * 2 / 4, TERMS_STRIDE = DEPTH + PANEL };
+typedef floats Logits[BLOCK][VECTORS];
+enum { PACKS = BLOCK * VECTORS / 4 };
 
 typedef struct {
     Tables tables;
@@ -86,18 +86,19 @@ static void set_own_entries(
 
 // Turn logits into exponentials, and bring the running shift and total up to date.
 // `decay` is set to what earlier sums must be multiplied by.
-static void exponentiate(Logits logits, floats shift[2], floats total[2], floats decay[2]) {
-    floats largest[2] = {logits[0][0], logits[0][1]}, raised[2], sum[2] = {0};
+static void exponentiate(Logits logits, floats *shift, floats *total, floats *decay) {
+    floats raised[VECTORS], sum[VECTORS] = {0};
+    for (int v = 0; v < VECTORS; v++) raised[v] = logits[0][v];
     for (int i = 1; i < BLOCK; i++)
-        for (int h = 0; h < 2; h++) largest[h] = at_least(largest[h], logits[i][h]);
-    for (int h = 0; h < 2; h++) raised[h] = at_least(largest[h] - (float)HEADROOM, shift[h]);
+        for (int v = 0; v < VECTORS; v++) raised[v] = at_least(raised[v], logits[i][v]);
+    for (int v = 0; v < VECTORS; v++) raised[v] = at_least(raised[v] - (float)HEADROOM, shift[v]);
     for (int i = 0; i < BLOCK; i++)
-        for (int h = 0; h < 2; h++)
-            sum[h] += logits[i][h] = power_of_two(logits[i][h] - raised[h], LOWEST_EXPONENT);
-    for (int h = 0; h < 2; h++) {
-        decay[h] = power_of_two(shift[h] - raised[h], LOWEST_EXPONENT - HEADROOM);
-        total[h] = total[h] * decay[h] + sum[h];
-        shift[h] = raised[h];
+        for (int v = 0; v < VECTORS; v++)
+            sum[v] += logits[i][v] = power_of_two(logits[i][v] - raised[v], LOWEST_EXPONENT);
+    for (int v = 0; v < VECTORS; v++) {
+        decay[v] = power_of_two(shift[v] - raised[v], LOWEST_EXPONENT - HEADROOM);
+        total[v] = total[v] * decay[v] + sum[v];
+        shift[v] = raised[v];
     }
 }
 
@@ -115,9 +116,9 @@ static void score_block(
 
         set_own_entries(batch, block, panel, (float *)logits, PANEL, NULL);
         for (int64_t place = block_size(walk, block); place < BLOCK; place++)
-            logits[place][0] = logits[place][1] = splat(-INFINITY);
-        floats decay[2];
-        exponentiate(logits, shift + 2 * panel, total + 2 * panel, decay);
+            for (int v = 0; v < VECTORS; v++) logits[place][v] = splat(-INFINITY);
+        floats decay[VECTORS];
+        exponentiate(logits, shift + VECTORS * panel, total + VECTORS * panel, decay);
 
         for (int64_t start = 0; weighted && start < walk->tables.width; start += STRIP) {
             Strip units = {walk->units + start, 1, walk->stride};
@@ -138,7 +139,7 @@ void score(const Walk *walk, const Batch *batch, floats *shift, floats *total, f
         int64_t first = share * batch->panels;
         float *part = weighted ? weighted + first * walk->stride * PANEL : NULL;
         for (int64_t block = share; block * BLOCK < walk->size; block += walk->threads)
-            score_block(&own, batch, block, shift + 2 * first, total + 2 * first, part);
+            score_block(&own, batch, block, shift + VECTORS * first, total + VECTORS * first, part);
     }
 }
 
@@ -151,12 +152,13 @@ static void differentiate(
     if (!kept) compute_logits(walk, batch, panel, logits);
     for (int i = 0; kept && i < PACKS; i++)
         unpack(kept + 3 * i, batch->step, (floats *)logits + 4 * i);
-    const floats *shift = batch->shift + 2 * panel, *factor = batch->factor + 2 * panel;
+    const floats *shift = batch->shift + VECTORS * panel, *factor = batch->factor + VECTORS * panel;
     for (int i = 0; i < BLOCK; i++) {
-        floats low = factor[0] * power_of_two(logits[i][0] - shift[0], LOWEST_EXPONENT);
-        floats high = factor[1] * power_of_two(logits[i][1] - shift[1], LOWEST_EXPONENT);
-        floats *row = (floats *)(terms + i * TERMS_STRIDE);
-        row[0] = low, row[1] = high;
+        // Stored together, so that the exponentials overlap.
+        floats row[VECTORS];
+        for (int v = 0; v < VECTORS; v++)
+            row[v] = factor[v] * power_of_two(logits[i][v] - shift[v], LOWEST_EXPONENT);
+        for (int v = 0; v < VECTORS; v++) ((floats *)(terms + i * TERMS_STRIDE))[v] = row[v];
     }
     set_own_entries(batch, block, panel, terms, TERMS_STRIDE, batch->own);
 }
@@ -164,7 +166,8 @@ static void differentiate(
 // Write a batch's gradient for the block's unit centers, or with `add`, add it.
 static void form_gradient(const Walk *walk, const Batch *batch, int64_t block, int add) {
     int64_t samples = batch->panels * PANEL;
-    floats ones[2] = {splat(1), splat(1)};
+    floats ones[VECTORS];
+    for (int v = 0; v < VECTORS; v++) ones[v] = splat(1);
     for (int64_t first = 0; first < samples; first += DEPTH, add = 1) {
         int64_t depth = smaller(DEPTH, samples - first);
         for (int64_t column = 0; column < depth; column += PANEL)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 from PIL.Image import Image
@@ -151,7 +152,7 @@ class Trainer:
                 if plan.eval_every is not None and (evaluations.due(step, elapsed) or self._done):
                     improved = self._validate()
 
-                signal = next((n for n, vote in zip(STOP_SIGNALS, votes, strict=True) if vote), 0)
+                signal = next(compress(STOP_SIGNALS, votes), 0)
                 halt = signal or pause.first_reached(step, elapsed)
                 # While steps keep failing, a routine save could push out the last healthy one.
                 routine = saves.due(step, elapsed) and not progress.failures

@@ -23,7 +23,7 @@ from trainers.world import World
 Ballot = Callable[[], Sequence[float]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepResult:
     """The same on every rank."""
 
@@ -126,8 +126,7 @@ class Stepper:
             self._after_forward.restore()
 
     def _sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        replicated = isinstance(self._module, DistributedDataParallel)
-        return self._module.no_sync() if replicated and not now else nullcontext()  # type: ignore[operator]
+        return nullcontext() if now or self.world.size == 1 else self._module.no_sync()  # type: ignore[operator]
 
     def _unscale(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """Returns the norm of each of the model's gradients, and of any dense centers'."""
@@ -188,4 +187,4 @@ def _times(value: torch.Tensor, factor: float) -> torch.Tensor:
 
 
 def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]

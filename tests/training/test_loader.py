@@ -1,8 +1,15 @@
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
 import torch
 from torch.utils.data import default_collate
 
 from trainers.data.images.glyphs import Glyphs
+from trainers.data.images.selection import Selection
 from trainers.data.loader import Loader
+from trainers.errors import InputError
 from trainers.world import World
 
 STILL = dict.fromkeys(("flip", "rotate", "shift", "zoom", "shear", "brightness"), 0)
@@ -32,3 +39,41 @@ def test_batches_depend_on_the_step_alone():
     shares = [steps(data, 9, 10, batch=2, accumulate=2, rank=r, size=2)[0] for r in (0, 1)]
     joined = torch.cat([shares[rank][micro][0] for micro in (0, 1) for rank in (0, 1)])
     assert torch.equal(joined, whole[9])
+
+
+class Counted:
+    """Counts its reads, and fails from the one numbered `breaks_at`."""
+
+    def __init__(self, may_read_early, breaks_at=100):
+        self.may_read_early, self.breaks_at, self.reads = may_read_early, breaks_at, 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if self.reads >= self.breaks_at:
+            raise InputError("gone")
+        return index, 0
+
+
+def single_samples(source, monkeypatch, seconds_per_read):
+    clock = SimpleNamespace(perf_counter=itertools.count(0, seconds_per_read).__next__)
+    monkeypatch.setattr("trainers.data.loader.time", clock)
+    data = Selection(source, np.arange(20), np.zeros(20, dtype=np.int64))
+    return Loader(World(torch.device("cpu")), default_collate, 0, 1, 1, 0).steps(data, 0, 20)
+
+
+@pytest.mark.parametrize(
+    ("may_read_early", "seconds", "reads"), [(True, 0, 8), (True, 1, 1), (False, 0, 1)]
+)
+def test_only_quick_reads_that_allow_it_are_made_early(monkeypatch, may_read_early, seconds, reads):
+    source = Counted(may_read_early)
+    batches = single_samples(source, monkeypatch, seconds)
+    first = next(batches)
+    assert source.reads == reads
+    assert sorted(int(inputs) for ((inputs, _),) in [first, *batches]) == list(range(20))
+
+
+def test_an_early_read_fails_in_its_own_step(monkeypatch):
+    batches = single_samples(Counted(True, breaks_at=4), monkeypatch, 0)
+    assert len(list(itertools.islice(batches, 3))) == 3
+    with pytest.raises(InputError, match="gone"):
+        next(batches)

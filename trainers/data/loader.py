@@ -1,5 +1,6 @@
 """Batches as a pure function of (seed, step), so that a loader has no state to save."""
 
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -23,12 +24,14 @@ from trainers.world import World
 Indices = NDArray[np.int64]
 Collate = Callable[[list[Any]], Any]
 
+_BURST_BATCHES, _BURST_SECONDS = 8, 0.01
+
 
 class Samples(Protocol):
     """A map-style data set.
 
-    It may also offer `read_batch(indices, keys)`, which is faster, and `lengths`, to be trained
-    on in batches of similar length.
+    It may also offer `read_batch(indices, keys)`, which is faster; `lengths`, to be trained on in
+    batches of similar length; and `may_read_early`, if nothing in training affects its samples.
     """
 
     def __len__(self) -> int: ...
@@ -111,8 +114,12 @@ class Loader:
                 yield Request(indices, keys[indices])
 
     def _load(self, reader: "_Reader", requests: Iterable[Request]) -> Generator[Any]:
-        here = not self.workers and self.world.device.type == "cpu"
-        for result in map(reader.__getitem__, requests) if here else self._ahead(reader, requests):
+        results: Iterator[Any] = map(reader.__getitem__, requests)
+        if self.workers or self.world.device.type != "cpu":
+            results = self._ahead(reader, requests)
+        elif getattr(reader.data, "may_read_early", False):
+            results = _in_bursts(results)
+        for result in results:
             if isinstance(result, InputError):
                 raise result
             self.unread.update(result[1])
@@ -177,6 +184,17 @@ def problem_of(data: Samples, index: int) -> str | None:
     except DamagedSample as error:
         return str(error)
     return None
+
+
+def _in_bursts(results: Iterator[Any]) -> Iterator[Any]:
+    """Make quick reads back to back, since a step in between evicts their code from the caches."""
+    burst, began = [], time.perf_counter()
+    for result in results:
+        burst.append(result)
+        if len(burst) == _BURST_BATCHES or time.perf_counter() - began > _BURST_SECONDS:
+            yield from burst
+            burst, began = [], time.perf_counter()
+    yield from burst
 
 
 def _unchanged(batch: Any) -> Any:

@@ -24,10 +24,10 @@ class MasterWeights:
             master.grad = None if parameter.grad is None else parameter.grad.float()
             parameter.grad = None
 
-    @torch.no_grad()
     def copy_to_model(self) -> None:
         if self._masters:
-            torch._foreach_copy_(list(self._masters), list(self._masters.values()))
+            with torch.no_grad():
+                torch._foreach_copy_(list(self._masters), list(self._masters.values()))
 
     def state_of(self, module: nn.Module) -> dict[str, Any]:
         """The module's state, at full precision."""

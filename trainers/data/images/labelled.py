@@ -20,6 +20,7 @@ class LabelledImages:
     #: What the files call each class. None if that is its number.
     class_names: list[str] | None = None
     augment: Augment | None = None
+    may_read_early = True
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -17,6 +17,10 @@ class Selection:
     indices: Indices
     labels: Indices
 
+    @property
+    def may_read_early(self) -> bool:
+        return getattr(self.source, "may_read_early", False)
+
     def __len__(self) -> int:
         return len(self.indices)
 

@@ -49,9 +49,9 @@ omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_v
 	$(BIN)/python -m launcher experiment=omniglot "dataset.path=$(DATA)/omniglot_train" \
 		"eval.targets=$(DATA)/pairs.txt" "eval.images=$(DATA)/omniglot_verify" $(ARGS)
 
-accuracy: ## The same on three seeds, for our head in fp32 and bf16 and for the usual design
+accuracy: ## The same on three seeds, for our head's backends and dtypes and for the usual design
 	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2 head=partial_fc,usual \
-		head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
+		head.backend=torch,c head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
 
 large: $(VENV)/.base ## Train, pause and resume 8M classes; needs 17 GiB of memory and 31 of disk
 	rm -rf outputs/large

@@ -1,0 +1,69 @@
+"""What release 369f5bd wrote still resumes, with the hold-out and the rates that it began with."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.command import Run
+from tests.stored.inputs import ENVIRONMENT, ORIGIN, RUNS, SHORT, SWEEPS, write_data
+
+FIXTURE = Path(__file__).parent / "format-2"
+EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
+
+
+@pytest.fixture
+def project(launcher):
+    shutil.copytree(FIXTURE, launcher.cwd, dirs_exist_ok=True)
+    write_data(launcher.cwd / "data")
+    for file in (*launcher.cwd.rglob("config.yaml"), *launcher.cwd.rglob("sweep.json")):
+        file.write_text(file.read_text().replace(ORIGIN, str(launcher.cwd)))
+    return lambda *arguments: launcher(*arguments, **ENVIRONMENT)
+
+
+def close(numbers):
+    """Other hardware and versions round differently."""
+    return pytest.approx(numbers, rel=2e-3, abs=1e-4)
+
+
+def scores(metrics, name):
+    return {key: metrics.get(key) for key in EXPECTED[name]["scores"] if key.startswith("val/")}
+
+
+def assert_ends_as_it_did(folder, name):
+    run, expected = Run(folder), EXPECTED[name]
+    assert [*run.series("train/loss").values()] == close(expected["train/loss"])
+    assert scores(run.record["metrics"], name) == close(scores(expected["scores"], name))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_paused_run_resumes(project, tmp_path, name):
+    project("resume", f"paused/{name}")
+    assert_ends_as_it_did(tmp_path / "paused" / name, name)
+
+
+@pytest.mark.parametrize("name", ["classification", "own"])
+def test_its_own_command_resumes_it_too(project, tmp_path, name):
+    project(*SHORT.split(), *RUNS[name].split(), f"output_dir=paused/{name}")
+    assert_ends_as_it_did(tmp_path / "paused" / name, name)
+
+
+def test_a_finished_run_is_scored_on_its_own_hold_out(project):
+    found = json.loads(project("eval", "finished/recognition").out)
+    assert found == close(EXPECTED["recognition"]["scores"])
+
+
+def test_a_grid_resumes_and_is_extended(project, tmp_path):
+    before = set(tmp_path.glob("grid/seed-*"))
+    project(*SHORT.split(), *SWEEPS["grid"].replace("0,1", "0,1,2").split(), "output_dir=grid")
+    after = set(tmp_path.glob("grid/seed-*"))
+    assert before < after
+    assert [Run(folder).record["status"] for folder in after] == ["finished"] * 3
+    assert len({Run(folder).series("lr")[2] for folder in after}) == 1
+    assert len({Run(folder).series("train/loss")[1] for folder in after}) == 3
+
+
+def test_a_search_is_extended(project, tmp_path):
+    project("resume", "search", "sweep.trials=2")
+    assert len([*tmp_path.glob("search/trial-*/run.json")]) == 2

@@ -18,7 +18,7 @@ from launcher.config.targets import class_name, why_not_found
 from launcher.config.tree import META, Tree, assign, escape, has, leaves, map_text, select
 from launcher.errors import ConfigError
 
-FORMAT = 2
+FORMAT = 3
 #: In `META`: the config was stored without the user's own top-level keys.
 _PARTIAL = "partial"
 _EXTENSIONS = "bmp gif jfif jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905

@@ -33,10 +33,21 @@ class Axis:
     override: Override
     values: Sequence[str] | Span
     swept: bool = True
+    #: How many earlier axes have the same key.
+    repeat: int = 0
 
     @property
     def key(self) -> str:
         return self.override.key
+
+    @property
+    def name(self) -> str:
+        """Unlike the key, this belongs to only one axis of a sweep."""
+        return f"{self.key} ({self.repeat + 1})" if self.repeat else self.key
+
+    @property
+    def has_dicts(self) -> bool:
+        return any(str(value).startswith("{") for value in self.probes)
 
     @property
     def probes(self) -> Sequence[object]:
@@ -49,17 +60,24 @@ class Axis:
 
 
 def read_axes(arguments: Sequence[str], search_path: SearchPath) -> list[Axis]:
-    """As in Hydra, the last override with the same key and prefix wins."""
-    axes, problems = {}, []
+    """The last override with the same key and prefix wins, except that dicts merge, as in a job."""
+    axes: list[Axis] = []
+    problems = []
     for argument in arguments:
         try:
-            override = Override.parse(argument)
-            axes[override.prefix, override.key] = _axis(override, search_path)
+            axis = _axis(Override.parse(argument), search_path)
         except ConfigError as error:
             problems += error.problems
+            continue
+        same_key = [other for other in axes if other.key == axis.key]
+        earlier = [other for other in same_key if other.override.prefix == axis.override.prefix]
+        if earlier and not (earlier[-1].has_dicts and axis.has_dicts):
+            axes[axes.index(earlier[-1])] = replace(axis, repeat=earlier[-1].repeat)
+        else:
+            axes.append(replace(axis, repeat=len(same_key)))
     if problems:
         raise ConfigError(*problems)
-    return list(axes.values())
+    return axes
 
 
 def too_many(count: float) -> ConfigError:

@@ -128,9 +128,12 @@ def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
 
 def _is_same(matrix: Matrix, trial: Tree) -> bool:
     """Whether the values that a trial drew give the same config today."""
-    drawn: Tree = {o.key: o.text for o in map(Override.parse, trial["overrides"])}
-    # A key that the trial's options lack is not among its overrides, and any value will do.
-    values = {axis.key: drawn.get(axis.key, axis.probes[0]) for axis in matrix.swept}
+    drawn = [Override.parse(text) for text in trial["overrides"]]
+    values = {}
+    for axis in matrix.swept:
+        texts = [override.text for override in drawn if override.key == axis.key]
+        # A key that the trial's options lack is not among its overrides, and any value will do.
+        values[axis.name] = texts[axis.repeat] if axis.repeat < len(texts) else axis.probes[0]
     config = matrix.point(values, select(trial["config"], f"{META}.hydra.job.num", 0)).config
     return bool(config) and identity(in_terms_of(trial["config"], config)) == identity(config)
 

@@ -74,7 +74,7 @@ class Matrix:
         if (count := math.prod(len(group[0].probes) for group in groups)) > MAX_JOBS:
             raise too_many(count)
         steps = [
-            [{axis.key: axis.probes[i] for axis in group} for i in range(len(group[0].probes))]
+            [{axis.name: axis.probes[i] for axis in group} for i in range(len(group[0].probes))]
             for group in groups
         ]
         combinations = (
@@ -84,12 +84,12 @@ class Matrix:
 
     def _extremes(self) -> list[Point]:
         """For a search: each choice and each end of an interval, once."""
-        first = {axis.key: axis.probes[0] for axis in self.swept}
-        others = [first | {axis.key: value} for axis in self.swept for value in axis.probes[1:]]
+        first = {axis.name: axis.probes[0] for axis in self.swept}
+        others = [first | {axis.name: value} for axis in self.swept for value in axis.probes[1:]]
         return self._settle(self._compose_all([first, *others]))
 
     def point(self, values: _Values, number: int) -> Point:
-        overrides = [axis.at(values.get(axis.key)) for axis in self.axes]
+        overrides = [axis.at(values.get(axis.name)) for axis in self.axes]
         point = Point([], overrides)
         try:
             draft = self._composer.draft(overrides)
@@ -101,16 +101,16 @@ class Matrix:
         except ConfigError as error:
             point.problems = error.problems
         swept = (axis for axis in self.swept if axis.key not in point.absent)
-        point.swept = [secrets.redact_override(axis.at(values[axis.key])) for axis in swept]
-        point.overrides = [a.at(values.get(a.key)) for a in self.axes if a.key not in point.absent]
+        point.swept = [secrets.redact_override(axis.at(values[axis.name])) for axis in swept]
+        point.overrides = [a.at(values.get(a.name)) for a in self.axes if a.key not in point.absent]
         return point
 
     def _compose_all(self, combinations: list[_Values]) -> list[Point]:
         """Jobs with the same options share one call to Hydra, so they are composed together."""
-        groups = [axis.key for axis in self.swept if self._composer.is_choice(axis.override)]
+        groups = [axis.name for axis in self.swept if self._composer.is_choice(axis.override)]
         batches: dict[str, list[tuple[_Values, int]]] = {}
         for number, values in enumerate(combinations):
-            batches.setdefault(repr([values[key] for key in groups]), []).append((values, number))
+            batches.setdefault(repr([values[name] for name in groups]), []).append((values, number))
         if len(batches) < _MANY_COMPOSITIONS or cores() == 1:
             composed = [[self.point(*job) for job in batch] for batch in batches.values()]
         else:

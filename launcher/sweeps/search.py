@@ -94,7 +94,7 @@ class Search:
         # Seeded by the trial, so that a resumed search draws what an unbroken one would.
         seed = (1_000_003 * self._seed + trial.number) % 2**32
         self._study.sampler = optuna.samplers.TPESampler(seed=seed)
-        values = {axis.key: _suggest(trial, axis) for axis in self._matrix.swept}
+        values = {axis.name: _suggest(trial, axis) for axis in self._matrix.swept}
         return self._matrix.point(values, trial.number)
 
     def _report_scores(self, job: Job) -> bool:
@@ -115,7 +115,7 @@ def _suggest(trial: Trial, axis: Axis) -> object:
     if not isinstance(span, Span):
         # The study is stored, and a choice may hold a secret.
         choices = {redact_override(axis.at(value)).partition("=")[2]: value for value in span}
-        return choices[str(trial.suggest_categorical(axis.key, list(choices)))]
+        return choices[str(trial.suggest_categorical(axis.name, list(choices)))]
     if span.whole:
-        return trial.suggest_int(axis.key, int(span.low), int(span.high), log=span.log)
-    return f"{trial.suggest_float(axis.key, span.low, span.high, log=span.log):.6g}"
+        return trial.suggest_int(axis.name, int(span.low), int(span.high), log=span.log)
+    return f"{trial.suggest_float(axis.name, span.low, span.high, log=span.log):.6g}"

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import hydra
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
 from launcher.source import Source
 from launcher.sweeps.folder import SweepFolder
@@ -61,6 +62,28 @@ def test_a_grid_of_options_gives_each_job_as_it_is_alone(tmp_path, monkeypatch, 
     )
     assert last.notes == draft.notes
     assert last.config["seed"] == 7 * ("tuned" in recipe)
+
+
+def test_dicts_of_one_key_merge_and_other_values_replace():
+    grid = points("log={every:1},{every:2}", "log={memory:true}", "seed=1,2", "seed=3")
+    found = [(p.config["log"]["every"], p.config["log"]["memory"], p.config["seed"]) for p in grid]
+    assert found == [(1, True, 3), (2, True, 3)]
+
+
+def test_two_dicts_of_one_key_are_two_axes_of_a_grid_or_a_search(launcher):
+    axes = ("optimizer={lr:0.1},{lr:0.2}", "optimizer={weight_decay:0.3},{weight_decay:0.4}")
+    sweep = ("-m", *TINY, "trainer.duration=0steps", *axes)
+
+    def settings(folder):
+        configs = map(OmegaConf.load, launcher.cwd.glob(f"{folder}/*/config.yaml"))
+        return sorted((x.optimizer.lr, x.optimizer.weight_decay) for x in configs)
+
+    launcher(*sweep, "output_dir=grid")
+    assert settings("grid") == list(itertools.product((0.1, 0.2), (0.3, 0.4)))
+    for trials in (1, 2):
+        launcher(*sweep, f"sweep.trials={trials}", "output_dir=search")
+        assert len(settings("search")) == trials
+    assert set(settings("search")) <= set(settings("grid"))
 
 
 def test_values_keep_their_spelling():

@@ -1,4 +1,4 @@
 # Any optimizer: set optimizer._target_, and add its arguments with +.
 _target_: torch.optim.RMSprop
-lr: 5.0e-3
+lr: 1.0e-3
 no_decay: []

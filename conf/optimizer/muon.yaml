@@ -1,6 +1,6 @@
 # Muon for the matrices of hidden layers, and AdamW for all other parameters.
 _target_: torch.optim.Muon
-lr: 5.0e-3
+lr: 1.0e-3
 momentum: 0.95
 nesterov: true
 ns_steps: 5

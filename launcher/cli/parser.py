@@ -10,6 +10,8 @@ from typing import NoReturn, Protocol, cast
 
 from launcher.config.old_names import instead_of_old
 from launcher.config.schema import SETTINGS
+from launcher.config.schema.base import members_of
+from launcher.config.schema.root import Config
 from launcher.errors import ConfigError
 from trainers.errors import nearest
 
@@ -79,10 +81,28 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
         if word in COMMANDS and follows not in _FLAGS_WITH_VALUE:
             return word, arguments[:index] + arguments[index + 1 :]
         if not (word.startswith("-") or follows.startswith("-")):
-            if word.isalpha() and (close := nearest(word, COMMANDS)):
-                raise ConfigError(f"{word}: no such command. Did you mean {close}?")
+            if "=" not in word and not word.startswith("~") and not _is_key(word, arguments):
+                raise _unknown_command(word)
             break
     return "train", arguments
+
+
+def _is_key(word: str, arguments: list[str]) -> bool:
+    """Return whether the word begins an override that lacks its =, or has a space before it."""
+    following = arguments[arguments.index(word) + 1 :]
+    is_known = word.lstrip("+").partition(".")[0] in members_of(Config)
+    return is_known or any(other.startswith("=") for other in following[:1])
+
+
+def _unknown_command(word: str) -> ConfigError:
+    if word == "train":
+        return ConfigError("train: no such command. To train, give launcher only the overrides.")
+    if close := nearest(word, COMMANDS):
+        return ConfigError(f"{word}: no such command. Did you mean {close}?")
+    return ConfigError(
+        f"{word}: no such command. The commands are {', '.join(COMMANDS)}. "
+        "To train, give only overrides, such as optimizer=sgd."
+    )
 
 
 def _instead_of(flag: str, parser: argparse.ArgumentParser) -> str:

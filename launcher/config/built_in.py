@@ -27,6 +27,10 @@ def option_defaults(group: str, name: str) -> Tree:
     return (option_defaults(group, bases[0]) if bases else {}) | own
 
 
+def pretrained_rates() -> dict[str, dict[str, float]]:
+    return _read("pretrained_lr")
+
+
 def root_defaults() -> Tree:
     return copy.deepcopy({key: x for key, x in _read("config").items() if key != "defaults"})
 

@@ -42,7 +42,7 @@ class _Composition(NamedTuple):
     copy: Callable[[], DictConfig]
     view: Tree  # the same as plain dicts, with a META section
     notes: list[str]
-    pretrained_rate: tuple[float, float] | None
+    pretrained_rate: float | None
 
 
 class Composer:

@@ -99,3 +99,17 @@ def test_check_build_takes_a_step_and_leaves_nothing(launcher):
     assert "or --build" in launcher(*unsized).out
     assert launcher(*unsized, "--build").out == "ok\n"
     assert {path.name for path in set(launcher.cwd.iterdir()) - before} <= {"__pycache__"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["status", "outputs"], "status: no such command. The commands are check, resume"),
+        (["list-runs"], "list-runs: no such command."),
+        (["train", "seed=1"], "To train, give launcher only the overrides."),
+        (["trainer.batch_size", "8"], "trainer.batch_size: expected KEY=VALUE"),
+        (["width", "=", "8"], "width: expected KEY=VALUE"),
+    ],
+)
+def test_a_word_that_is_no_override_is_taken_for_a_command(launcher, arguments, message):
+    assert message in launcher.refused(*arguments)

@@ -1,13 +1,15 @@
-"""A pretrained model gets a gentler default rate, and a rate that anyone has chosen stays."""
+"""A learning rate stands in a YAML file, or the user gives it. A model's name never chooses it."""
+
+import inspect
 
 import pytest
+import torch
 
 from launcher.config.compose import Composer
 from launcher.config.search_path import SearchPath
 from tests.composing import COMPOSER
 
 TIMM, TEXT = "task=classification model=timm", "task=text_classification"
-VIT = f"{TIMM} model.name=vit_base_patch16_224"
 
 
 def rate(overrides, composer=COMPOSER):
@@ -17,18 +19,12 @@ def rate(overrides, composer=COMPOSER):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        (TIMM, 5e-3),
+        (TIMM, 1e-4),
         (f"{TIMM} optimizer=lamb", 1e-3),
-        (f"{TIMM} model.name=vgg16.tv_in1k", 5e-5),
-        (f"{TIMM} model.name=vgg16_bn.tv_in1k", 5e-3),
-        (VIT, 5e-5),
-        (f"{VIT} model.pretrained=false", 5e-3),
-        (f"{VIT} optimizer.lr=5e-3", 5e-3),
-        (f"{VIT} optimizer={{lr:5e-3}}", 5e-3),
-        ("task=classification", 5e-3),
+        (f"{TIMM} model.pretrained=false", 1e-3),
+        (f"{TIMM} optimizer.lr=1e-3", 1e-3),
+        (f"{TIMM} optimizer={{lr:1e-3}}", 1e-3),
         ("model=timm", 0.01),
-        ("model=timm model.name=swin_tiny", 1e-3),
-        ("model=timm model.name=swin_tiny model.pretrained=false", 0.01),
         ("experiment=finetune", 5e-4),
         (TEXT, 3e-3),
         (f"{TEXT} model.name=bert", 5e-5),
@@ -36,20 +32,41 @@ def rate(overrides, composer=COMPOSER):
         (f"{TEXT} dataset=text model.name=bert optimizer=adam", 5e-5),
     ],
 )
-def test_the_default_follows_the_model(overrides, expected):
+def test_a_pretrained_option_carries_its_rate(overrides, expected):
     assert rate(overrides) == expected
 
 
+def test_the_name_of_a_model_has_no_say(launcher):
+    for name in ("levit_128", "repvit_m1_0", "resnet50_gn", "vit_base_patch16_224"):
+        shown = launcher(*TIMM.split(), f"model.name={name}", "--cfg", "job").out
+        assert "  lr: 0.0001\n" in shown
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_a_users_model_gets_torchs_default_rate(launcher, name):
+    overrides = ("-cd", "conf", "task=regression", f"optimizer={name.lower()}")
+    run = launcher.train("scheduler=constant", "scheduler.warmup=0", base=overrides)
+    default = inspect.signature(getattr(torch.optim, name)).parameters["lr"].default
+    assert set(run.series("lr").values()) == {default}
+
+
 def test_other_keys_that_refer_to_the_rate_see_the_new_one():
-    assert COMPOSER.compose([*VIT.split(), "+note=${optimizer.lr}"])["note"] == 5e-5
+    assert COMPOSER.compose([*TIMM.split(), "+note=${optimizer.lr}"])["note"] == 1e-4
 
 
-def test_a_users_file_wins_even_with_the_usual_rate(tmp_path):
-    (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\noptimizer: {lr: 0.005}")
-    assert rate(f"{VIT} experiment=mine", Composer(SearchPath([f"file://{tmp_path}"]))) == 5e-3
+@pytest.mark.parametrize(
+    ("group", "content"),
+    [
+        ("experiment", "# @package _global_\noptimizer: {lr: 0.001}"),
+        ("optimizer", "{_target_: torch.optim.AdamW, lr: 0.001}"),
+    ],
+)
+def test_a_users_file_wins_even_with_the_usual_rate(tmp_path, group, content):
+    (tmp_path / group).mkdir()
+    (tmp_path / group / "mine.yaml").write_text(content)
+    assert rate(f"{TIMM} {group}=mine", Composer(SearchPath([f"file://{tmp_path}"]))) == 1e-3
 
 
 def test_a_saved_run_keeps_its_rate_until_its_optimizer_is_switched():
-    composer = Composer(saved=COMPOSER.compose([*VIT.split(), "optimizer.lr=5e-3"]))
-    assert [rate("", composer), rate("optimizer=adam", composer)] == [5e-3, 5e-5]
+    composer = Composer(saved=COMPOSER.compose([*TIMM.split(), "optimizer.lr=1e-3"]))
+    assert [rate("", composer), rate("optimizer=adam", composer)] == [1e-3, 1e-4]

@@ -8,7 +8,7 @@ def test_diff_shows_settings_results_and_environment_that_differ(write_run, comm
     )
     _, settings, results, environment = map(words, command("diff", a, b).split("\n\n"))
     assert ["optimizer", "sgd", "adamw"] in settings
-    assert ["optimizer.lr", "0.01", "0.005"] in settings
+    assert ["optimizer.lr", "0.01", "0.001"] in settings
     assert ["optimizer.momentum", "0.9", "-"] in settings
     assert all(line[0].startswith("optimizer") for line in settings[1:])
     assert results[1:] == [

@@ -64,10 +64,10 @@ def test_each_objective_has_its_own_ranking(write_run, command):
         ),
         (
             "optimizer=adam",
-            "optimizer=custom optimizer._target_=torch.optim.Adagrad optimizer.lr=0.001",
+            "optimizer=custom optimizer._target_=torch.optim.Adagrad optimizer.lr=0.005",
             {
                 "optimizer": ["adam", "torch.optim.Adagrad"],
-                "optimizer.lr": ["0.005", "0.001"],
+                "optimizer.lr": ["0.001", "0.005"],
             },
         ),
         ("amp=fp16", "amp=fp32", {"amp": ["fp16", "fp32"]}),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tests.command import Run
 from tests.stored.inputs import ENVIRONMENT, ORIGIN, RUNS, SHORT, SWEEPS, write_data
 
 FIXTURE = Path(__file__).parent / "format-2"
+OLD_RATE = "optimizer.lr=5e-3"  # AdamW's default in that release
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
 
 
@@ -19,7 +21,7 @@ def project(launcher):
     write_data(launcher.cwd / "data")
     for file in (*launcher.cwd.rglob("config.yaml"), *launcher.cwd.rglob("sweep.json")):
         file.write_text(file.read_text().replace(ORIGIN, str(launcher.cwd)))
-    return lambda *arguments: launcher(*arguments, **ENVIRONMENT)
+    return partial(launcher, **ENVIRONMENT)
 
 
 def close(numbers):
@@ -44,8 +46,10 @@ def test_a_paused_run_resumes(project, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["classification", "own"])
-def test_its_own_command_resumes_it_too(project, tmp_path, name):
-    project(*SHORT.split(), *RUNS[name].split(), f"output_dir=paused/{name}")
+def test_its_own_command_resumes_it_at_no_other_rate(project, tmp_path, name):
+    command = (*SHORT.split(), *RUNS[name].split(), f"output_dir=paused/{name}")
+    assert "optimizer.lr: was 0.005, now 0.001" in project(*command, code=2).err
+    project(*command, OLD_RATE)
     assert_ends_as_it_did(tmp_path / "paused" / name, name)
 
 
@@ -56,7 +60,8 @@ def test_a_finished_run_is_scored_on_its_own_hold_out(project):
 
 def test_a_grid_resumes_and_is_extended(project, tmp_path):
     before = set(tmp_path.glob("grid/seed-*"))
-    project(*SHORT.split(), *SWEEPS["grid"].replace("0,1", "0,1,2").split(), "output_dir=grid")
+    grid = SWEEPS["grid"].replace("0,1", "0,1,2").split()
+    project(*SHORT.split(), *grid, OLD_RATE, "output_dir=grid")
     after = set(tmp_path.glob("grid/seed-*"))
     assert before < after
     assert [Run(folder).record["status"] for folder in after] == ["finished"] * 3

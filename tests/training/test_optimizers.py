@@ -134,7 +134,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
         Muon(hidden, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
         AdamW(groups, betas=(0.9, 0.95), fused=True),
     ]
-    peaks = zip(optimizers, (5e-3, [0.002, 0.03]), strict=True)
+    peaks = zip(optimizers, (1e-3, [0.002, 0.03]), strict=True)
     schedulers = [lr_scheduler.OneCycleLR(each, peak, STEPS) for each, peak in peaks]
     assert_trains_alike(subject, model, optimizers, lambda _: [s.step() for s in schedulers])
     assert subject.rates.keys() == {"lr", "lr/adamw", "lr/out"}
@@ -143,8 +143,8 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
 def test_an_optimizer_may_make_its_own_groups():
     subject = stepper("optimizer=custom", f"optimizer._target_={__name__}.Splitting")
     model = Network()
-    assert_trains_alike(subject, model, [Splitting(model.parameters(), 5e-3)])
-    assert subject.rates == {"lr": 5e-3, "lr/group0": 5e-3 / 4}
+    assert_trains_alike(subject, model, [Splitting(model.parameters(), 1e-3)])
+    assert subject.rates == {"lr": 1e-3, "lr/group0": 1e-3 / 4}
 
 
 def test_sparse_embeddings_are_clipped_and_trained_by_their_own_optimizer():

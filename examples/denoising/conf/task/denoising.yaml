@@ -17,5 +17,7 @@ model:
     - {_target_: torch.nn.Linear, in_features: "${dataset.length}", out_features: 128}
     - {_target_: torch.nn.GELU}
     - {_target_: torch.nn.Linear, in_features: 128, out_features: "${dataset.length}"}
+optimizer:
+  lr: 5.0e-3
 trainer:
   duration: 5epochs

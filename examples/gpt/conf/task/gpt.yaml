@@ -16,6 +16,8 @@ model:
   width: 96
   depth: 2
   heads: 4
+optimizer:
+  lr: 5.0e-3
 callbacks:
   sample:
     _target_: gpt.WriteSample

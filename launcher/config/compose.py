@@ -27,12 +27,10 @@ from launcher.config.pretrained import rate_if_pretrained, use_if_pretrained
 from launcher.config.saved import compose_saved
 from launcher.config.schema import COMPONENTS, OPTIONS, SETTINGS
 from launcher.config.search_path import SearchPath
-from launcher.config.sharing import SharedSections
 from launcher.config.switching import Recipes, package_of
 from launcher.config.tree import META, Tree, assign, copier, has, to_tree, unescape
 from launcher.config.validate import Validation, missing_extras, missing_files
 from launcher.config.values import UnknownKey, apply_override
-from launcher.config.yaml_files import ConfigFile
 from launcher.errors import ConfigError
 
 
@@ -55,7 +53,6 @@ class Composer:
         #: What the user should know about the configs composed so far, each once.
         self.notes: dict[str, None] = {}
         self._recipes = Recipes(self.search_path, root)
-        self._sections = SharedSections(self.search_path, self._recipes)
         self._composition = lru_cache(maxsize=128)(self._compose_options)
 
     def compose(self, arguments: Sequence[str], complete: bool = True) -> Tree:
@@ -87,7 +84,8 @@ class Composer:
                 if not self.is_choice(override):
                     if override.prefix == "+":  # which would become a key of the user's
                         refuse_unsearched(override)
-                    values += [override] * (override.key != "hydra.searchpath")
+                    if override.key != "hydra.searchpath":
+                        values.append(override)
                     continue
                 if self.saved is not None and override.key == "experiment":
                     raise ConfigError(
@@ -194,17 +192,6 @@ class Composer:
     ) -> DictConfig:
         choices = self._named(choices)
         edited = self._recipes.without_old_values(choices, notes)
-        return self._sections.compose(
-            choices, lambda: self._with_hydra(choices, edited, skip_missing, notes)
-        )
-
-    def _with_hydra(
-        self,
-        choices: Sequence[Override],
-        edited: dict[str, ConfigFile],
-        skip_missing: bool,
-        notes: list[str],
-    ) -> DictConfig:
         search_path, root, recipes = self.search_path, self.root, self._recipes
         try:
             config = search_path.compose(root, for_hydra(choices), edited, skip_missing)

@@ -76,6 +76,9 @@ def compose_for_file(
         config["dataset"]["path"] = ""
         if has(config, "dataset.holdout") and request.command == "eval":
             config["dataset"]["holdout"] = 0
+    if not any(_is_in(key, ["amp"]) for key in given):
+        # A file doesn't say what precision it can bear, and published scores are in fp32.
+        config["amp"] = dict(option_defaults("amp", "fp32"))
     if onnx:
         config["model"] = _onnx_section(file, config, given)
 

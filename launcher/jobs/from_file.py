@@ -1,12 +1,9 @@
 """Builds a task around a weights file or an ONNX file, without a run."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
@@ -15,23 +12,20 @@ from launcher.jobs.job import Inference
 from launcher.jobs.model_file import ModelFile
 from launcher.jobs.targets import Target
 from launcher.jobs.tasks import build_task
-from trainers.checkpoint.matching import is_named, match_weights, some, without
+from trainers.checkpoint.torch_file import StateDict
 from trainers.checkpoint.weights_file import read_weights
 from trainers.data.images.splits import ImageSplits
 from trainers.data.splits import Splits
 from trainers.export.metadata import is_onnx
-from trainers.state.trained import Weights, as_task_state, weights_in
+from trainers.state.sources import Origin, load_whole
 from trainers.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-# What training adds on top of a model. Any other tensor that is left over belongs to another model.
-_HEADS = re.compile(r"task\.|(\w+\.)?(\w*head\w*|classifier|fc|cls|pooler|loss\w*|criterion)\.")
-
 
 def task_from_file(config: Tree, request: Inference, file: ModelFile) -> Task:
     dataset = Target.of(config, "dataset").build(run_folder=None)
-    model, weights, width = None, {}, None
+    model, weights, width = None, StateDict(), None
     if is_onnx(file.path):
         model = Target.of(config, "model").build(path=str(file.path))
         if isinstance(dataset, ImageSplits):
@@ -53,7 +47,7 @@ def task_from_file(config: Tree, request: Inference, file: ModelFile) -> Task:
         dataset.metadata = dataset.metadata | {"class_names": names}
     task = build_task(config, None, dataset=dataset, model=model)
     if model is None:
-        _load_whole(task, weights, file, config["weights_skip"])
+        _load(task, weights, file, config, request)
     return task
 
 
@@ -89,36 +83,10 @@ def _classes(
     return {"num_classes": count, "class_names": None} if count else {}
 
 
-def _load_whole(task: Task, saved: Weights, file: ModelFile, skip: Sequence[str]) -> None:
-    """Unlike for fine-tuning, a part that doesn't fit would spoil every result."""
-    own = weights_in(task, task.state_dict())
-    match = match_weights(without(saved, own, skip), own, file.path)
-    loaded = {own[name].data_ptr() for name in match.tensors}  # tied weights are saved once
-    missing = [
-        name
-        for name in match.missing
-        if own[name].data_ptr() not in loaded and not name.endswith("num_batches_tracked")
-    ]
-    if missing:
-        cause = f"it lacks {some(missing)}"
-        if (theirs := saved.get(match.prefix + missing[0])) is not None:
-            shapes = (tuple(tensor.shape) for tensor in (theirs, own[missing[0]]))
-            cause = "its {} has the shape {}, and the model's has {}".format(missing[0], *shapes)
-        raise ConfigError(
-            f"model: {file.path} doesn't fit, since {cause}. Give the model, its settings and the "
-            "size of its input as they were in training."
-        )
-    for glob in skip:
-        if not any(is_named(name, [glob]) for name in (*saved.keys() - own.keys(), *match.unused)):
-            raise ConfigError(f"weights_skip: {glob} names nothing in {file.path} to leave out.")
-    unused = [name for name, x in match.unused.items() if torch.is_floating_point(x)]
-    unused = [name for name in unused if not is_named(name, skip)]
-    if foreign := [x for x in unused if x in match.further_layers or not _HEADS.match(x)]:
-        raise ConfigError(
-            f"model: {file.path} also holds {some(foreign)}. Choose the model that it was saved "
-            "from. If these are no part of it, name them, as in "
-            f"'weights_skip=[{foreign[0].rpartition('.')[0] or foreign[0]}]'."
-        )
-    if unused:
-        log.info("In the file but not in the model: %s.", some(unused))
-    task.load_state_dict(as_task_state(task, match.tensors), strict=False)
+def _load(task: Task, saved: StateDict, file: ModelFile, config: Tree, request: Inference) -> None:
+    is_ours = bool(file.recipe.options)
+    advice = "Give the model, its settings and the size of its input as they were in training."
+    if not file.recipe.options.get("model") and not {"model", "experiment"} & request.given:
+        default = built_in_option("model", config["model"]) or config["model"]["_target_"]
+        advice = f"It doesn't name its model, so {default} was tried. Add model=NAME. {advice}"
+    load_whole(task, saved, Origin(str(file.path), is_ours, advice), config["weights_skip"])

@@ -8,6 +8,7 @@ from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.jobs.data_files import stamp_data
 from launcher.jobs.summary import resolved_autos
+from launcher.jobs.weights import origin_of_weights
 from launcher.runs.differences import DATA_PATHS, INEXACT, describe, differences, global_batch
 from launcher.runs.folder import Record, RunFolder
 from trainers.checkpoint.store import load_newest
@@ -28,8 +29,7 @@ _OWN_TO_A_NODE = (*DATA_PATHS, "output_dir", "name", "trainer.workers", "trainer
 def start_run(trainer: Trainer, config: Tree) -> None:
     trainer.state.fingerprint  # noqa: B018 (reads the data, and so may refuse it)
     if config["weights"]:
-        classes = _classes_of(Path(config["weights"]))
-        load_weights(trainer.state, config["weights"], classes, config["weights_skip"])
+        load_weights(trainer.state, origin_of_weights(config), config["weights_skip"])
     if config["fork_from"]:
         _fork(trainer, config, Path(config["fork_from"]))
     trainer.begin()
@@ -144,12 +144,6 @@ def _ways_to_split(planned: int, size: int, ranks: int) -> str:
     smaller = max(each for each in range(1, size + 1) if share % each == 0)
     batch = f"trainer.batch_size={smaller} trainer.accumulate={share // smaller}"
     return f"Add {batch}." if usable == ranks else f"Use {usable} device(s) in all, with {batch}."
-
-
-def _classes_of(weights: Path) -> str | None:
-    """The classes that a run, or its weights file, was trained for."""
-    folder = RunFolder(weights.parent if weights.name == "model.safetensors" else weights)
-    return folder.read_record()["fingerprint"].get("classes", "") if folder.holds_run else None
 
 
 def _fork(trainer: Trainer, config: Tree, source: Path) -> None:

@@ -27,6 +27,7 @@ MATRIX = np.random.default_rng(1).normal(size=(3 * HEIGHT * WIDTH, 2)).astype(np
 EXPECTED = (PIXELS / 127.5 - 1).reshape(7, -1) @ MATRIX
 CLASSES = "aaabbbb"
 NETWORK = ("model.widths=[4]", "model.embedding_size=8", "dataset.image_size=8")
+VAL = ("dataset.val_path=val",)
 
 
 def write_onnx(path, first=(), shape=("n", 3, HEIGHT, WIDTH), kind=TensorProto.FLOAT, **metadata):
@@ -98,6 +99,9 @@ def folder(tmp_path_factory):
     torch.save({"state_dict": state | {"module.head.weight": torch.ones(2, 8)}}, here / "m.pt")
     more = {"neck.weight": torch.ones(8, 8), "stages.0.se.fc.weight": torch.ones(4, 4)}
     save_file(weights | more, here / "longer.safetensors")
+    norms = torch.nn.Sequential(torch.nn.BatchNorm1d(64), torch.nn.BatchNorm1d(64))
+    norms[0].running_mean += 1
+    torch.save(norms.state_dict(), here / "deep.pt")
     (here / "junk.onnx").write_text("<html>Not found</html>")
     return launcher
 
@@ -125,7 +129,7 @@ def test_a_weights_file_is_scored_and_audited_without_a_run(folder):
         vectors = folder.model(torch.from_numpy(images).permute(0, 3, 1, 2) / 127.5 - 1)
     units, (first, second) = torch.nn.functional.normalize(vectors), np.triu_indices(7, 1)
     same = [CLASSES[i] == CLASSES[j] for i, j in zip(first, second, strict=True)]
-    scores = json.loads(folder("eval", "m.pt", *NETWORK, "dataset.val_path=val").out)
+    scores = json.loads(folder("eval", "m.pt", *NETWORK, "weights_skip=[head]", *VAL).out)
     assert scores["val/auc"] == pytest.approx(roc_auc_score(same, (units @ units.T)[first, second]))
 
     skipping = ("longer.safetensors", *NETWORK, "weights_skip=[neck,*.se]")
@@ -143,6 +147,8 @@ def test_a_weights_file_is_scored_and_audited_without_a_run(folder):
     [
         ("eval longer.safetensors model.widths=[4] dataset.image_size=8", "has the shape (8, 64)"),
         (f"eval longer.safetensors {' '.join(NETWORK)}", "neck.weight, stages.0.se.fc.weight"),
+        (f"eval m.pt {' '.join(NETWORK)}", "'weights_skip=[head]'"),
+        ("eval deep.pt", "so convnet was tried. Add model=NAME"),
         ("eval m.pt optimizer.lr=1", "optimizer.lr: eval --split val has no use for this"),
         ("eval m.onnx model=iresnet50", "model: eval --split val has no use for this"),
         ("eval m.onnx", "no labelled val data"),
@@ -155,6 +161,21 @@ def test_a_weights_file_is_scored_and_audited_without_a_run(folder):
 )
 def test_mistakes_are_explained(folder, command, message):
     assert message in folder.refused(*command.split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "amp"),
+    [
+        ([], "fp32"),
+        (["experiment=ms1mv3_r50"], "fp32"),
+        (["amp=bf16"], "bf16"),
+        (["amp=auto"], "auto"),
+    ],
+)
+def test_a_file_is_scored_in_fp32_unless_amp_is_given(folder, overrides, amp):
+    request = Inference("eval", file=folder.cwd / "m.pt")
+    config = compose_for_file(request, ModelFile.read(request.file), overrides, [])
+    assert config["amp"]["_target_"] == f"trainers.precision.modes.{amp}"
 
 
 def test_an_export_of_the_first_release_gives_its_crop(tmp_path):

@@ -21,9 +21,10 @@ from torch import nn
 from launcher.jobs.build import build_trainer
 from launcher.jobs.start import start_run
 from tests.composing import COMPOSER
-from trainers.checkpoint.matching import match_weights
 from trainers.checkpoint.weights_file import read_weights
 from trainers.errors import InputError
+from trainers.state.sources import Origin, load_whole
+from trainers.tasks.task import Task
 from trainers.world import World
 
 
@@ -100,11 +101,8 @@ FORMS = {
     },
     "arcface_torch": {"state_dict_backbone": under("module."), "state_dict_softmax_fc": {}},
     "deep": {"a": {"b": [under("module.encoder.")]}, "epoch": 3},
-    "beside plain values": {**OWN, "epoch": 3, "loss": torch.tensor(1.0)},
+    "beside plain values": {**OWN, "epoch": 3, "loss": 1.0, "step": torch.tensor(1)},
     "compiled in part": {k.replace("blocks.", "blocks._orig_mod."): x for k, x in OWN.items()},
-    "with an average": {"ema": OTHER, "net": OWN},
-    "with a camel-case average": {"netEMA": OTHER, "net": OWN},
-    "with a teacher": {"teacher": OTHER, "model": OWN},
     "twice": {"a": OWN, "b": dict(OWN)},
     "a tuple": (OWN, 3),
     "a whole module": {"model": network()},
@@ -117,15 +115,18 @@ FORMS = {
 }
 
 
-def loaded(path, own=OWN):
-    return match_weights(read_weights(path), own, path)
+def loaded(path, *skip):
+    model = network()
+    model.load_state_dict({name: tensor + 2 for name, tensor in OWN.items()})
+    load_whole(Task(model, None), read_weights(path), Origin(str(path)), skip)
+    return model.state_dict()
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_any_prefix_or_nesting_gives_the_same_tensors(tmp_path, form):
-    for content in (FORMS[form], [FORMS[form], EXTRAS])[: 1 if "teacher" in form else 2]:
+    for content in (FORMS[form], [FORMS[form], EXTRAS]):
         torch.save(content, tmp_path / "model.pt")
-        torch.testing.assert_close(loaded(tmp_path / "model.pt").tensors, OWN, rtol=0, atol=0)
+        torch.testing.assert_close(loaded(tmp_path / "model.pt"), OWN, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_classes_and_functions_that_the_file_defines_are_passed_over(tmp_path):
 
     content = {"net": OWN, "config": Local(), "schedule": lambda step: step}
     torch.save(content, tmp_path / "model.pt", pickle_module=cloudpickle)
-    torch.testing.assert_close(loaded(tmp_path / "model.pt").tensors, OWN, rtol=0, atol=0)
+    torch.testing.assert_close(loaded(tmp_path / "model.pt"), OWN, rtol=0, atol=0)
 
 
 def test_a_whole_module_gives_its_state_dict_alone(tmp_path):
@@ -162,12 +163,13 @@ def test_a_whole_module_gives_its_state_dict_alone(tmp_path):
 
 def test_lightnings_checkpoint_gives_what_lightning_loads(tmp_path):
     content = {
+        "pytorch-lightning_version": "2.5.0",
         "hyper_parameters": {"net": OTHER},
         "current_model_state": under("net.", OTHER),
         "state_dict": under("net."),
     }
     torch.save(content, tmp_path / "last.ckpt")
-    torch.testing.assert_close(loaded(tmp_path / "last.ckpt").tensors, OWN, rtol=0, atol=0)
+    torch.testing.assert_close(loaded(tmp_path / "last.ckpt"), OWN, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "torch.save"])
@@ -195,11 +197,11 @@ def test_an_export_does_not_replace_another_shard_of_its_input(launcher):
 UNUSABLE = {
     "int8": (lambda: each(lambda x: (x * 100).to(torch.int8)), "quantized"),
     "scaled float8": (
-        lambda: each(lambda x: x.to(torch.float8_e4m3fn)) | {"fc.weight_scale": torch.ones(1)},
-        "quantized to 8 bits in fc.weight",
+        lambda: each(lambda x: x.to(torch.float8_e4m3fn)) | {"fc.gain": torch.ones(1)},
+        "quantized to 8 bits",
     ),
-    "meta": (lambda: each(lambda x: x.to("meta")), "nothing in"),
-    "sparse": (lambda: each(torch.Tensor.to_sparse), "nothing in"),
+    "meta": (lambda: each(lambda x: x.to("meta")), "it lacks"),
+    "sparse": (lambda: each(torch.Tensor.to_sparse), "it lacks"),
 }
 
 
@@ -211,12 +213,24 @@ def test_tensors_that_are_not_the_weights_values_are_refused(tmp_path, kind):
         loaded(tmp_path / "model.pt")
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_file_that_gives_no_one_model_is_explained(tmp_path):
-    path = tmp_path / "model.pt"
-    torch.save({"student": OWN, "teacher": OTHER}, path)
-    with pytest.raises(InputError, match=r"two models.*weights_skip=\[teacher\.\*\]"):
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("teacher", OTHER),
+        ("state_dict_ema", OTHER),
+        ("shadow", {name: OTHER[name] for name, _ in network().named_parameters()}),
+    ],
+)
+def test_no_name_chooses_between_two_copies_of_a_model(tmp_path, name, other):
+    torch.save({"state_dict": OWN, name: other}, path := tmp_path / "model.pt")
+    with pytest.raises(InputError, match=rf"two models.*weights_skip=\[{name}\.\*\]"):
         loaded(path)
+    torch.testing.assert_close(loaded(path, f"{name}.*"), OWN, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_that_gives_no_model_is_explained(tmp_path):
+    torch.save(OWN, path := tmp_path / "model.pt")
     path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(InputError, match="is damaged"):
         loaded(path)
@@ -232,13 +246,12 @@ def test_a_file_that_gives_no_one_model_is_explained(tmp_path):
         loaded(path)
 
 
-def test_the_model_may_have_a_prefix_or_fewer_layers(tmp_path):
-    torch.save({"state_dict": under("net.")}, path := tmp_path / "model.pt")
-    match = loaded(path, under("backbone.") | {"head.weight": torch.ones(9)})
-    torch.testing.assert_close(match.tensors, under("backbone."), rtol=0, atol=0)
-    assert match.missing == ["head.weight"]
-    further = loaded(path, network(depth=1).state_dict()).further_layers
-    assert further == [name for name in OWN if name.startswith("blocks.1.")]
+@pytest.mark.parametrize("wrapper", ["backbone", "module", "_orig_mod"])
+def test_the_model_may_have_a_prefix(tmp_path, wrapper):
+    torch.save({"state_dict": under("net.", OTHER)}, path := tmp_path / "model.pt")
+    model = nn.ModuleDict({wrapper: network()})
+    load_whole(Task(model, None), read_weights(path), Origin(str(path)))
+    torch.testing.assert_close(model[wrapper].state_dict(), OTHER, rtol=0, atol=0)
 
 
 def started(tmp_path, *overrides):
@@ -262,9 +275,25 @@ def test_a_poor_fit_is_refused_unless_the_rest_is_named(tmp_path):
     first, second = "stages.0.conv.weight", "stages.1.conv.weight"
     assert taken("model.widths=[4,6]", "model.embedding_size=3") == [first, second]
     assert taken("model.widths=[4,6]", "weights_skip=[b,embed]", file="two.pt") == [first, second]
-    for widths, cause in (("[4,8]", r"only \d+% of"), ("[4]", "a deeper model")):
-        with pytest.raises(InputError, match=rf"{cause}.*'weights_skip=\[stages\.1\]'"):
-            taken(f"model.widths={widths}")
-        assert taken(f"model.widths={widths}", "weights_skip=[stages.1]") == [first]
+    with pytest.raises(InputError, match=r"only \d+% of.*'weights_skip=\[stages\.1,embed\]'"):
+        taken("model.widths=[4,8]")
+    with pytest.raises(InputError, match=r"a deeper model.*'weights_skip=\[stages\.1\]'"):
+        taken("model.widths=[4]", "weights_skip=[embed]")
+    for widths in ("[4,8]", "[4]"):
+        assert taken(f"model.widths={widths}", "weights_skip=[stages.1,embed]") == [first]
     with pytest.raises(InputError, match=r"stage names nothing.*Did you mean stages"):
         taken("weights_skip=[stage]")
+
+
+def test_only_an_output_layer_may_be_absent_or_of_another_size(tmp_path):
+    sizes = ("model.widths=[4,6]", "model.embedding_size=64")
+    saved = started(tmp_path, *sizes, "seed=1")
+    torch.save(saved, tmp_path / "whole.pt")
+    torch.save({k: x for k, x in saved.items() if k.startswith("stages.")}, tmp_path / "body.pt")
+    for file, size in (("body.pt", 64), ("whole.pt", 99)):
+        own = started(
+            tmp_path, *sizes, f"weights={tmp_path / file}", f"model.embedding_size={size}"
+        )
+        assert torch.equal(own["stages.1.conv.weight"], saved["stages.1.conv.weight"])
+    with pytest.raises(InputError, match=r"embed.weight has the shape \(64, 6\)"):
+        started(tmp_path, *sizes, f"weights={tmp_path / 'whole.pt'}", "dataset.image_size=8")

@@ -14,7 +14,7 @@ def test_what_fits_is_loaded_and_the_rest_is_reported():
     saved = {"0.weight": torch.ones(3, 2), "0.bias": torch.ones(3), "1.weight": torch.ones(2, 3)}
     fit = load_state(model, saved | {"2.bias": torch.ones(1)}, skip=lambda name: name == "0.bias")
     assert (fit.missing, fit.unexpected) == (["1.bias"], ["2.bias"])
-    assert fit.problem == "its 1.weight has the shape (2, 3), and the model's has (1, 3)"
+    assert fit.misshapen == {"1.weight": ((2, 3), (1, 3))}
     torch.testing.assert_close(dict(model.state_dict()), before | {"0.weight": torch.ones(3, 2)})
     assert not model[0]._load_state_dict_pre_hooks
 

@@ -37,10 +37,10 @@ class Fit:
     @property
     def problem(self) -> str | None:
         """A clause about the saved state, such as "it lacks fc.bias", or None if all of it fits."""
-        for name, (saved, own) in self.misshapen.items():
-            return f"its {name} has the shape {saved}, and the model's has {own}"
         if self.missing:
             return f"it lacks {some(self.missing)}"
+        for name, (saved, own) in self.misshapen.items():
+            return f"its {name} has the shape {saved}, and the model's has {own}"
         if self.unexpected:
             return f"it also holds {some(self.unexpected)}"
         return None

@@ -1,162 +1,181 @@
-"""Finds a model's tensors among a file's, under whichever prefix they were saved."""
+"""Finds a model's state among a file's, under whichever prefix it was saved, and loads it."""
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
 
+from trainers.checkpoint.fit import Fit, load_state
+from trainers.checkpoint.torch_file import StateDict
 from trainers.errors import InputError
 
-Tensors = Mapping[str, torch.Tensor]
-
+#: In our own files, this begins the names of the task's state. The model's names have no prefix.
+BESIDE_THE_MODEL = "task."
 # DistributedDataParallel, torch.compile and others put these at any depth of a name.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
-_USUAL_PREFIX = re.compile(r"((state_dict|model_state_dict|model)\.)*")
-_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averaged|shadow)(?![a-z])|Ema(?![a-z])|EMA|SWA")
+
+
+class _Prefixes(NamedTuple):
+    """What stands before the same name in the file, and in the model."""
+
+    file: str
+    model: str
 
 
 @dataclass(frozen=True)
 class Match:
-    """How a file's tensors fit a model.
+    """The part of a file that was loaded into a model.
 
     Attributes:
-        tensors: Those that fit, by the model's names.
-        missing: The model's names that the file lacks, or has in another shape.
-        unused: The file's tensors under `prefix` for which the model has no name.
-        prefix: What stands before these names in the file, such as "state_dict.net.".
+        fit: How that part fitted.
+        state: That part, as it was given to the model's `load_state_dict`.
+        prefix: What stands before its names in the file, such as "state_dict.net.".
+        rival: The prefix of another copy of the model with other values, if the file has one.
     """
 
-    tensors: dict[str, torch.Tensor]
-    missing: list[str]
-    unused: dict[str, torch.Tensor]
+    fit: Fit
+    state: StateDict
     prefix: str
-
-    @property
-    def further_layers(self) -> list[str]:
-        """The unused names that continue a numbered list of layers, as a deeper model's would."""
-        own = [*self.tensors, *self.missing]
-        lists = {start for name in own for start in _lists_in(name)}
-        layers = {layer for name in own for layer in _lists_in(name).values()}
-        return [
-            name
-            for name in self.unused
-            if any(start in lists and x not in layers for start, x in _lists_in(name).items())
-        ]
+    rival: str | None
 
 
-def match_weights(saved: Tensors, own: Tensors, source: object) -> Match:
-    """Map a file's tensors onto a model's state dict.
+def load_matching(
+    model: nn.Module, saved: StateDict, skip: Callable[[str], bool], resize_buffers: bool = False
+) -> Match:
+    """Load the part of a file that has the most of the model's names.
 
-    The names on either side may have a prefix that the other lacks. The pair of prefixes under
-    which most names agree is taken.
+    The names on either side may have a prefix that the other lacks. The caller must refuse a poor
+    fit, and then a rival, since nothing tells which of two copies the user wants.
 
     Args:
-        saved: The file's tensors, from `read_weights`.
-        own: The model's state dict. Only its names and shapes are read.
-        source: What to call the file in an error.
-
-    Raises:
-        InputError: If nothing fits, if two models fit equally well, or if the file is quantized.
+        model: What to load into.
+        saved: The file's content, from `read_weights`.
+        skip: Whether to leave out a name of the file's or of the model's.
+        resize_buffers: As for `load_state`.
     """
-    anywhere, at_top = defaultdict(list), defaultdict(list)
+    own = model.state_dict()
+    names = [name for name in saved if not skip(name)]
+    pairings = _pair_names(names, [name for name in own if not skip(name)])
+
+    def fitting(prefixes: _Prefixes) -> dict[str, Any]:
+        found = ((name, saved[theirs]) for name, theirs in pairings[prefixes].items())
+        return {name: x for name, x in found if _same_shape(x, own[name])}
+
+    def load(prefixes: _Prefixes) -> Match:
+        state = _renamed(saved, prefixes, own, skip)
+        fit = load_state(model, state, skip, resize_buffers)
+        values = {name: state[name] for name in fit.loaded if name in state}
+        # What lies below the chosen prefix is part of that state dict, and no second model.
+        others = (x for x in pairings if not x.file.startswith(prefixes.file))
+        rivals = (x.file for x in others if _is_other_copy(fitting(x), values))
+        return Match(fit, state, prefixes.file, next(rivals, None))
+
+    best = max(
+        pairings,
+        key=lambda x: (len(pairings[x]), len(fitting(x)), not x.model, -x.file.count(".")),
+        default=_Prefixes(_common_prefix(names), ""),
+    )
+    if best != ("", "") and (best.model or len(pairings.get(best, ())) < len(own)):
+        # The model's load hooks may know names that we can't pair, so it gets to try them first.
+        parameters = dict(model.named_parameters()).keys()
+        paired = len(parameters & pairings.get(best, {}).keys())
+        before = copy.deepcopy(own)
+        for prefix, _ in _splits(best.file):
+            with suppress(InputError):
+                match = load(_Prefixes(prefix, ""))
+                if len(parameters & {*match.fit.loaded, *match.fit.misshapen}) >= max(paired, 1):
+                    return match
+            load_state(model, before, resize_buffers=True)
+    return load(best)
+
+
+def _pair_names(saved: Iterable[str], own: Iterable[str]) -> dict[_Prefixes, dict[str, str]]:
+    """For each pair of prefixes under which names agree, map the model's names to the file's."""
+    anywhere, near_top = defaultdict(list), defaultdict(list)
     for name in own:
-        for start, ending in _splits(name):
+        for start, ending in _splits(_without_wrappers(name)):
             anywhere[ending].append((start, name))
-            if re.fullmatch(r"([^.\d]+\.)?", start):
-                at_top[ending].append((start, name))
-    # For each pair of prefixes, the file's name for each of the model's.
-    pairings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+            if start.count(".") <= 1:
+                near_top[ending].append((start, name))
+    pairings: dict[_Prefixes, dict[str, str]] = defaultdict(dict)
     for theirs in saved:
-        for prefix, ending in _splits(theirs):
-            # With long prefixes on both sides, any two layers would pair up.
-            for start, name in (at_top if prefix else anywhere).get(ending, ()):
-                names = pairings[prefix, start]
-                names[name] = theirs if theirs == name else names.get(name, theirs)
-
-    def fitting(pair: tuple[str, str]) -> dict[str, torch.Tensor]:
-        found = ((name, saved[theirs]) for name, theirs in pairings[pair].items())
-        return {name: tensor for name, tensor in found if tensor.shape == own[name].shape}
-
-    def merit(pair: tuple[str, str]) -> tuple[int, ...]:
-        return len(pairings[pair]), len(fitting(pair)), not pair[1], *_preference(pair[0])
-
-    ranked = sorted(pairings, key=merit, reverse=True) or [("", "")]
-    best, tensors = ranked[0], fitting(ranked[0])
-    if not any(tensor.ndim for tensor in tensors.values()):
-        raise InputError(
-            f"weights: nothing in {source} fits this model. It has {some(saved)}; "
-            f"the model has {some(own)}. Choose the model that it was saved from."
-        )
-    for rival in (pair for pair in ranked[1:] if merit(pair) == merit(best)):
-        other = fitting(rival)
-        if other.keys() == tensors.keys() and not all(
-            x.equal(other[k]) for k, x in tensors.items()
-        ):
-            raise InputError(
-                f"weights: {source} holds two models that fit, {best[0]}* and {rival[0]}*. "
-                f"Leave one out, as in 'weights_skip=[{rival[0]}*]'."
-            )
-    used = set(pairings[best].values())
-    rest = ((_plain_name(name), x) for name, x in saved.items() if name not in used)
-    unused = {best[1] + k.removeprefix(best[0]): x for k, x in rest if k.startswith(best[0])}
-    match = Match(tensors, [name for name in own if name not in tensors], unused, best[0])
-    _refuse_quantized(match, own, source)
-    return match
+        for prefix, ending in _splits(_without_wrappers(theirs)):
+            # With long prefixes on both sides, every two layers would pair up.
+            for start, name in (near_top if prefix else anywhere).get(ending, ()):
+                pairings[_Prefixes(prefix, start)][name] = theirs
+    return dict(pairings)
 
 
-def _preference(prefix: str) -> tuple[bool, ...]:
-    """Decides between copies of a model, such as the one among Lightning's hyperparameters."""
-    is_usual, is_averaged = _USUAL_PREFIX.fullmatch(prefix), _AVERAGED.search(prefix)
-    return bool(is_usual), not is_averaged, prefix.startswith("state_dict.")
+def _renamed(
+    saved: StateDict, prefixes: _Prefixes, own: Collection[str], skip: Callable[[str], bool]
+) -> StateDict:
+    """Take the state under the file's prefix, and give it the model's prefix and wrappers."""
+    paths = {start for name in own for start, _ in _splits(name)}
+    # The longest comes last, and so wins: that is the module inside any wrappers.
+    modules = {_without_wrappers(path): path for path in sorted(paths, key=len)}
+
+    def rename(name: str) -> str | None:
+        for start, ending in _splits(name):
+            if _without_wrappers(start) == prefixes.file:
+                if (same := prefixes.model + ending) in own or same in paths:
+                    return same
+                if ending.startswith(BESIDE_THE_MODEL):
+                    return ending
+        for start, ending in reversed(list(_splits(name))):
+            if (start := _without_wrappers(start)).startswith(prefixes.file):
+                path = prefixes.model + start.removeprefix(prefixes.file)
+                if path in modules:
+                    return modules[path] + ending
+        return None
+
+    state = StateDict()
+    for theirs, value in saved.items():
+        if (name := rename(theirs)) is not None and not skip(theirs) and not skip(name):
+            # Of "x" and "module.x", the one with the model's own name is loaded.
+            state[theirs if name in saved and prefixes == ("", "") else name] = value
+    for path, about in saved._metadata.items():
+        if (name := rename(f"{path}." if path else "")) is not None:
+            state._metadata[name.removesuffix(".")] = about
+    return state
 
 
-def _refuse_quantized(match: Match, own: Tensors, source: object) -> None:
-    """Without their scales, such weights would load as numbers of quite another size."""
-    scaled = {x.rpartition(".")[0] for x in match.unused if "scale" in x.rpartition(".")[2]}
-    quantized = [
-        name
-        for name, x in match.tensors.items()
-        if own[name].is_floating_point()
-        and x.element_size() == 1 < own[name].element_size()
-        and (x.dtype == torch.int8 or name.rpartition(".")[0] in scaled)
-    ]
-    if quantized:
-        raise InputError(
-            f"weights: {source} is quantized to 8 bits in {some(quantized)}, and the model is not. "
-            "Use the weights from before quantization."
-        )
+def _common_prefix(names: Sequence[str]) -> str:
+    starts = [{start for start, _ in _splits(_without_wrappers(name))} for name in names]
+    return max(set.intersection(*starts), key=len) if starts else ""
 
 
-def without(saved: Tensors, own: Tensors, skip: Sequence[str]) -> Tensors:
-    """The file's tensors, less those that `weights_skip` names and the model doesn't have."""
-    return {name: x for name, x in saved.items() if name in own or not is_named(name, skip)}
+def _same_shape(saved: object, own: object) -> bool:
+    if not isinstance(saved, torch.Tensor) or not isinstance(own, torch.Tensor):
+        return False
+    return is_lazy(own) or saved.shape == own.shape
+
+
+def _is_other_copy(other: Mapping[str, torch.Tensor], loaded: Mapping[str, torch.Tensor]) -> bool:
+    """Return whether `other` has most of the weights that were loaded, with other values."""
+    shared = other.keys() & loaded.keys()
+    if 2 * sum(loaded[name].numel() for name in shared) <= sum(map(torch.numel, loaded.values())):
+        return False
+    return not all(torch.equal(other[name].to(loaded[name]), loaded[name]) for name in shared)
 
 
 def is_named(name: str, globs: Sequence[str]) -> bool:
-    """A glob names tensors, or the modules that hold them."""
-    spellings = (name, _plain_name(name)) if globs else ()
+    """Return whether a glob names this tensor, or a module that holds it."""
+    spellings = (name, _without_wrappers(name)) if globs else ()
     return any(fnmatchcase(x, g + tail) for x in spellings for g in globs for tail in ("", ".*"))
 
 
-def _plain_name(name: str) -> str:
+def _without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def some(names: Iterable[str]) -> str:
-    """The first few, for a message."""
-    names = list(names)
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(names[:4]) + more if names else "no tensors"
-
-
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    name = _plain_name(name)
+    """For "a.b", yield ("", "a.b") and ("a.", "b")."""
     return ((name[: cut.end()], name[cut.end() :]) for cut in re.finditer(r"^|\.", name))
-
-
-def _lists_in(name: str) -> dict[str, str]:
-    """For "blocks.3.weight", this is {"blocks.": "blocks.3."}."""
-    return {name[: n.start()]: name[: n.end()] for n in re.finditer(r"(?<![^.])\d+\.", name)}

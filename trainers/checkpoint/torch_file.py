@@ -1,9 +1,9 @@
-"""The tensors in a `torch.save` file, whatever else it holds. No code in the file is run."""
+"""The state in a `torch.save` file, whatever else it holds. No code in the file is run."""
 
 import pickle
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +13,21 @@ import torch
 # How pickle names a class inside a class, and how dill and cloudpickle define one.
 _GIVES_A_CLASS = ("getattr", "_create_type", "_load_type", "_make_skeleton_class", "_builtin_type")
 _DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
+_UNREADABLE = object()
 
 
-def read_torch_file(path: Path) -> dict[str, torch.Tensor]:
-    """Each tensor, named by the keys that lead to it, as in "state_dict.model.fc.weight".
+class StateDict(dict[str, Any]):
+    """Tensors and extra state by dotted names, with the versions that `load_state_dict` reads."""
+
+    def __init__(self, *state: Mapping[str, Any]) -> None:
+        super().__init__(*state)
+        self._metadata: dict[str, dict[str, Any]] = {}
+        #: The names of extra state that is left out, since only the file's code could rebuild it.
+        self.unreadable: list[str] = []
+
+
+def read_torch_file(path: Path) -> StateDict:
+    """Name each entry by the keys that lead to it, as in "state_dict.model.fc.weight".
 
     Sparse, quantized, distributed and meta tensors are left out, since no model can copy them.
     """
@@ -28,7 +39,11 @@ def read_torch_file(path: Path) -> dict[str, torch.Tensor]:
             file.seek(0)
             # Python 2 wrote NumPy's bytes as text, which only latin1 always decodes.
             content = torch.load(file, "cpu", _INERT_PICKLE, weights_only=False, encoding="latin1")
-        return dict(_tensors(content, (), set()))
+        if isinstance(content, dict) and {"pytorch-lightning_version", "state_dict"} <= {*content}:
+            # Lightning loads this one. Hyperparameters and callbacks may hold other copies.
+            content = {"state_dict": content["state_dict"]}
+        _flatten(content, (), set(), state := StateDict())
+        return state
 
 
 class _StandIn(dict[Any, Any]):
@@ -82,17 +97,47 @@ _INERT_PICKLE = SimpleNamespace(
 )
 
 
-def _tensors(node: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _flatten(node: Any, keys: tuple[str, ...], seen: set[int], state: StateDict) -> None:
+    name = ".".join(keys)
+    if keys and keys[-1].rpartition(".")[2] == "_extra_state":
+        if (extra := _plain(node)) is _UNREADABLE:
+            state.unreadable.append(name)
+        else:
+            state[name] = extra
+        return
     if isinstance(node, _StandIn):
         node = _rebuilt(node)
     if isinstance(node, torch.Tensor):
         is_dense = node.layout == torch.strided and not (node.is_quantized or node.is_nested)
         if is_dense and type(node) in (torch.Tensor, torch.nn.Parameter) and not node.is_meta:
-            yield ".".join(keys), node.detach()
+            state[name] = node.detach()
     elif isinstance(node, Mapping | list | tuple) and id(node) not in seen:
         seen.add(id(node))
-        for key, value in _children(node):
-            yield from _tensors(value, (*keys, str(key)), seen)
+        if isinstance(metadata := getattr(node, "_metadata", None), Mapping):
+            for path, about in metadata.items():
+                # An earlier load with assign=True leaves this, which would replace our parameters.
+                about = {key: x for key, x in about.items() if key != "assign_to_params_buffers"}
+                state._metadata[".".join((*keys, path) if path else keys)] = about
+        children = [((*keys, str(key)), value) for key, value in _children(node)]
+        for child, value in children:
+            _flatten(value, child, seen, state)
+        # A load hook may read the numbers and text that stand among a state dict's tensors.
+        if any(".".join(child) in state for child, _ in children):
+            state |= {".".join(k): x for k, x in children if isinstance(x, int | float | str)}
+
+
+def _plain(node: Any) -> Any:
+    """Rebuild a module's extra state, or return _UNREADABLE if that would take its classes."""
+    if isinstance(node, _StandIn):
+        return tensor if isinstance(tensor := _rebuilt(node), torch.Tensor) else _UNREADABLE
+    if isinstance(node, dict):
+        items = [(_plain(key), _plain(value)) for key, value in node.items()]
+        is_whole = all(x is not _UNREADABLE for item in items for x in item)
+        return type(node)(dict(items)) if is_whole else _UNREADABLE
+    if type(node) in (list, tuple, set):
+        values = [_plain(value) for value in node]
+        return type(node)(values) if all(x is not _UNREADABLE for x in values) else _UNREADABLE
+    return _UNREADABLE if isinstance(node, type) else node
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:

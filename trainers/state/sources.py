@@ -1,22 +1,69 @@
-"""`weights=` and `fork_from=`: starting from what another run has saved."""
+"""State that comes from outside the run: `fork_from=`, `weights=`, and a file that is scored."""
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
 from trainers.checkpoint.archive import MANIFEST, Archive, DamagedCheckpoint
-from trainers.checkpoint.matching import Match, Tensors, is_named, match_weights, some, without
+from trainers.checkpoint.fit import Fit, load_state, some
+from trainers.checkpoint.matching import BESIDE_THE_MODEL, Match, is_named, load_matching
 from trainers.checkpoint.rows import read_rows
 from trainers.checkpoint.store import load_from, saved_steps
-from trainers.checkpoint.weights_file import download, read_weights
+from trainers.checkpoint.torch_file import StateDict
+from trainers.checkpoint.weights_file import download, read_weights, shown_url
 from trainers.errors import InputError, suggest
+from trainers.heads.base import Head
+from trainers.models.protocols import HasEmbeddingSize
+from trainers.offers import offers
+from trainers.precision.masters import MasterWeights
+from trainers.state.trained import weights_in
 from trainers.state.training import TrainingState
+from trainers.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 _MAX_MISFIT = 0.1  # the share of a model's weights that may differ from a file's
+#: The first dimension of these layers' weights is their number of outputs.
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known about where some weights come from.
+
+    Attributes:
+        source: The path or URL.
+        same_model: They were saved from this very model, so a buffer of another shape has grown.
+        advice: What to tell the user if they don't fit.
+        classes: The fingerprint of the classes that they were trained for, if that is known.
+    """
+
+    source: str
+    same_model: bool = False
+    advice: str = "Choose the model and the size of input that it was saved with."
+    classes: str | None = None
+
+    def __str__(self) -> str:
+        return shown_url(self.source) if "://" in self.source else self.source
+
+
+class _Globs:
+    """The globs of `weights_skip`, and which of them have matched no name so far."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._globs, self.unused = globs, list(globs)
+
+    def match(self, name: str) -> bool:
+        self.unused = [glob for glob in self.unused if not is_named(name, [glob])]
+        return is_named(name, self._globs)
 
 
 def fork(state: TrainingState, source: str) -> None:
@@ -24,27 +71,25 @@ def fork(state: TrainingState, source: str) -> None:
         raise InputError(f"fork_from: {source} has no checkpoint. Name a run or a step-N folder.")
 
 
-def load_weights(
-    state: TrainingState, source: str, classes: str | None = None, skip: Sequence[str] = ()
-) -> None:
-    """Start from the weights in a file, a run, a checkpoint or at a URL.
+def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ()) -> None:
+    """Start training from the weights in a file, a run, a checkpoint or at a URL.
 
     Args:
         state: What they are loaded into.
-        source: The path or URL.
-        classes: The fingerprint of the classes of the run that `source` lies in, if any.
+        origin: Where they come from.
         skip: Globs of the modules or tensors to leave out, by the model's names or the file's.
     """
-    world, folder = state.stepper.world, Path(source)
+    world, folder, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
 
     def from_checkpoint(archive: Archive) -> None:
         tree = archive.read_state()
         same = tree["fingerprint"].get("classes") == state.fingerprint.get("classes")
-        _load_model(state, archive.read_tensors("model"), archive.directory, same, skip)
+        saved = StateDict(archive.read_tensors("model"))
+        _start_from(state, saved, replace(origin, source=str(archive.directory)), same, skip)
         for name, head in state.stepper.heads.items():
-            saved = tree["heads"].get(name, {}).get("shape")
-            if saved != head.centers_shape:
-                log.warning("Not loaded: the %s. Its centers had shape %s.", name, saved)
+            shape = tree["heads"].get(name, {}).get("shape")
+            if shape != head.centers_shape:
+                log.warning("Not loaded: the %s. Its centers had shape %s.", name, shape)
             elif not same:
                 log.warning("Not loaded: the %s, which was trained for other classes.", name)
             else:
@@ -52,17 +97,39 @@ def load_weights(
                 log.info("Loaded the %s's %d centers.", name, head.num_classes)
 
     def from_file() -> None:
-        path = download(source) if "://" in source else folder
-        same = classes is None or classes == state.fingerprint.get("classes", "")
-        _load_model(state, read_weights(path), source, same, skip)
+        path = download(origin.source) if is_url else folder
+        same = origin.classes in (None, state.fingerprint.get("classes", ""))
+        _start_from(state, read_weights(path), origin, same, skip)
         for name in state.stepper.heads:
             log.info("Not loaded: the %s. A weights file holds the model alone.", name)
 
-    checkpoints = None if "://" in source else world.on_main(lambda: _checkpoints_of_result(folder))
+    checkpoints = None if is_url else world.on_main(lambda: _checkpoints_of_result(folder))
     if not (checkpoints and load_from(checkpoints, world, from_checkpoint)):
         # Rank 0 goes first, so that the others find the download in the cache.
         world.on_main(from_file)
         world.together(lambda: None if world.is_main else from_file())
+
+
+def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str] = ()) -> None:
+    """Load weights that are used as they are, so that all of the file and the model must fit.
+
+    `skip` names what the file holds besides the model. It never applies to the model's own state.
+    """
+    own = weights_in(task, task.state_dict()).keys() | task.model.state_dict().keys()
+    globs = _Globs(skip)
+    match = _load(task, saved, origin, lambda name: name not in own and globs.match(name))
+    for glob in globs.unused:
+        raise InputError(f"weights_skip: {glob} names nothing in {origin} to leave out.")
+    if problem := replace(match.fit, unexpected=[]).problem:
+        raise InputError(f"model: {origin} doesn't fit, since {problem}. {origin.advice}")
+    _refuse_rival(match, origin)
+    unused = _unused_weights(match)
+    if foreign := [name for name in unused if not name.startswith(BESIDE_THE_MODEL)]:
+        raise InputError(
+            f"model: {origin} also holds {some(foreign)}. Choose the model that it was saved "
+            f"from. If these are no part of it, name them, as in {_skipping(foreign)}."
+        )
+    log.info("Using %s.", f"{match.prefix}* in {origin}" if match.prefix else origin)
 
 
 def _checkpoints_of_result(folder: Path) -> Path | None:
@@ -80,53 +147,210 @@ def _checkpoints_of_result(folder: Path) -> Path | None:
     return None
 
 
-def _load_model(
-    state: TrainingState, saved: Tensors, source: object, same_classes: bool, skip: Sequence[str]
+def _start_from(
+    state: TrainingState, saved: StateDict, origin: Origin, same_classes: bool, skip: Sequence[str]
 ) -> None:
-    own, per_class = state.model_tensors(), state.stepper.task.class_weights
-    match = match_weights(without(saved, own, skip), own, source)
-    for glob in skip:
-        if not any(is_named(name, [glob]) for name in (*own, *saved, *match.unused)):
-            raise InputError(
-                f"weights_skip: {glob} names nothing in the model or in {source}. "
-                f"{suggest(glob, dict.fromkeys(name.partition('.')[0] for name in own))}"
-            )
-    _refuse_poor_fit(match, own, per_class, skip, source)
-    fitting = {name: x for name, x in match.tensors.items() if not is_named(name, skip)}
+    task = state.stepper.task
+    own = weights_in(task, task.state_dict())
+    globs, stale = _Globs(skip), set()
     if not same_classes and not state.stepper.heads:
-        log.warning("%s was trained for other classes than this run's.", source)
-        fitting = {name: x for name, x in fitting.items() if not name.startswith(per_class)}
-    state.load_tensors(fitting)
-    origin = f"{match.prefix}* in {source}" if match.prefix else source
-    log.info("Loaded %d of the model's %d tensors from %s.", len(fitting), len(own), origin)
-    if fresh := [name for name in own if name not in fitting and not is_named(name, skip)]:
+        log.warning("%s was trained for other classes than this run's.", origin)
+        stale = {name for name in own if name.startswith(task.class_weights)}
+    origin = replace(origin, same_model=origin.same_model and same_classes)
+    match = _load(task, saved, origin, lambda name: globs.match(name) or name in stale)
+    _update_masters(state.stepper.masters, task.model, match.fit)
+    for glob in globs.unused:
+        raise InputError(
+            f"weights_skip: {glob} names nothing in the model or in {origin}. "
+            f"{suggest(glob, dict.fromkeys(name.partition('.')[0] for name in own))}"
+        )
+    _refuse_poor_fit(task, match, origin, skip)
+    _refuse_rival(match, origin)
+
+    fit, where = match.fit, f"{match.prefix}* in {origin}" if match.prefix else origin
+    log.info("Loaded %d of the model's %d tensors from %s.", len(fit.loaded), len(own), where)
+    if fresh := [*fit.misshapen, *fit.missing, *(name for name in own if name in stale)]:
         log.warning("Not loaded, as they are absent or of another shape: %s.", some(fresh))
-    if unused := [name for name in match.unused if not is_named(name, skip)]:
+    if unused := _unused_weights(match):
         log.warning("In the file but not in the model: %s.", some(unused))
 
 
-def _refuse_poor_fit(
-    match: Match, own: Tensors, per_class: tuple[str, ...], skip: Sequence[str], source: object
-) -> None:
+def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bool]) -> Match:
+    """Load the model as its own `load_state_dict` does, and then the task's other state."""
+    match = load_matching(task.model, saved, skip, origin.same_model)
+    if saved.unreadable and any(name.endswith("_extra_state") for name in match.fit.missing):
+        raise InputError(
+            f"weights: {some(saved.unreadable)} in {origin} holds objects, and loading them could "
+            "run code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
+        )
+    _refuse_quantized(task.model, match, origin)
+
+    heads = tuple(f"{name}." for name, module in task.named_modules() if isinstance(module, Head))
+
+    def is_left_out(name: str) -> bool:
+        return name.startswith(("model.", *heads)) or skip(BESIDE_THE_MODEL + name)
+
+    state = task.state_dict()
+    if not (own := [name for name in state if not is_left_out(name)]):
+        return match
+    for name in own:
+        del state[name]
+    beside = [name for name in match.fit.unexpected if name.startswith(BESIDE_THE_MODEL)]
+    if not beside:
+        missing = [*match.fit.missing, *(BESIDE_THE_MODEL + name for name in own)]
+        return replace(match, fit=replace(match.fit, missing=missing))
+    state |= {name.removeprefix(BESIDE_THE_MODEL): match.state[name] for name in beside}
+    first, second = match.fit, load_state(task, state, is_left_out, origin.same_model)
+    fit = Fit(
+        first.loaded | {BESIDE_THE_MODEL + name: x for name, x in second.loaded.items()},
+        first.missing + [BESIDE_THE_MODEL + name for name in second.missing],
+        first.misshapen | {BESIDE_THE_MODEL + name: x for name, x in second.misshapen.items()},
+        [name for name in first.unexpected if name not in beside]
+        + [BESIDE_THE_MODEL + name for name in second.unexpected],
+    )
+    return replace(match, fit=fit)
+
+
+@torch.no_grad()
+def _update_masters(masters: MasterWeights, model: nn.Module, fit: Fit) -> None:
+    """Under O2 the model has rounded the saved weights, and its fp32 copies take them whole."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if (master := masters.of(parameter)) is parameter:
+            continue
+        if name in fit.loaded and fit.loaded[name].to(parameter).equal(parameter):
+            master.copy_(fit.loaded[name])
+        elif not master.to(parameter).equal(parameter):  # a load hook has written to it
+            master.copy_(parameter)
+
+
+def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[str]) -> None:
     """A few small layers may differ, such as a pooler, or a first layer for other channels."""
-    body = [name for name in own if not name.startswith(("task.", *per_class))]
-    # The model's last layer gives the task its embedding or its logits.
-    layers = [place for place, name in enumerate(body) if own[name].ndim > 1]
-    body = body[: layers[-1]] if len(layers) > 1 else body
-    sizes = {name: own[name].numel() for name in body if not is_named(name, skip)}
-    loaded = {own[name].data_ptr() for name in match.tensors}  # files hold tied weights only once
-    missing = [x for x in match.missing if x in sizes and own[x].data_ptr() not in loaded]
-    further = [name for name in match.further_layers if not is_named(name, skip)]
-    lacking, total = sum(sizes[name] for name in missing), sum(sizes.values())
-    if lacking > _MAX_MISFIT * total:
-        cause = f"only {1 - lacking / total:.0%} of the model's weights. These are absent or of"
-        cause, names = f"{cause} another shape", missing
-    elif sum(match.unused[name].numel() for name in further) > _MAX_MISFIT * total:
-        cause, names = "a deeper model. This one lacks", further
+    fit, own = match.fit, task.model.state_dict()
+    if not any(x.ndim for name, x in fit.loaded.items() if name in own):
+        raise InputError(
+            f"weights: nothing in {origin} fits this model. It has {some(match.state)}, and the "
+            f"model has {some(own)}. {origin.advice}"
+        )
+    outputs = _output_tensors(task, fit)
+    counted = {
+        x.data_ptr(): name  # a tied weight counts once
+        for name, x in own.items()
+        if isinstance(x, torch.Tensor) and not is_lazy(x) and x.layout == torch.strided
+        if not (name in outputs or name.startswith(task.class_weights) or is_named(name, skip))
+    }
+    sizes = {name: own[name].numel() for name in counted.values()}
+    total = sum(sizes.values())
+    lacking = [name for name in sizes if name in fit.misshapen or name in fit.missing]
+    unused = _unused_weights(match)
+    further = [name for name in unused if _continues_a_list(task.model, name)]
+    if (lost := sum(sizes[name] for name in lacking)) > _MAX_MISFIT * total:
+        largest = max(lacking, key=sizes.__getitem__)
+        cause = f"it lacks {some(name for name in lacking if name in fit.missing)}"
+        if largest in fit.misshapen:
+            cause = str(Fit(misshapen={largest: fit.misshapen[largest]}).problem)
+        cause, names = f"only {1 - lost / total:.0%} of the model's weights: {cause}", lacking
+    elif sum(unused[name].numel() for name in further) > _MAX_MISFIT * total:
+        cause, names = f"a deeper model: this one lacks {some(further)}", further
     else:
         return
-    modules = list(dict.fromkeys(re.sub(r"(\.\d+)\..*|\.[^.]*$", r"\1", name) for name in names))
     raise InputError(
-        f"weights: {source} holds {cause}: {some(modules)}. Choose the model that it was saved "
-        f"from, or name what to leave out, as in 'weights_skip=[{','.join(modules[:4])}]'."
+        f"weights: {origin} holds {cause}. {origin.advice} To train the rest anew, name what to "
+        f"leave out, as in {_skipping(names)}."
     )
+
+
+def _output_tensors(task: Task, fit: Fit) -> set[str]:
+    """Return the tensors that weren't loaded only because the model has outputs of its own.
+
+    Those are known in two ways. A layer has another number of outputs than in the file, and no
+    layer's inputs have changed to match. Or a layer is absent, and it alone has as many outputs as
+    the model has.
+    """
+    model = task.model
+    layers = {
+        f"{path}.weight".lstrip("."): layer.weight
+        for path, layer in model.named_modules()
+        if isinstance(layer, _LAYERS) and not is_lazy(layer.weight)
+    }
+    inputs = {
+        Fraction(now, was)  # a ratio, since flattening multiplies both
+        for saved, own in fit.misshapen.values()
+        for was, now in zip(saved[1:], own[1:], strict=False)
+        if was
+    }
+    resized = {
+        name: (saved[0], own[0])
+        for name, (saved, own) in fit.misshapen.items()
+        if saved and own and saved[0] and saved[1:] == own[1:]
+    }
+    widths = {
+        x for name, x in resized.items() if name in layers and Fraction(x[1], x[0]) not in inputs
+    }
+    found = {name for name, change in resized.items() if change in widths}
+
+    width = task.data_metadata.get("num_classes")
+    if offers(model, HasEmbeddingSize):
+        width = model.embedding_size
+    absent = [name for name in fit.missing if name in layers and len(layers[name]) == width]
+    if len(absent) == 1:
+        own = model.state_dict()
+        vectors = (name for name in fit.missing if getattr(own.get(name), "shape", ()) == (width,))
+        found |= {*absent, *vectors}
+    return found
+
+
+def _continues_a_list(model: nn.Module, name: str) -> bool:
+    """Return whether a name lies past the end of one of the model's lists of layers."""
+    for part in name.split(".")[:-1]:
+        if (child := model._modules.get(part)) is None:
+            return isinstance(model, nn.Sequential | nn.ModuleList) and part.isdigit()
+        model = child
+    return False
+
+
+def _refuse_rival(match: Match, origin: Origin) -> None:
+    if match.rival is not None:
+        # A copy that lies inside the other is the only one that a prefix can name.
+        other = match.prefix if match.prefix.startswith(match.rival) else match.rival
+        raise InputError(
+            f"weights: {origin} holds two models that fit, {match.prefix}* and {match.rival}*. "
+            f"Leave one out, as in 'weights_skip=[{other}*]'."
+        )
+
+
+def _refuse_quantized(model: nn.Module, match: Match, origin: Origin) -> None:
+    """Without their scales, such weights would load as numbers of quite another size.
+
+    8-bit floats may also be a plain cast, but only if the file holds nothing that could scale them.
+    """
+    has_more = bool(_unused_weights(match))
+    quantized = [
+        name
+        for name, own in model.named_parameters()
+        if (saved := match.fit.loaded.get(name)) is not None
+        and own.is_floating_point()
+        and saved.element_size() == 1 < own.element_size()
+        and (has_more or not saved.is_floating_point())
+    ]
+    if quantized:
+        raise InputError(
+            f"weights: {origin} is quantized to 8 bits in {some(quantized)}, and the model is not. "
+            "Use the weights from before quantization."
+        )
+
+
+def _unused_weights(match: Match) -> dict[str, torch.Tensor]:
+    """Return what the model has no use for, except counters, indices and other plain values."""
+    # A name that a load hook has made is not in the state.
+    found = {name: match.state.get(name, torch.zeros(1)) for name in match.fit.unexpected}
+    return {
+        name: x
+        for name, x in found.items()
+        if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+    }
+
+
+def _skipping(names: Iterable[str]) -> str:
+    """Return the override that leaves out the blocks or layers with these tensors."""
+    modules = dict.fromkeys(re.sub(r"(\.\d+)\..*|\.[^.]*$", r"\1", name) for name in names)
+    return f"'weights_skip=[{','.join(list(modules)[:4])}]'"

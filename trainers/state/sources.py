@@ -1,6 +1,7 @@
 """State that comes from outside the run: `fork_from=`, `weights=`, and a file that is scored."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -239,6 +240,8 @@ def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[st
         if not (name in outputs or name.startswith(task.class_weights) or is_named(name, skip))
     }
     sizes = {name: own[name].numel() for name in counted.values()}
+    for name in sizes.keys() & fit.misshapen.keys():  # a layer that has shrunk loses more
+        sizes[name] = max(map(math.prod, fit.misshapen[name]))
     total = sum(sizes.values())
     lacking = [name for name in sizes if name in fit.misshapen or name in fit.missing]
     unused = _unused_weights(match)

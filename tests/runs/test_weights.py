@@ -60,6 +60,17 @@ def test_converted_weights_keep_their_precision_under_o2(launcher, loaders):
         assert torch.equal(run.weights[name], parameter), name
 
 
+def test_a_file_is_scored_in_fp32_whatever_an_experiment_trains_in(launcher):
+    (launcher.cwd / "conf/experiment").mkdir()
+    recipe = "# @package _global_\ndefaults: [override /amp: bf16]"
+    (launcher.cwd / "conf/experiment/half.yaml").write_text(recipe)
+    torch.save({"weight": torch.full([1, 1], 3.001), "bias": torch.ones(1)}, launcher.cwd / "m.pt")
+    command = ("eval", "m.pt", *USERS[:-1], "model=linear", "experiment=half")
+    exact = pytest.approx((0.001 * torch.linspace(-1, 1, 23)).square().mean().item(), rel=0.01)
+    assert json.loads(launcher(*command).out)["val/mse"] == exact
+    assert json.loads(launcher(*command, "amp=bf16").out)["val/mse"] != exact
+
+
 def test_extra_state_that_needs_code_is_refused(launcher, loaders):
     old = loaders.old()
     old.features[3].settings["by"] = np.ones(1)

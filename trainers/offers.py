@@ -12,9 +12,14 @@ def offers(thing: object, protocol: Callable[..., P]) -> TypeGuard[P]:
     """Whether `thing` has every member of the protocol, and none of them is None.
 
     `isinstance` is slower, and from Python 3.12 on it misses what `__getattr__` supplies, such as
-    a wrapped data set's attributes or a module's submodules.
+    a wrapped data set's attributes or a module's submodules. A protocol's `_check`, if it has one,
+    raises where a member has the right name and another meaning.
     """
-    return all(getattr(thing, name, None) is not None for name in _members(protocol))
+    if any(getattr(thing, name, None) is None for name in _members(protocol)):
+        return False
+    if check := vars(protocol).get("_check"):
+        check(thing)
+    return True
 
 
 @cache

@@ -5,6 +5,8 @@ Nothing here has state, so a resumed run draws the same numbers as an unbroken o
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum, auto
 
 import numpy as np
@@ -60,3 +62,15 @@ def seed_globals(key: int | np.uint64, device: torch.device | None = None) -> No
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def globals_kept() -> Iterator[None]:
+    """Restore the CPU's global generators afterwards, so that reading data changes no draw."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -53,8 +53,9 @@ def why_not_found(target: str) -> str | None:
 def find_module(module: str) -> ModuleSpec | None:
     parent = module.rpartition(".")[0]
     if not parent:
-        imported = sys.modules[module].__spec__ if module in sys.modules else None
-        return imported or find_spec(module)
+        if module in sys.modules:  # which may have no spec, as a script's __main__ has none
+            return getattr(sys.modules[module], "__spec__", None)
+        return find_spec(module)
     folders = list(outer.submodule_search_locations or []) if (outer := find_module(parent)) else []
     folders += [os.path.abspath("trainers")] if parent == "trainers" else []  # the user's own
     # By its last name alone, since a namespace package would look for its parent in sys.modules.

@@ -14,7 +14,7 @@ from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.jobs.targets import Target
 from launcher.runs.folder import RunFolder
-from trainers.data.protocols import HasInputShape, HasNumClasses
+from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
 from trainers.data.splits import Splits
 from trainers.data.streams.cursor import first_samples
 from trainers.heads.base import Head
@@ -71,7 +71,7 @@ def build_task(
         dataset.metadata = metadata
     if like and isinstance(dataset, Splits):
         dataset.keep_split_of(like.read_metadata() or {})
-    arguments = _metadata(dataset, model_target)
+    arguments = _metadata(dataset, model_target, built_in_option("model", config["model"]))
     build_model = partial(model_target.build, **saved, **arguments)
     if model is not None:
         offered["model"] = model
@@ -89,19 +89,40 @@ def build_task(
     return task
 
 
-def _metadata(dataset: Any, model: Target) -> dict[str, Any]:
+def _metadata(dataset: Any, model: Target, built_in: str | None) -> dict[str, Any]:
     """What a model's constructor may learn from the data."""
     if isinstance(dataset, SavedDataset):
         return dataset.model_arguments
     if isinstance(dataset, Splits):
         return dataset.metadata
     metadata: dict[str, Any] = {}
-    if offers(dataset, HasNumClasses):
-        metadata["num_classes"] = dataset.num_classes
-    if offers(dataset, HasInputShape):
-        metadata["input_shape"] = dataset.input_shape
-    elif "input_shape" in model.parameters:
-        is_stream = isinstance(dataset, IterableDataset)
-        first = first_samples(dataset, 1) if is_stream else [dataset[0]]
-        metadata["input_shape"] = tuple(first[0][0].shape) if first else ()
+    for name, protocol in (("num_classes", HasNumClasses), ("input_shape", HasInputShape)):
+        if built_in and name in model.parameters:
+            offers(dataset, protocol)  # refuses what ours can't take; a user's model knows its own
+        if (value := getattr(dataset, name, None)) is not None:
+            metadata[name] = value
+    if "input_shape" in model.parameters and "input_shape" not in metadata:
+        metadata["input_shape"] = _shape_of_first_input(dataset, model)
     return metadata
+
+
+def _shape_of_first_input(dataset: Any, model: Target) -> tuple[int, ...]:
+    check_data_set(dataset)
+    name = type(dataset).__name__
+    if isinstance(dataset, IterableDataset):
+        samples = first_samples(dataset, 1)
+    else:
+        samples = dataset.__getitems__([0]) if gets_items(dataset) else [dataset[0]]
+    if not samples:
+        raise ConfigError(f"dataset: {name} gave no samples.")
+    sample = samples[0]
+    if not isinstance(sample, tuple | list):
+        found = f"a {type(sample).__name__} as a sample"
+    elif not hasattr(sample[0], "shape"):
+        found = f"a {type(sample[0]).__name__} as an input"
+    else:
+        return tuple(sample[0].shape)
+    raise ConfigError(
+        f"dataset: {model.name} needs the shape of an input, but {name} gave {found}. Let it give "
+        "(tensor, label), or give it an attribute `input_shape`, if the model takes such inputs."
+    )

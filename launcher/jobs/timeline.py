@@ -9,7 +9,7 @@ from launcher.config.schema.root import Dataset
 from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
 from trainers.data.loader import Loader
-from trainers.data.protocols import length_of
+from trainers.data.protocols import check_data_set, length_of
 from trainers.data.streams.turns import StreamState
 from trainers.duration import Duration, Timeline, check_batch
 from trainers.errors import InputError
@@ -19,6 +19,7 @@ _SAMPLED = 32  # steps, to tell how many tokens one has
 
 
 def build_timeline(config: Tree, task: Task, loader: Loader, earlier: Timeline | None) -> Timeline:
+    check_data_set(task.train_data)
     step_tokens = earlier.step_tokens if earlier else 0
     if not step_tokens and (key := _length_in_tokens(config)):
         step_tokens = _count_tokens(key, task, loader)

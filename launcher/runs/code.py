@@ -70,8 +70,10 @@ def imported_code(configs: Iterable[Tree], known: Code) -> Code:
 
 
 def _find(name: str) -> Code:
-    spec = find_module(name) if all(map(str.isidentifier, name.split("."))) else None
-    return own_module(name, spec.origin) if spec and name != "__main__" else {}
+    parts = name.split(".")
+    if parts[0] == "__main__" or not all(map(str.isidentifier, parts)):
+        return {}
+    return own_module(name, spec.origin) if (spec := find_module(name)) else {}
 
 
 def _imports(file: str, source: bytes) -> Iterator[str]:

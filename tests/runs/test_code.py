@@ -87,3 +87,13 @@ def test_runs_of_other_code_are_not_averaged_together(launcher, lab):
     assert "Over seeds" not in launcher(*sweep, "seed=1", "code=current").out
     with (launcher.cwd / "sweep" / "results.csv").open() as file:
         assert len({row["lab/factor.py"] for row in csv.DictReader(file)}) == 2
+
+
+def test_a_module_may_import_main(launcher, lab):
+    (lab / "factor.py").write_text(
+        "import __main__\nfrom __main__ import __name__ as NAME\nFACTOR = 1"
+    )
+    run = launcher.train("trainer.stop_after=2", base=BASE)
+    launcher("resume", "run")
+    assert run.step == 4
+    assert not [*(run.dir / "code").rglob("__main__*")]

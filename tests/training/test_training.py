@@ -216,10 +216,14 @@ def test_what_only_building_can_find_is_refused_before_the_folder(launcher, over
     assert message in launcher.refused(*overrides)
 
 
-@pytest.mark.parametrize("label", ["6", "-1", "2.0"])
+@pytest.mark.parametrize("label", ["6", "-1"])
 def test_a_bad_label_stops_the_run(launcher, label):
     run = launcher.train(f"+dataset.bad_label={label}", base=POINTS, code=2)
     assert "label" in run.record["error"].lower()
+
+
+def test_a_label_that_is_no_integer_is_refused_at_the_start(launcher):
+    assert "Points gave the label 2.0" in launcher.refused(*POINTS, "+dataset.bad_label=2.0")
 
 
 def test_a_loaders_exception_ends_the_job(launcher):

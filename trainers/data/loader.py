@@ -9,9 +9,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from trainers.data.checks import is_built_in
 from trainers.data.damage import Damage
+from trainers.data.generators import RandomGenerator, held_generators, seed_sample, seeded_by_sample
 from trainers.data.order import epoch_order
 from trainers.data.protocols import (
     ChoosesGrouping,
@@ -19,6 +22,7 @@ from trainers.data.protocols import (
     Indices,
     ReadsBatches,
     Samples,
+    gets_items,
     may_read_early,
 )
 from trainers.data.streams.cursor import first_samples
@@ -27,7 +31,7 @@ from trainers.data.streams.turns import Collate, StreamState, Turns
 from trainers.data.workers import read_ahead
 from trainers.errors import DamagedSample, InputError
 from trainers.offers import offers
-from trainers.seeds import Keys, Stream, derive, seed_globals
+from trainers.seeds import Keys, Stream, derive
 from trainers.world import World
 
 _BURST_BATCHES, _BURST_SECONDS = 8, 0.01
@@ -37,17 +41,25 @@ class Request(NamedTuple):
     indices: Indices
     keys: Keys | None  # one per sample, for augmentation; None in evaluation
 
+    def seeds(self) -> Keys:
+        """Return a key for each sample. In evaluation, it follows from the index alone."""
+        return derive(Stream.SAMPLE, self.indices) if self.keys is None else self.keys
+
 
 def read_batch(data: Samples, request: Request, collate: Collate = default_collate) -> Any:
     if isinstance(data, IterableDataset):  # as an example of its batches
         return collate(first_samples(data, len(request.indices)))
+    # A user's own code draws from the global generators, or from those that it holds.
     if offers(data, ReadsBatches):
+        if not is_built_in(data):
+            seed_sample(request.seeds()[0])
         return data.read_batch(*request)
-    keys = derive(Stream.SAMPLE, request.indices) if request.keys is None else request.keys
+    if gets_items(data):
+        seed_sample(request.seeds()[0])
+        return collate(data.__getitems__(request.indices.tolist()))
     samples = []
-    for index, key in zip(request.indices.tolist(), keys, strict=True):
-        # A user's own transforms draw from the global generators.
-        seed_globals(key)
+    for index, key in zip(request.indices.tolist(), request.seeds(), strict=True):
+        seed_sample(key)
         samples.append(data[index])
     return collate(samples)
 
@@ -84,7 +96,9 @@ class Loader:
             self.prepare(data)
             state, world = self.stream, self.world
             turns = Turns(data, self.collate, self.seed, self.batch_size, world.rank, state)
-            batches = turns.in_order(read_ahead(turns, None, state.workers or 0, world.device))
+            batches = turns.in_order(
+                read_ahead(turns, None, state.workers or 0, world.device, self.seed)
+            )
         else:
             reader = _Reader(data, self.collate, self.damage)
             batches = self._load(reader, self._training_requests(data, start, stop))
@@ -93,8 +107,10 @@ class Loader:
                 yield [next(batches) for _ in range(self.accumulate)]
 
     def prepare(self, data: Samples) -> None:
-        """Refuse now, and not at the first step, a stream that these ranks can't read."""
-        if isinstance(data, IterableDataset) and (state := self.stream).workers is None:
+        """Refuse now, and not at the first step, data that these ranks can't read."""
+        if not isinstance(data, IterableDataset):
+            _grouping(data)
+        elif (state := self.stream).workers is None:
             plan = plan_readers(Probe(data, self.seed), self.world, self.workers, state.groups)
             state.groups, state.workers = plan
 
@@ -114,8 +130,7 @@ class Loader:
 
     def _training_requests(self, data: Samples, start: int, stop: int) -> Iterator[Request]:
         step_shape = (self.accumulate, self.world.size, self.batch_size)
-        samples, lengths = len(data), data.lengths if offers(data, HasLengths) else None
-        grouped = data.grouped if offers(data, ChoosesGrouping) else True
+        samples, (lengths, grouped) = len(data), _grouping(data)
         for step in range(start, stop):
             epoch, position = divmod(step, samples // self.global_batch)
             if position == 0 or step == start:
@@ -127,7 +142,7 @@ class Loader:
     def _load(self, reader: "_Reader", requests: Iterable[Request]) -> Generator[Any]:
         results: Iterator[Any] = map(reader.__getitem__, requests)
         if self.workers or self.world.device.type != "cpu":
-            results = read_ahead(reader, requests, self.workers, self.world.device)
+            results = read_ahead(reader, requests, self.workers, self.world.device, self.seed)
         elif may_read_early(reader.data):
             results = _in_bursts(results)
         for result in results:
@@ -144,12 +159,26 @@ class _Reader(Dataset[Any]):
     data: Samples
     collate: Collate
     damage: Damage | None = None
+    _generators: list[RandomGenerator] | None = None
 
     def __getitem__(self, index: Request) -> Any:
         try:
-            return self._read(index)
+            return self._read_first(index) if self._generators is None else self._read_seeded(index)
         except InputError as error:
             return error
+
+    def _read_first(self, request: Request) -> tuple[Any, dict[int, str]]:
+        """A data set may make its generator at its first read, which is then repeated."""
+        self._generators = before = held_generators(self.data, self.collate)
+        result = self._read_seeded(request)
+        self._generators = held_generators(self.data, self.collate)
+        return result if self._generators == before else self._read_seeded(request)
+
+    def _read_seeded(self, request: Request) -> tuple[Any, dict[int, str]]:
+        if not self._generators:
+            return self._read(request)
+        with seeded_by_sample(self._generators, request.seeds()[0]):
+            return self._read(request)
 
     def _read(self, request: Request) -> tuple[Any, dict[int, str]]:
         unread: dict[int, str] = {}
@@ -170,6 +199,14 @@ class _Reader(Dataset[Any]):
             if len(unread) > damage.allowed:
                 raise damage.refusal(problem)
         raise InputError(f"No training sample can be read. {problem}")
+
+
+def _grouping(data: Samples) -> tuple[ArrayLike | None, bool]:
+    """Return any lengths of the samples, and whether whole steps are to be of similar length."""
+    lengths = data.lengths if offers(data, HasLengths) else None
+    if lengths is not None and offers(data, ChoosesGrouping):
+        return lengths, data.grouped
+    return lengths, True
 
 
 def problem_of(data: Samples, index: int) -> str | None:

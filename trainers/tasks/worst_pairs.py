@@ -9,6 +9,7 @@ from trainers.data.protocols import Samples
 from trainers.monitor.pictures import as_pictures
 from trainers.monitor.plots import Plot
 from trainers.monitor.verification_plots import WORST_OF_EACH_KIND, ShownPair, pairs_plot
+from trainers.tasks.images import are_images
 from trainers.tasks.verification import ScoredPairs
 
 
@@ -29,7 +30,8 @@ def worst_of(pairs: ScoredPairs) -> ScoredPairs:
 def worst_pairs_plot(name: str, data: Samples, pairs: ScoredPairs) -> dict[str, Plot]:
     """As a score, if the samples are images. A user's own data set may hold anything."""
     indices = pairs.members.ravel().astype(np.int64)
-    shape = read_batch(data, Request(indices[:1], None))[0].shape[1:]
+    if not are_images(read_batch(data, Request(indices[:1], None))[0]):
+        return {}
 
     def read() -> list[ShownPair]:
         images = as_pictures(read_batch(data, Request(indices, None))[0])
@@ -39,7 +41,7 @@ def worst_pairs_plot(name: str, data: Samples, pairs: ScoredPairs) -> dict[str, 
             for n, (same, cosine) in enumerate(zip(pairs.same, pairs.cosines, strict=True))
         ]
 
-    return {"worst_pairs": pairs_plot(name, read)} if len(shape) == 3 and shape[0] in (1, 3) else {}
+    return {"worst_pairs": pairs_plot(name, read)}
 
 
 def _name(data: Samples, index: int) -> str:

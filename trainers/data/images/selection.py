@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainers.data.images.own_labels import confirm_labels
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import Indices, Samples, may_read_early, name_of
 from trainers.seeds import Keys
@@ -33,5 +34,7 @@ class Selection:
         return name_of(self.source, int(self.indices[index]))
 
     def read_batch(self, indices: Indices, keys: Keys | None) -> tuple[Any, torch.Tensor]:
-        inputs, _ = read_batch(self.source, Request(self.indices[indices], keys))
+        chosen = self.indices[indices]
+        inputs, own_labels, *_ = read_batch(self.source, Request(chosen, keys))
+        confirm_labels(self.source, chosen, own_labels)
         return inputs, torch.from_numpy(self.labels[indices])

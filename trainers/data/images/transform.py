@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from PIL import Image
 
+from trainers.data.generators import seed_sample
 from trainers.errors import InputError
-from trainers.seeds import seed_globals
 
 _PROBES = 15
 _TOLERANCE = 0.05
@@ -42,7 +42,7 @@ class Transform:
         return Image.fromarray(result.permute(1, 2, 0).squeeze(2).numpy())
 
     def _apply(self, image: Image.Image, seed: int) -> Image.Image | torch.Tensor:
-        seed_globals(seed)
+        seed_sample(seed)
         result, channels = self.function(image), len(image.mode)
         if isinstance(result, Image.Image):
             fits, given = result.mode == image.mode, f"an image of mode {result.mode}"

@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 import torch
 
 from trainers.data.protocols import SetsEpoch, Stateful
+from trainers.data.workers import begin_child, forking
 from trainers.errors import InputError
-from trainers.huge_pages import withheld_from_forks
-from trainers.lifetime import die_with_parent
 from trainers.offers import offers
 from trainers.seeds import derive_seed, seed_globals
 
@@ -135,7 +134,7 @@ def first_samples(data: Iterable[Any], count: int, seed: int = 0) -> list[Any]:
 def untouched(action: Callable[[], T]) -> T:
     """Run it in a fork, since reading a stream may change or use up the object."""
     reading, writing = os.pipe()
-    with withheld_from_forks():
+    with forking():
         child = os.fork()
         if not child:
             _answer(action, writing)
@@ -162,7 +161,7 @@ def digest(sample: Any) -> str:
 
 def _answer(action: Callable[[], object], descriptor: int) -> None:
     try:
-        die_with_parent()
+        begin_child()
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
         try:
             answer = pickle.dumps(action())

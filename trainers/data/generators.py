@@ -1,0 +1,175 @@
+"""Finds and seeds the random generators that a user's data set or transform holds.
+
+Left alone, each loader worker would get a copy of such a generator and repeat the others' draws,
+and a resume would start it over. So it is seeded for each sample, as the global generators are.
+"""
+
+import gc
+import logging
+import random
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from trainers.seeds import derive_seed, seed_globals
+
+RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
+
+_HOLD_NONE = (
+    *(str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor),
+    *(ModuleType, CodeType, FrameType, logging.Logger, random.SystemRandom),
+)
+_GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+_OURS = Path(__file__).parents[1]
+#: A longer container holds a data set's samples, which would take seconds to search.
+_LONG_CONTAINER = 256
+#: More generators are seeded once for each batch, since each takes some 20 microseconds.
+_MOST_FOR_EACH_SAMPLE = 16
+
+_in_use: ContextVar[Sequence[RandomGenerator]] = ContextVar("generators", default=())
+
+
+def seed_sample(key: int | np.uint64) -> None:
+    """Seed the global generators, and those that `seeded_by_sample` was given."""
+    seed_globals(key)
+    seed_generators(_in_use.get(), key)
+
+
+@contextmanager
+def seeded_by_sample(
+    generators: Sequence[RandomGenerator], batch_key: int | np.uint64
+) -> Iterator[None]:
+    """Let `seed_sample` seed these generators too, while one batch is read."""
+    if len(generators) > _MOST_FOR_EACH_SAMPLE:
+        seed_generators(generators, batch_key)
+        generators = ()
+    token = _in_use.set(generators)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+def seed_generators(generators: Sequence[RandomGenerator], key: int | np.uint64) -> None:
+    """Give each generator a seed of its own, which follows from the key."""
+    for number, generator in enumerate(generators):
+        seed = derive_seed("generator", int(key), number)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, np.random.BitGenerator):
+            generator.state = type(generator)(seed).state
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed(divmod(seed, 2**32))
+        else:
+            generator.seed(seed)
+
+
+def state_of(generator: RandomGenerator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state()
+    return generator.getstate()
+
+
+def held_generators(data: object, collate: object = None) -> list[RandomGenerator]:
+    """Return the generators, other than the global ones, that reading a batch may draw from.
+
+    Their order depends only on where they are held, so it is the same in every process.
+    """
+    seen: dict[int, object] = {id(generator): generator for generator in _GLOBAL}
+    found: list[RandomGenerator] = []
+    waiting = [*_used_by(collate), data]
+    while waiting:
+        thing = waiting.pop()
+        if isinstance(thing, _HOLD_NONE) or id(thing) in seen:
+            continue
+        seen[id(thing)] = thing
+        if _can_be_seeded(thing):
+            found.append(thing)
+        else:
+            waiting.extend(_parts_of(thing))
+    return found
+
+
+def _can_be_seeded(thing: object) -> TypeGuard[RandomGenerator]:
+    if isinstance(thing, np.random.RandomState):  # any other kind is seeded by its BitGenerator
+        return thing.get_state(legacy=False)["bit_generator"] == "MT19937"
+    return isinstance(thing, RandomGenerator)
+
+
+def _parts_of(thing: object) -> Iterable[object]:
+    if isinstance(thing, FunctionType):
+        return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, *_globals_of(thing)]
+    if isinstance(thing, type):
+        return [*vars(thing).values(), *thing.__bases__]
+    if type(thing) is dict and "__builtins__" in thing:  # the globals of a compiled function
+        return []
+    parts = gc.get_referents(thing)
+    if isinstance(thing, list | tuple | dict | set | deque) and len(thing) > _LONG_CONTAINER:
+        kinds = set(filter(_may_draw, set(map(type, parts))))
+        return [part for part in parts if type(part) in kinds] if kinds else []
+    return parts
+
+
+def _may_draw(kind: type) -> bool:
+    """Return whether this is a class of data sets, transforms or generators, not of samples."""
+    is_transform = any("__call__" in vars(base) for base in kind.__mro__)
+    return is_transform or issubclass(kind, Dataset | RandomGenerator | np.random.Generator)
+
+
+def _globals_of(function: FunctionType) -> list[object]:
+    """Return the globals that a user's function names, also those of a module that it imports."""
+    if not _is_users(function.__code__.co_filename):
+        return []
+    names = _names_in(function.__code__)
+    values = _named(function.__globals__, names)
+    for module in [value for value in values if isinstance(value, ModuleType)]:
+        if _is_users(vars(module).get("__file__")):
+            values += _named(vars(module), names)
+    return values
+
+
+def _used_by(collate: object) -> list[object]:
+    """Return what a task's `collate` uses. The task's other generators may belong to its model."""
+    if not isinstance(collate, MethodType):
+        return [collate]
+    task, used = collate.__self__, [collate.__func__]
+    for function in used:  # grows by the methods that it calls
+        if isinstance(function, FunctionType):
+            for owner in (task, *type(task).__mro__):
+                members = _named(vars(owner), _names_in(function.__code__))
+                used += [x for x in members if not any(x is other for other in used)]
+    return [*used]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+def _named(namespace: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    return [namespace[name] for name in names if name in namespace]
+
+
+@cache
+def _is_users(file: str | None) -> bool:
+    """Return whether a file is neither Python's, an installed library's nor ours."""
+    if file is None or file.startswith("<frozen"):
+        return False
+    path = Path(file)
+    if {"site-packages", "dist-packages"}.intersection(path.parts):
+        return False
+    return not (path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(_OURS))

@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -25,9 +23,16 @@ from trainers.atomic_write import replace_file
 from trainers.duration import Duration
 
 try:
-    import submitit
     from submitit.core.utils import FailedJobError, JobPaths, pickle_load
 
+    from launcher.execution.slurm_commands import (
+        NoAnswerError,
+        Sbatch,
+        SlurmId,
+        cancel,
+        requested_clusters,
+        still_queued,
+    )
     from launcher.execution.slurm_node import run_on_node
 except ImportError:
     require_extra("cluster=slurm", "slurm")
@@ -38,10 +43,6 @@ _LONGEST_WAIT = 30
 _FILE_SYSTEM_LAG = 10
 
 
-class _NoAnswerError(Exception):
-    """squeue has failed, which says nothing about what is in the queue."""
-
-
 class SlurmRunner:
     """`folder` takes scripts and logs, and the ids by which a later launch finds queued jobs."""
 
@@ -49,10 +50,10 @@ class SlurmRunner:
         if not shutil.which("sbatch"):
             raise ConfigError("cluster=slurm: sbatch is not on the PATH. Run this on a login node.")
         self._folder, self._parallel = folder, parallel
-        self._jobs: dict[str, Job] = {}  # by Slurm's id
-        self._stopped: dict[str, int] = {}
-        self._abandoned: set[str] = set()
-        self._queued: set[str] | None = None  # this folder's jobs, from any launch
+        self._jobs: dict[SlurmId, Job] = {}
+        self._stopped: dict[SlurmId, int] = {}
+        self._abandoned: set[SlurmId] = set()
+        self._queued: set[SlurmId] | None = None  # this folder's jobs, from any launch
         self._is_answering = True
         self._wait, self._next_query = 0.5, 0.0
 
@@ -63,13 +64,14 @@ class SlurmRunner:
         for job in jobs:
             note = self._note(job)
             earlier = json.loads(note.read_bytes()) if note.is_file() else {}
-            if (known := earlier.get("id", "")) in self._queued:
+            if earlier and (known := _note_id(earlier)) in self._queued:
                 if changes := differences(earlier["config"], _as_json(job.config)):
                     raise ConfigError(
                         f"{job.directory} is in the queue with other settings:\n"
-                        f"{describe(changes)}\nUndo the change, or run: scancel {known}"
+                        f"{describe(changes)}\nUndo the change, or run: "
+                        f"{shlex.join(known.cancel_command)}"
                     )
-                print(f"{job.directory.name}: already in the queue as {known}", file=sys.stderr)
+                print(f"{job.directory.name}: already in the queue as {known.id}", file=sys.stderr)
                 self._jobs[known] = job
             else:
                 arrays.setdefault(json.dumps(sbatch_settings(job.config)), []).append(job)
@@ -80,10 +82,10 @@ class SlurmRunner:
             for start in range(0, len(alike), _MAX_ARRAY):
                 part = alike[start : start + _MAX_ARRAY]
                 taken, slots = slots[: len(part)], slots[len(part) :]
-                after = set[str]().union(*taken)
+                after = set[SlurmId]().union(*taken)
                 ids = self._submit_array(json.loads(settings), part, len(taken), after)
                 self._queued.update(ids)
-                slots += [{_array_of(ids[0])}] * len(taken)
+                slots += [{ids[0].array}] * len(taken)
         self._wait, self._next_query = 0.5, 0.0
 
     def poll(self) -> list[tuple[Job, Outcome]]:
@@ -94,8 +96,8 @@ class SlurmRunner:
         self._wait = min(1.1 * self._wait, _LONGEST_WAIT)
         self._next_query = time.monotonic() + self._wait
         try:
-            queue = _queue()
-        except _NoAnswerError as error:
+            queue = still_queued([*self._jobs, *(self._queued or ())])
+        except NoAnswerError as error:
             return self._without_answer(error)
         self._is_answering = True
         if self._queued:
@@ -105,18 +107,17 @@ class SlurmRunner:
 
     def stop(self, job: Job, number: int) -> None:
         for slurm_id in (key for key, queued in self._jobs.items() if queued.id == job.id):
-            # scancel sends SIGTERM, on which a running job saves.
-            subprocess.run(["scancel", slurm_id], env=_without_filters(), check=False)
+            cancel(slurm_id)
             if slurm_id in self._stopped:
                 self._abandoned.add(slurm_id)
             self._stopped[slurm_id] = number
         self._wait, self._next_query = 0.5, 0.0
 
-    def _queued_earlier(self) -> set[str]:
-        ids = {json.loads(note.read_bytes())["id"] for note in self._folder.glob("*.submitted")}
+    def _queued_earlier(self) -> set[SlurmId]:
+        notes = [json.loads(note.read_bytes()) for note in self._folder.glob("*.submitted")]
         try:
-            return ids and ids & _queue()
-        except _NoAnswerError as error:
+            return still_queued(map(_note_id, notes))
+        except NoAnswerError as error:
             raise ConfigError(
                 f"cluster: {error}\nEarlier jobs of {self._folder.parent} may still be in the "
                 "queue, so nothing was submitted. Run the command again when squeue works."
@@ -128,42 +129,35 @@ class SlurmRunner:
             print(f"{error}\nStill waiting. To give up, press Ctrl-C twice.", file=sys.stderr)
         self._is_answering = False
         if left := [key for key in self._jobs if key in self._abandoned]:
-            print(f"Jobs may still be queued. Run: scancel {' '.join(left)}", file=sys.stderr)
+            commands = "; ".join(shlex.join(key.cancel_command) for key in left)
+            print(f"Jobs may still be queued. Run: {commands}", file=sys.stderr)
         return [(self._jobs.pop(key), NEVER_STARTED) for key in left]
 
     def _submit_array(
-        self, settings: dict[str, Any], jobs: list[Job], at_once: int, after: set[str]
-    ) -> list[str]:
+        self, settings: dict[str, Any], jobs: list[Job], at_once: int, after: set[SlurmId]
+    ) -> list[SlurmId]:
         if after:
-            options = settings["additional_parameters"]
-            own = [str(options["dependency"])] if "dependency" in options else []
-            if own and "?" in own[0]:
-                raise ConfigError(
-                    "cluster.options: Slurm can't join a dependency with '?' to those that "
-                    "sweep.parallel needs. Leave one of the two out."
-                )
-            ids = sorted(after, key=lambda slurm_id: int(_array_of(slurm_id)))
-            options["dependency"] = ",".join([*own, ":".join(["afterany", *ids])])
-        # -P keeps a user's `trainers/` folder from hiding ours.
-        executor = submitit.SlurmExecutor(self._folder, python=f"{shlex.quote(sys.executable)} -P")
-        executor.update_parameters(**settings, array_parallelism=at_once)
+            _wait_for(after, settings["additional_parameters"])
+        sbatch = Sbatch(self._folder)
+        sbatch.update_parameters(**settings, array_parallelism=at_once)
         try:
-            submitted = executor.map_array(run_on_node, jobs)
+            ids = sbatch.submit_calls(run_on_node, jobs)
         except FailedJobError as error:
             raise ConfigError(f"cluster: sbatch refused the job. {str(error).strip()}") from error
-        for job, handle in zip(jobs, submitted, strict=True):
-            self._jobs[handle.job_id] = job
-            note = {"id": handle.job_id, "config": _as_json(job.config)}
+        for job, slurm_id in zip(jobs, ids, strict=True):
+            self._jobs[slurm_id] = job
+            note = slurm_id._asdict() | {"config": _as_json(job.config)}
             replace_file(self._note(job), json.dumps(note).encode())
-        array = _array_of(submitted[0].job_id)
-        print(f"Submitted Slurm job {array}. Its logs are in {self._folder}", file=sys.stderr)
-        return [handle.job_id for handle in submitted]
+        array = ids[0].array
+        name = f"{array.id} on cluster {array.cluster}" if array.cluster else array.id
+        print(f"Submitted Slurm job {name}. Its logs are in {self._folder}", file=sys.stderr)
+        return ids
 
     def _note(self, job: Job) -> Path:
         return self._folder / f"{job.log.stem if job.log else job.directory.name}.submitted"
 
-    def _outcome(self, slurm_id: str, nodes: int) -> Outcome:
-        paths = [JobPaths(self._folder, slurm_id, task_id=node) for node in range(nodes)]
+    def _outcome(self, slurm_id: SlurmId, nodes: int) -> Outcome:
+        paths = [JobPaths(self._folder, slurm_id.id, task_id=node) for node in range(nodes)]
         number, log = self._stopped.get(slurm_id), paths[0].stdout
         deadline = time.monotonic() + (0 if number else _FILE_SYSTEM_LAG)
         while not paths[0].result_pickle.exists() and time.monotonic() < deadline:
@@ -175,7 +169,7 @@ class SlurmRunner:
             return outcome
         if number:
             return Outcome("interrupted", 128 + number) if log.exists() else NEVER_STARTED
-        return Outcome("failed", 1, f"Slurm job {slurm_id} left no result. See {log}")
+        return Outcome("failed", 1, f"Slurm job {slurm_id.id} left no result. See {log}")
 
 
 def run_on_slurm(job: Job) -> Outcome:
@@ -197,6 +191,8 @@ def sbatch_settings(config: Tree) -> dict[str, Any]:
         gpus = 0 if trainer["device"] == "cpu" else trainer["devices"]
     workers = trainer["workers"] if trainer["workers"] != "auto" else 4 * bool(gpus)
     options = (option.removeprefix("--").partition("=") for option in cluster["options"])
+    # Spelled as submitit spells its own, so that each replaces ours of the same name.
+    extra = {name.replace("-", "_"): value or True for name, _, value in options}
     return {
         "job_name": "".join(c if c.isalnum() else "-" for c in config["name"]),
         "partition": cluster["partition"],
@@ -210,10 +206,15 @@ def sbatch_settings(config: Tree) -> dict[str, Any]:
         "mem": cluster["memory"],
         "stderr_to_stdout": True,
         # When one node ends, the others get time to record why, but don't wait for it for long.
-        "srun_args": ["--kill-on-bad-exit=0", "--wait=60"],
-        # Some versions of srun don't inherit --cpus-per-task.
-        "setup": ["export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"],
-        "additional_parameters": {"requeue": True} | {k: value or True for k, _, value in options},
+        "srun_args": ["--kill-on-bad-exit=0", "--wait=60", "--export=ALL"],
+        "setup": [
+            # Some versions of srun don't inherit --cpus-per-task.
+            "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
+            # srun and scontrol must talk to the cluster that runs the job.
+            "unset SLURM_CLUSTERS",
+        ],
+        "wckey": None,  # submitit's default would replace the user's SBATCH_WCKEY
+        "additional_parameters": extra if "no_requeue" in extra else {"requeue": True} | extra,
     }
 
 
@@ -230,31 +231,34 @@ def _result(paths: JobPaths) -> Outcome | None:
     return Outcome("failed", 1, f"{result.splitlines()[-1]} See {paths.stdout}", result)
 
 
-def _slots(queued: set[str], count: int) -> list[set[str]]:
+def _slots(queued: set[SlurmId], count: int) -> list[set[SlurmId]]:
     """For each job that may run at once, the jobs that must end first. Free slots come first."""
     if len(queued) > count:  # any of them may be the last to run
-        return [set(map(_array_of, queued))] * count
+        return [{job.array for job in queued}] * count
     return [set() for _ in range(count - len(queued))] + [{key} for key in sorted(queued)]
 
 
-def _array_of(slurm_id: str) -> str:
-    return slurm_id.partition("_")[0]
+def _note_id(note: Tree) -> SlurmId:
+    return SlurmId(note["id"], note.get("cluster", ""))
 
 
-def _queue() -> set[str]:
-    """The user's jobs that are waiting or running, also in hidden partitions."""
-    query = ["squeue", "--me", "--all", "--noheader", "--array", "--format=%i"]
-    try:
-        done = subprocess.run(
-            query, capture_output=True, text=True, env=_without_filters(), timeout=120, check=False
+def _wait_for(after: set[SlurmId], options: dict[str, Any]) -> None:
+    """Change an array's sbatch options, so that it starts only when these jobs have ended."""
+    own = [str(options["dependency"])] if "dependency" in options else []
+    if own and "?" in own[0]:
+        raise ConfigError(
+            "cluster.options: Slurm can't join a dependency with '?' to those that "
+            "sweep.parallel needs. Leave one of the two out."
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise _NoAnswerError(f"squeue failed: {error}") from error
-    if done.returncode:
-        raise _NoAnswerError(f"squeue failed: {done.stderr.strip()}")
-    return set(done.stdout.split())
-
-
-def _without_filters() -> dict[str, str]:
-    """A variable such as SQUEUE_PARTITION in the user's profile would hide our jobs."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    cluster, *others = {job.cluster for job in after}
+    requested = requested_clusters(options)
+    if others or not (cluster in requested or (cluster and "all" in requested)):
+        raise ConfigError(
+            "sweep.parallel: Slurm can't make a job wait for one on another cluster. "
+            "Submit the whole sweep to one cluster, or set sweep.parallel=null."
+        )
+    if cluster:
+        options.pop("cluster", None)
+        options["clusters"] = cluster
+    ids = sorted((job.id for job in after), key=lambda job_id: int(job_id.partition("_")[0]))
+    options["dependency"] = ",".join([*own, ":".join(["afterany", *ids])])

@@ -31,9 +31,8 @@ def run_on_node(job: Job) -> Outcome:
     with on_signals(save_and_stop, [signal.SIGUSR2]):
         outcome = run_in_process(job)
     # Without a folder the job had not begun to train, and would get no further next time.
-    if warned and outcome.status == "interrupted" and outcome.directory:
-        if node.global_rank == 0:
-            subprocess.run(["scontrol", "requeue", node.job_id], check=True)
+    can_continue = warned and outcome.status == "interrupted" and outcome.directory
+    if can_continue and (node.global_rank != 0 or _requeue(node.job_id)):
         sys.exit(0)
     if outcome.exit_code:
         # On a return submitit exits with 0, which Slurm records as COMPLETED.
@@ -41,3 +40,8 @@ def run_on_node(job: Job) -> Outcome:
             cloudpickle_dump(("success", outcome), path)
         sys.exit(outcome.exit_code)
     return outcome
+
+
+def _requeue(job_id: str) -> bool:
+    """Return whether Slurm has agreed, which it doesn't under --no-requeue."""
+    return subprocess.run(["scontrol", "requeue", job_id], check=False).returncode == 0

@@ -35,6 +35,7 @@ class Model(Faulty):
         return super().forward(images)
 """
 only_on_real_slurm = pytest.mark.skipif(not REAL, reason="needs a real Slurm")
+only_on_the_stand_in = pytest.mark.skipif(REAL, reason="needs GPUs or several clusters")
 
 
 @pytest.fixture
@@ -74,12 +75,24 @@ def exit_code(job, slurm):
     return int(re.search(rb"\bExitCode=(\d+)", shown)[1])
 
 
+def options_of(job, slurm):
+    """What Slurm has made of the options, by sbatch's names."""
+    if REAL:
+        query = ["squeue", "--all", "-h", f"--jobs={job}", "--format=partition=%P account=%a %l"]
+        *pairs, limit = subprocess.check_output(query, text=True).split()
+        hours, minutes, _ = map(int, limit.split(":"))
+        pairs.append(f"time={60 * hours + minutes}")
+    else:
+        pairs = Path(slurm["FAKE_SLURM"], f".options-{job.split('_')[0]}").read_text().split()
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
 @pytest.fixture
 def hold(launcher, slurm):
     """Submits jobs to `out` that never start, and then kills the command."""
 
-    def submit(*overrides, jobs=1):
-        launch = launcher.start(*overrides, *HELD, **slurm)
+    def submit(*overrides, jobs=1, **environment):
+        launch = launcher.start(*HELD, *overrides, **slurm, **environment)
         wait_until(lambda: len(submitted(launcher.cwd / "out")) == jobs or not launch.running)
         launch.signal(signal.SIGKILL)
         return launch.wait()
@@ -189,6 +202,65 @@ def test_sweep_parallel_spans_arrays_and_earlier_launches(launcher, hold):
     assert after == ["", f"afterany:{first}", f"afterany:{first}:{second}"]
     hold("-m", "seed=2", "sweep.parallel=3", jobs=7)
     assert directive(arrays()[-1], "dependency") == f"afterany:{first}:{second}:{third}"
+
+
+@pytest.mark.parametrize(("sweep", "jobs"), [((), 1), (("-m", "seed=0,1"), 2)])
+def test_settings_beat_sbatch_variables_which_fill_the_rest(launcher, slurm, hold, sweep, jobs):
+    profile = {"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "5", "SBATCH_ACCOUNT": "usual"}
+    hold(*sweep, "cluster.partition=main", "cluster.time=2h", jobs=jobs, **profile)
+    options = options_of(submitted(launcher.cwd / "out")[0], slurm)
+    assert options.items() >= {"partition": "main", "time": "120", "account": "usual"}.items()
+
+
+@only_on_the_stand_in
+def test_variables_add_no_gpus_and_change_no_signal(launcher, slurm, hold):
+    profile = {"SBATCH_GPUS": "1", "SBATCH_GRES": "gpu:a100:1,disk:9", "SBATCH_SIGNAL": "KILL@9"}
+    profile |= {"SBATCH_ARRAY_INX": "0-3", "SBATCH_ACCOUNT": "usual", "SBATCH_WCKEY": "mine"}
+    hold("cluster.gpus=2", "cluster.account=lab", **profile)
+    options = options_of(*submitted(launcher.cwd / "out"), slurm)
+    expected = {"gpus-per-node": "2", "gres": "disk:9", "signal": "USR2@120"}
+    assert options.items() >= (expected | {"account": "lab", "wckey": "mine"}).items()
+    assert options.keys().isdisjoint({"gpus", "array"})
+
+
+def test_a_job_that_is_submitted_from_another_runs(launcher, quick_slurm):
+    outer = {"JOB_ID": "77", "MEM_PER_CPU": "1", "ARRAY_JOB_ID": "76", "ARRAY_TASK_ID": "1"}
+    outer |= {"CPU_BIND": "quiet,mask_cpu:0xF000", "NTASKS": "8", "GPUS_PER_TASK": "1"}
+    variables = {f"SLURM_{name}": value for name, value in outer.items()} | quick_slurm
+    run = launcher.train("cluster=slurm", "cluster.memory=1M", base=SMALL, **variables)
+    assert run.record["status"] == "finished"
+
+
+@only_on_the_stand_in
+@pytest.mark.parametrize("variable", [None, "SLURM_CLUSTERS", "SBATCH_CLUSTERS"])
+def test_a_job_on_another_cluster_is_found_and_cancelled_there(launcher, slurm, hold, variable):
+    option = () if variable else ("cluster.options=[hold,clusters=far]",)
+    hold(*option, **({variable: "far,farther"} if variable else {}))
+    (job,) = submitted(launcher.cwd / "out")
+    queue, elsewhere = Path(slurm["FAKE_SLURM"], ".cluster-far"), {"SLURM_CLUSTERS": "other"}
+    assert (queue / job).exists()
+
+    (queue.parent / ".asked").unlink(missing_ok=True)
+    again = launcher.start(*HELD, *option, **slurm, **elsewhere)
+    asked = queue.parent / ".asked"
+    wait_until(lambda: not again.running or (asked.exists() and len(asked.read_text()) > 1))
+    again.signal(signal.SIGINT)
+    result = again.wait(20)
+
+    assert f"already in the queue as {job}" in result.err
+    assert (result.code, submitted(launcher.cwd / "out")) == (130, [job])
+    assert not (queue / job).exists()
+
+
+@only_on_the_stand_in
+def test_arrays_that_wait_for_each_other_share_a_cluster(launcher, slurm, hold):
+    sweep = ("-m", "cluster.time=1h,2h", "sweep.parallel=1")
+    hold(*sweep, jobs=2, SBATCH_CLUSTERS="far,farther")
+    first, second = sorted(submitted(launcher.cwd / "out"), key=int)
+    expected = {"clusters": "far", "dependency": f"afterany:{first}"}
+    assert options_of(second, slurm).items() >= expected.items()
+    result = launcher(*HELD, *sweep, "seed=1", code=2, timeout=20, **slurm)
+    assert "can't make a job wait for one on another cluster" in result.err
 
 
 def test_the_second_nodes_error_reaches_the_user(launcher, quick_slurm):

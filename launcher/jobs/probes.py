@@ -51,9 +51,10 @@ def machine() -> list[Check]:
 
 def head() -> list[Check]:
     device = _device()
+    # First, since the trial's process can't have a card in exclusive-process mode after this one.
+    verdict = triton_verdict(device, anew=True) if device.type == "cuda" else None
     checks = [_check("head torch", partial(_try_backend, "torch", device))]
-    if device.type == "cuda":
-        verdict = triton_verdict(device, anew=True)
+    if verdict:
         detail = f"{verdict.reason} head.backend=auto takes {verdict.backend}."
         return [*checks, _result("head triton", "warning" if verdict.failed else "ok", detail)]
     try:

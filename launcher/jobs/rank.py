@@ -2,12 +2,14 @@
 
 import atexit
 import logging
+import os
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
+import torch
 from hydra.core.utils import JobReturn
 
-from launcher.config.tree import leaves
+from launcher.config.tree import Tree, leaves, select
 from launcher.errors import ConfigError
 from launcher.jobs.attributes import write_attributes
 from launcher.jobs.build import build_trainer
@@ -34,6 +36,7 @@ from launcher.runs.lock import lock_folder
 from launcher.secrets import redact, redact_record
 from trainers.data.stamps import write_stamps
 from trainers.duration import Timeline
+from trainers.heads.auto import triton_verdict
 from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog
 from trainers.monitor.lines import status_line
@@ -62,6 +65,14 @@ def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Ou
     return replace(outcome, directory=rank.folder.path)
 
 
+def _try_kernels(config: Tree, local_rank: int) -> None:
+    """Make the trial that `head.backend=auto` will ask for, before this process takes its GPU."""
+    if select(config, "head.backend") != "auto" or config["trainer"]["device"] == "cpu":
+        return
+    if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
+        triton_verdict(torch.device("cuda", local_rank))
+
+
 class _Rank:
     def __init__(self, job: Job, debugged: bool) -> None:
         self.job, self.config, self.folder = job, job.config, RunFolder(job.directory)
@@ -72,10 +83,12 @@ class _Rank:
     def run(self) -> Outcome:
         job, config, settings = self.job, self.config, self.config["trainer"]
         size = settings["devices"] * settings["nodes"]
-        world = World.join(settings["device"], size, settings["timeout"])
+        rank = int(os.environ["RANK"]) if size > 1 else 0
         modules = [module_name(file) for file in job.code]
-        self._log = JobLog(config["log"]["level"], world.rank, config["log"]["ranks"], modules)
+        self._log = JobLog(config["log"]["level"], rank, config["log"]["ranks"], modules)
         self._log.addFilter(redact_record)
+        _try_kernels(config, local_rank=int(os.environ["LOCAL_RANK"]) if size > 1 else 0)
+        world = World.join(settings["device"], size, settings["timeout"])
         if job.inference:
             return run_inference(job, job.inference, world)
         return run_replay(job, job.replay, world) if job.replay else self._run_training(world)

@@ -11,7 +11,7 @@ from trainers import PartialFC
 from trainers.heads import auto, trial
 
 CARD, CPU = torch.device("cuda", 0), torch.device("cpu")
-WINS, LOSES = "return {'torch': 2, 'triton': 1}", "return {'torch': 1, 'triton': 2}"
+WINS, LOSES = "return {'torch': 2, 'triton': 1}", "return {'torch': 1, 'triton': 20}"
 
 
 @pytest.fixture
@@ -81,6 +81,41 @@ def test_a_damaged_or_unwritable_cache_only_costs_a_trial(trials, tmp_path, monk
     assert auto.cuda_backend(CARD) == "triton"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "count"))
     assert (auto.cuda_backend(CARD), trials()) == ("triton", 3)
+
+
+def test_a_busy_card_is_no_verdict(trials, monkeypatch):
+    def busy(device):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.setattr(torch.cuda, "set_device", busy)
+    trials(f"return {trial.try_backend('triton', 'cuda:0')}")
+    assert "could not get the card" in auto.triton_verdict(CARD).reason
+    trials(WINS)
+    assert auto.cuda_backend(CARD) == "triton"
+
+
+#: A card in exclusive-process mode. The job takes it, asks for a backend, and ends.
+EXCLUSIVE_CARD = """
+import sys, torch
+from trainers.heads import auto
+
+def take(index):
+    open("held", "w").close()
+    sys.exit(f"The head gets {auto.cuda_backend(torch.device('cuda', index))}.")
+
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+torch.cuda.get_device_name, torch.cuda.set_device = lambda device: "Card", take
+auto._TRIAL = "stand_in:run"
+sys.path.append(".")
+"""
+
+
+def test_a_job_makes_the_trial_before_it_takes_an_exclusive_card(launcher, trials, tmp_path):
+    (launcher.cwd / "hydra_plugins" / "card.py").write_text(EXCLUSIVE_CARD)
+    trials(f"import os; assert not os.path.exists('held'), 'the card is busy'; {WINS}")
+    run = launcher.train("trainer.device=cuda", code=1, XDG_CACHE_HOME=str(tmp_path / "cache"))
+    assert "The head gets triton." in run.result.err
+    assert trials() == 1
 
 
 def _agree(rank, file):

@@ -34,6 +34,16 @@ class Verdict:
     failed: bool = False
 
 
+_CARD_IS_BUSY = Verdict(
+    "torch",
+    "The trial of the Triton kernels could not get the card, which is full, or in "
+    "exclusive-process mode and held by another process or by this job.",
+    failed=True,
+)
+#: The verdicts that could not be written, by the file that should have held each.
+_unsaved: dict[Path, Verdict] = {}
+
+
 def cuda_backend(device: torch.device) -> str:
     """The backend for this card: "triton" or "torch"."""
     verdict = triton_verdict(device)
@@ -54,6 +64,9 @@ def agreed(backend: str, device: torch.device, group: "dist.ProcessGroup | None"
 def triton_verdict(device: torch.device, anew: bool = False) -> Verdict:
     """Try the kernels on this card, unless an earlier process has.
 
+    The trial runs in a process of its own, and a card in exclusive-process mode admits only one.
+    So call this before the card is first used. The call itself makes no CUDA context.
+
     Args:
         device: The card.
         anew: Try them in any case, and replace what was kept.
@@ -67,11 +80,14 @@ def triton_verdict(device: torch.device, anew: bool = False) -> Verdict:
         with suppress(OSError, NotImplementedError):
             file.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(file.with_suffix(".lock"), 2 * _TRIAL_SECONDS))
-        if not anew and (verdict := _read(file)):
+        if not anew and (verdict := _unsaved.get(file) or _read(file)):
             return verdict
         verdict = _try_triton(device)
-        with suppress(OSError):
-            replace_file(file, json.dumps(asdict(verdict)).encode())
+        if verdict is not _CARD_IS_BUSY:
+            try:
+                replace_file(file, json.dumps(asdict(verdict)).encode())
+            except OSError:
+                _unsaved[file] = verdict
     return verdict
 
 
@@ -81,6 +97,8 @@ def _try_triton(device: torch.device) -> Verdict:
         seconds = call_isolated(_TRIAL, "triton", str(device), timeout=_TRIAL_SECONDS)
     except CallFailed as error:
         return Verdict("torch", f"The trial of the Triton kernels failed: {error}.", failed=True)
+    if seconds is None:
+        return _CARD_IS_BUSY
     times = f"{seconds['triton'] * 1e3:.2f} ms for a step, and torch {seconds['torch'] * 1e3:.2f}"
     return Verdict(min(seconds, key=seconds.get), f"Triton matches torch. It takes {times} ms.")
 

@@ -35,11 +35,18 @@ class Mismatch(Exception):
     """A backend's result is wrong."""
 
 
-def try_backend(backend: str, device_name: str) -> dict[str, float]:
-    """Raises if the backend differs from torch's. Returns the seconds of a step with each."""
+def try_backend(backend: str, device_name: str) -> dict[str, float] | None:
+    """Return the seconds of a step with torch and with this backend, or raise if they differ.
+
+    Return None if this process can't get the card, which says nothing about the backend.
+    """
     device = torch.device(device_name)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        try:
+            torch.cuda.set_device(device)
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return None
     compare_with_torch(backend, device)
     return step_seconds(["torch", backend], device)
 

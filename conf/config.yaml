@@ -55,6 +55,7 @@ checkpoint:
 
 log:
   every: 50steps
+  images: local
   level: info
   memory: false
   ranks: [0]

@@ -43,7 +43,9 @@ def build_trainer(
     """
     settings, seed = config["trainer"], config["seed"]
     optimizer = build_optimizer(config)
-    trackers = [Target.of(config, f"tracker.{name}").build() for name in config.get("tracker", {})]
+    trackers = {
+        name: Target.of(config, f"tracker.{name}").build() for name in config.get("tracker", {})
+    }
     precision = set_up(config, world.device)
     task = build_task(
         config, partial(build_head, config, world, optimizer), like=_kin(config, directory)
@@ -74,7 +76,8 @@ def build_trainer(
     store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
     output_dir = scratch or directory
     callbacks = Callbacks(_callbacks(config), stepper, seed, output_dir, timeline.total_steps)
-    return Trainer(stepper, loader, plan, store, Recorder(trackers), callbacks)
+    recorder = Recorder(trackers, config["log"]["images"])
+    return Trainer(stepper, loader, plan, store, recorder, callbacks)
 
 
 def _callbacks(config: Tree) -> dict[str, Callback]:

@@ -126,7 +126,8 @@ class RunFolder:
     def owns(self, file: Path) -> bool:
         """Whether the run has, or may yet write, this file."""
         file, root = file.resolve(), self.path.resolve()
-        ours = ("run.json", ".lock", "tensorboard", "wandb", "mlflow.json", "slurm", *_OUR_FILES)
+        trackers = ("trackers", "tensorboard", "wandb", "mlflow.json")
+        ours = ("run.json", ".lock", "slurm", *trackers, *_OUR_FILES)
         return any(file.is_relative_to(root / name) for name in ours)
 
     def read_record(self) -> Record:

@@ -1,8 +1,13 @@
-"""The real MLflow client, on a local database, which is read back with sqlite3."""
+"""The real MLflow client, on a local database and against a small server that drops connections."""
 
+import json
 import os
 import sqlite3
+import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
 
 from tests.command import Run
 
@@ -50,3 +55,73 @@ def test_a_resume_continues_the_tracked_run_and_a_fork_gets_its_own(launcher):
     for folder, _, files in os.walk(home):
         for name in files:
             assert SECRET.encode() not in (home / folder / name).read_bytes(), name
+
+
+class Unreliable(BaseHTTPRequestHandler):
+    """MLflow's REST API. It is down until the run has finished, and then loses first answers."""
+
+    def do_GET(self):
+        server, endpoint = self.server, self.path.partition("?")[0].rpartition("/")[2]
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if not (server.run.dir / "model.safetensors").exists():
+            return
+        code, answer = self.answer(endpoint, body)
+        if (kind := "upload" if self.command == "PUT" else endpoint) not in server.asked:
+            server.asked.add(kind)
+            return
+        self.send_response(code)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_POST = do_PUT = do_GET
+
+    def answer(self, endpoint, body):
+        server = self.server
+        info = {"run_id": "1", "run_uuid": "1", "experiment_id": "0", "status": "RUNNING"}
+        info |= {"artifact_uri": f"{server.uri}/api/2.0/mlflow-artifacts/artifacts/1"}
+        run = {"info": info | {"lifecycle_stage": "active"}}
+        match endpoint:
+            case "get-by-name":
+                return 200, {"experiment": {"experiment_id": "0", "name": "Default"}}
+            case "create":
+                server.statuses.append("RUNNING")
+            case "update":
+                server.statuses[-1] = json.loads(body)["status"]
+            case "log-batch":
+                batch = json.loads(body)
+                entries = [*batch.get("params", []), *batch.get("metrics", [])]
+                if any(entry["key"] in ("seed", "train/skipped") for entry in entries):
+                    return 400, {"error_code": "INVALID_PARAMETER_VALUE", "message": "No."}
+                server.entries |= {tuple(entry.values()): entry for entry in entries}
+            case _ if self.command == "PUT":
+                server.files.append(endpoint)
+        return 200, {"run": run, "runs": [run] * len(server.statuses), "run_info": info}
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), Unreliable) as server:
+        server.uri, server.run = f"http://127.0.0.1:{server.server_port}", Run(tmp_path / "run")
+        server.asked, server.statuses, server.entries, server.files = set(), [], {}, []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_server_that_comes_back_gets_all_that_it_accepts_and_no_faces(launcher, server):
+    environment = {"MLFLOW_DISABLE_TELEMETRY": "true", "no_proxy": "127.0.0.1"}
+    run = launcher.train("tracker=mlflow", f"tracker.mlflow.uri={server.uri}", **environment)
+
+    assert json.loads(run.result.out)["status"] == "finished"
+    assert server.statuses == ["FINISHED"]
+    entries = server.entries.values()
+    numbers = [(int(x["step"]), x["key"], x["value"]) for x in entries if "step" in x]
+    expected = [(event["step"], *item) for event in run.events for item in event.items()]
+    assert sorted(numbers) == sorted(x for x in expected if x[1] not in ("step", "train/skipped"))
+    assert {"key": "log.every", "value": "2"} in entries
+    assert "MLflow refuses the setting seed" in run.result.err
+    assert "Not delivered to the tracker mlflow: numbers: 3. " in run.result.err
+    assert {name.partition("%2B")[0] for name in server.files} == {"val~roc", "val~scores"}

@@ -18,11 +18,11 @@ from trainers.monitor.values import convert
 
 def test_a_tracker_must_be_a_subclass():
     with pytest.raises(InputError, match=r"tracker: dict must be a subclass of trainers\.Tracker"):
-        Recorder([{}])
+        Recorder({"mine": {}})
 
 
 def test_every_kind_of_value_reaches_tensorboard(tmp_path):
-    recorder = Recorder([TensorBoard()])
+    recorder = Recorder({"tensorboard": TensorBoard()})
     run = RunInfo("run", tmp_path, 0, {}, "loss")
     recorder.start(run, 0, lambda text: text.replace("hunter2", "***"))
     numbers = {
@@ -75,4 +75,4 @@ def test_a_histogram_counts_the_finite_values(values, count):
 )
 def test_other_values_are_refused_by_name_on_every_rank(values):
     with pytest.raises(InputError, match=f"Can't log .*{next(iter(values))}"):
-        Recorder([]).record(1, values)
+        Recorder({}).record(1, values)

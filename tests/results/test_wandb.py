@@ -18,6 +18,7 @@ from trainers.monitor.wandb import WeightsAndBiases
 BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, struct.Struct("<IHB")
 WHOLE, LAST = 1, 4
 FAULTY = ("-cd", "conf", "model=faulty", *TINY, "log.every=1", "checkpoint.every=3")
+IMPATIENT = "from trainers.monitor import delivery; delivery._SECONDS_FOR_AN_OUTAGE = 0"
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def uploads(run):
     return [Upload(file) for file in files]
 
 
-def stopped_job(launch):
+def stopped_job(launch, folder):
     """Waits for the job to stop itself, and returns it with W&B's own process."""
 
     def stopped():
@@ -71,19 +72,24 @@ def stopped_job(launch):
         return []
 
     wait_until(stopped)
+    wait_until(lambda: any(path.stat().st_size for path in folder.glob("wandb/*/logs/debug.log")))
+    wait_until(lambda: "run started" in next(folder.glob("wandb/*/logs/debug.log")).read_text())
     return stopped()[0], next(p for p in launch.descendants() if p.name() == "wandb-core")
 
 
 def test_a_crashed_run_continues_as_the_same_wandb_run(launcher, offline):
     names = ("tracker=wandb", "tracker.wandb.entity=team", "tracker.wandb.project=faces")
-    fault = {"FAULT": "SIGSTOP", "FAULT_AT": "6-6", "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "0.1"}
+    fault = {"FAULT": "hang", "FAULT_AT": "6-6", "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "0.1"}
     launch = launcher.start(*FAULTY, *names, "output_dir=run", **fault, **offline)
-    job, service = stopped_job(launch)
-    wait_until(lambda: 5 in uploads(Run(launcher.cwd / "run"))[0].series("train/loss"))
-    job.kill()
+    crashed = Run(launcher.cwd / "run")
+    wait_until(lambda: any(5 in upload.series("train/loss") for upload in uploads(crashed)))
+    service = next(p for p in launch.descendants() if p.name() == "wandb-core")
+    tracker = service.parent()
+    tracker.parent().kill()
     assert launch.wait().code == 1
-    wait_until(lambda: all_gone([service]))
-    run = Run((launcher.cwd / "run").rename(launcher.cwd / "moved"))
+    assert crashed.record["status"] == "failed"
+    wait_until(lambda: all_gone([service, tracker]))
+    run = Run(crashed.dir.rename(launcher.cwd / "moved"))
 
     result = launcher("resume", run.dir, **offline)
 
@@ -97,12 +103,18 @@ def test_a_crashed_run_continues_as_the_same_wandb_run(launcher, offline):
     assert first.series("train/loss") == {step: losses[step] for step in (1, 2, 3, 4, 5)}
     assert second.series("train/loss") == {step: losses[step] for step in (4, 5, 6)}
     assert second.series("val/roc._type") == {6: "image-file"}
+    assert not second.series("train/inputs._type") | second.series("val/worst_pairs._type")
+    assert [ending.exit_code for ending in first.of("exit")] == [1]
     assert [ending.exit_code for ending in second.of("exit")] == [0]
 
 
 def test_a_failed_job_is_marked_as_failed(launcher, offline):
-    run = launcher.train("tracker=wandb", base=FAULTY, code=1, FAULT="raise", **offline)
+    offline["WANDB_SYNC_TENSORBOARD"] = "true"
+    both = "tracker=[wandb,tensorboard]"
+    run = launcher.train(both, base=FAULTY, code=1, FAULT="raise", **offline)
     (upload,) = uploads(run)
+    assert not upload.of("tbrecord")
+    assert not list(run.dir.glob("wandb/**/*tfevents*")) + list(run.dir.glob("wandb/**/inputs*"))
     assert upload.series("train/loss") == run.series("train/loss") != {}
     assert [ending.exit_code for ending in upload.of("exit")] == [1]
 
@@ -123,18 +135,19 @@ def test_text_and_histograms_reach_wandb_and_pass_by_a_tracker_of_numbers(launch
 
 
 def test_training_is_the_same_when_wandb_dies_or_never_starts(launcher, offline):
+    (launcher.cwd / "hydra_plugins" / "impatient.py").write_text(IMPATIENT)
     launch = launcher.start(*FAULTY, "tracker=wandb", "output_dir=run", FAULT="SIGSTOP", **offline)
-    job, service = stopped_job(launch)
+    job, service = stopped_job(launch, launcher.cwd / "run")
     service.kill()
     wait_until(lambda: all_gone([service]))
     job.send_signal(signal.SIGCONT)
     result = launch.wait(timeout=60)
     assert result.code == 0
-    assert "WeightsAndBiases failed and is now off" in result.err
+    assert "Not delivered to the tracker wandb" in result.err
 
     names = ("tracker=wandb", "tracker.wandb.project=no/slashes")
     refused = launcher.train(*names, into="refused", base=FAULTY, **offline)
-    assert "WeightsAndBiases failed and is now off" in refused.result.err
+    assert "The tracker wandb can't start" in refused.result.err
     assert not uploads(refused)
     assert_same_run(Run(launcher.cwd / "run"), refused)
 

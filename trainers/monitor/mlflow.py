@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -21,15 +22,26 @@ log = logging.getLogger(__name__)
 
 _SQLITE = "sqlite:///"
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED"}
+_CLIENT_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # Failed calls are made again anyway. The client's own tries take minutes, and say nothing.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+_LAUNCH_TAG = "launcher_launch"
 
 
 class MLflow(Tracker):
     def __init__(self, uri: str | None, experiment: str | None) -> None:
         self._uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        self._launch: str | None = None
+        self._timestamps: dict[int, int] = {}  # by step
 
     def start(self, run: RunInfo) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        for name, value in _CLIENT_DEFAULTS.items():
+            os.environ.setdefault(name, value)
         import mlflow  # only now, so that other ranks don't pay for it
 
         self._mlflow, file = mlflow, run.directory / "mlflow.json"
@@ -45,15 +57,19 @@ class MLflow(Tracker):
         # MLflow refuses another value for a parameter, so those of the first launch stay.
         settings = {_name(key): str(value) for key, value in run.settings.items()}
         new = settings.keys() - tracked.data.params.keys()
-        self._client.log_batch(
-            self._id, params=[mlflow.entities.Param(k, settings[k]) for k in new]
-        )
+        self._log_params([mlflow.entities.Param(key, settings[key]) for key in new])
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        metric, now = self._mlflow.entities.Metric, int(1000 * time.time())
-        self._client.log_batch(
-            self._id, [metric(_name(k), x, now, step) for k, x in metrics.items()]
-        )
+        self.log_events([(step, metrics)])
+
+    def log_events(self, events: Sequence[tuple[int, Mapping[str, float]]]) -> None:
+        batch = []
+        for step, metrics in events:
+            # The server ignores a repeated value only if its timestamp is the same.
+            timestamp = self._timestamps.setdefault(step, int(1000 * time.time()))
+            for name, value in metrics.items():
+                batch.append(self._mlflow.entities.Metric(_name(name), value, timestamp, step))
+        self._client.log_batch(self._id, batch, synchronous=True)
 
     def log_text(self, step: int, name: str, text: str) -> None:
         self._client.log_text(self._id, text, f"text/{_name(name)}/step-{step}.txt")
@@ -97,7 +113,26 @@ class MLflow(Tracker):
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # as by another job of the sweep
                 raise
         experiment = client.get_experiment_by_name(self._experiment)
-        return client.create_run(experiment.experiment_id, run_name=name)
+        if self._launch:  # the server may have created the run, although its answer was lost
+            query = f"tags.{_LAUNCH_TAG} = '{self._launch}'"
+            if found := client.search_runs([experiment.experiment_id], query):
+                return found[0]
+        self._launch = uuid.uuid4().hex
+        tags = {_LAUNCH_TAG: self._launch}
+        return client.create_run(experiment.experiment_id, run_name=name, tags=tags)
+
+    def _log_params(self, params: list[Any]) -> None:
+        """Leave out only those that the server refuses, as an older one does a long value."""
+        try:
+            self._client.log_batch(self._id, params=params, synchronous=True)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE":
+                raise
+            if len(params) == 1:
+                log.warning("MLflow refuses the setting %s: %s", params[0].key, error)
+                return
+            self._log_params(params[: len(params) // 2])
+            self._log_params(params[len(params) // 2 :])
 
 
 def _locate(uri: str, folder: Path) -> tuple[str, AbstractContextManager[Any]]:

@@ -13,16 +13,24 @@ from trainers.monitor.plots import Plot
 log = logging.getLogger(__name__)
 
 
-def save_plots(run: Path, values: Mapping[str, object]) -> bool:
-    """Adds to what the file holds. Returns whether any of the values belongs there."""
-    plots = {name: x.data for name, x in values.items() if isinstance(x, Plot) and x.data}
+def save_plots(run: Path, values: Mapping[str, object], with_samples: bool) -> bool:
+    """Add to what the file holds, and return whether any of the values belongs there.
+
+    Without `with_samples`, a plot that shows the user's data is left out, and its older version
+    is removed.
+    """
+    plots = {name: x for name, x in values.items() if isinstance(x, Plot) and x.data}
     if not plots:
         return False
     file, saved = run / "plots.json", dict[str, Any]()
     with suppress(OSError, ValueError, TypeError):
         saved |= json.loads(file.read_bytes())
     try:
-        saved |= {name: data() for name, data in plots.items()}
+        for name, plot in plots.items():
+            if plot.data and (with_samples or not plot.shows_data):
+                saved[name] = plot.data()
+            else:
+                saved.pop(name, None)
         replace_file(file, json.dumps(saved, separators=(",", ":")).encode())
     except Exception as error:  # a picture is not worth a run
         log.warning("Could not write %s: %r", file, error)

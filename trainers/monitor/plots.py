@@ -22,6 +22,8 @@ class Plot:
     render: Callable[[], Image.Image]
     #: Gives what the run keeps of this plot for `launcher report`, as JSON values.
     data: Callable[[], Mapping[str, Any]] | None = None
+    #: Whether it shows the user's samples and not only scores. `log.images` says where those go.
+    shows_data: bool = True
 
 
 def chart(inches: tuple[float, float], draw: Callable[["Figure"], None]) -> Image.Image:
@@ -58,7 +60,8 @@ def confusion(
             axes.text(column, row, counts[row, column], color=ink, ha="center", va="center")
 
     side = min(8.0, 4 + size / 6)
-    return {"confusion": Plot(lambda: chart((side, side), draw))} if size <= _MAX_CLASSES else {}
+    plot = Plot(lambda: chart((side, side), draw), shows_data=False)
+    return {"confusion": plot} if size <= _MAX_CLASSES else {}
 
 
 def forecast_plot(truth: Floats, forecast: Floats, names: Sequence[str]) -> Plot:

@@ -12,6 +12,8 @@ from trainers.monitor.tracker import RunInfo, Tracker
 
 
 class TensorBoard(Tracker):
+    is_local = True
+
     def start(self, run: RunInfo) -> None:
         self._writer = SummaryWriter(str(run.directory / "tensorboard"), purge_step=run.first_step)
         if run.first_step == 0:

@@ -34,11 +34,19 @@ class Tracker(ABC):
     """Sends a run's metrics, text and pictures to a dashboard.
 
     A subclass needs only `log_metrics`. Every rank builds the tracker, but only rank 0 calls it,
-    so connect in `start`. If a method raises, the run logs a warning and goes on without it.
+    so connect in `start`. A call that raises is made again later, and the run goes on. A value
+    that keeps failing is passed by later ones, and the end of the run says what was not delivered.
+
+    Attributes:
+        is_local: Set it to True if the tracker only writes files on this machine. It is then called
+            in the training process, and gets pictures of your data under `log.images=local`. Any
+            other tracker is called in a forked process, so that no step waits for it.
     """
 
+    is_local: bool = False
+
     def start(self, run: RunInfo) -> None:
-        """Called once in each launch, when the run's folder exists and before anything is logged.
+        """Called in each launch until it succeeds, before anything is logged.
 
         Args:
             run: Its `name`, `directory`, `settings`, `objective` and `first_step`.
@@ -63,7 +71,7 @@ class Tracker(ABC):
         """
 
     def log_image(self, step: int, name: str, image: Image) -> None:
-        """Log a picture. Figures arrive here too.
+        """Log a picture. Figures arrive here too. `log.images` says which a tracker gets.
 
         Args:
             step: The number of optimizer steps so far.
@@ -84,10 +92,10 @@ class Tracker(ABC):
         """
 
     def flush(self) -> None:
-        """Called before each checkpoint. What was logged until now is not logged again."""
+        """Called for each checkpoint. What was logged until then is not logged again."""
 
     def close(self, status: str) -> None:
-        """Called at the end of the launch, unless the process is killed.
+        """Called at the end of the launch. If the job is killed, a local tracker misses this.
 
         Args:
             status: "finished", "paused", "interrupted" or "failed".

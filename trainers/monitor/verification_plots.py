@@ -47,7 +47,7 @@ def roc_plot(name: str, far: Floats, tar: Floats, impostors: int) -> Plot:
         axes.grid(alpha=0.4)
 
     data = {"kind": "roc", "set": name, "far": _short(rates), "tar": _short(accepted)}
-    return Plot(lambda: chart(_INCHES, draw), lambda: data)
+    return Plot(lambda: chart(_INCHES, draw), lambda: data, shows_data=False)
 
 
 def scores_plot(name: str, histograms: NDArray[np.int64], label: str, threshold: float) -> Plot:
@@ -70,9 +70,8 @@ def scores_plot(name: str, histograms: NDArray[np.int64], label: str, threshold:
 
     data = {"kind": "scores", "set": name, "edges": _short(edges)}
     data |= {kind: _short(values) for kind, values in kinds.items()}
-    return Plot(
-        lambda: chart(_INCHES, draw), lambda: data | {"label": label, "threshold": threshold}
-    )
+    marked = data | {"label": label, "threshold": threshold}
+    return Plot(lambda: chart(_INCHES, draw), lambda: marked, shows_data=False)
 
 
 def pairs_plot(name: str, read: Callable[[], list[ShownPair]]) -> Plot:

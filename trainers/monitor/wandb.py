@@ -1,7 +1,11 @@
 """The Weights & Biases tracker."""
 
 import html
+import logging
+import os
 import secrets
+import shlex
+import signal
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,8 +18,10 @@ from trainers.atomic_write import replace_file
 from trainers.errors import InputError
 from trainers.monitor.tracker import RunInfo, Tracker
 
+log = logging.getLogger(__name__)
+
 # W&B would otherwise wait for a lost network for ever. What isn't sent stays for `wandb sync`.
-_SECONDS_FOR_LAST_UPLOAD = 120
+_SECONDS_FOR_LAST_UPLOAD = 45
 
 
 class WeightsAndBiases(Tracker):
@@ -32,18 +38,32 @@ class WeightsAndBiases(Tracker):
         import wandb  # only now, so that other ranks don't pay for it
 
         self._wandb = wandb
-        self._run = wandb.init(
-            entity=self._entity,
-            project=self._project,
-            name=f"{run.name}/{run.directory.name}",
-            id=_lasting_id(run.directory / "wandb" / "id"),
-            resume="allow",
-            dir=run.directory,
-            config=_nested(run.settings),
-            settings=wandb.Settings(
-                console="off", quiet=True, finish_timeout=_SECONDS_FOR_LAST_UPLOAD
-            ),
-        )
+        training_process = os.getppid()
+        try:
+            self._run = wandb.init(
+                entity=self._entity,
+                project=self._project,
+                name=f"{run.name}/{run.directory.name}",
+                id=_lasting_id(run.directory / "wandb" / "id"),
+                resume="allow",
+                dir=run.directory,
+                config=_nested(run.settings),
+                # TensorBoard's files hold pictures that `log.images` may keep from W&B.
+                sync_tensorboard=False,
+                settings=wandb.Settings(
+                    console="off",
+                    quiet=True,
+                    finish_timeout=_SECONDS_FOR_LAST_UPLOAD,
+                    finish_timeout_raises=True,
+                    x_stats_pid=training_process,
+                    stop_fn=lambda: os.kill(training_process, signal.SIGINT),
+                ),
+            )
+        except wandb.errors.UsageError as error:
+            raise InputError(str(error)) from error
+        except Exception:
+            wandb.teardown()  # or its service would keep the run's id, and refuse the next try
+            raise
         # W&B drops events whose own step isn't new, as those repeated after a crash aren't.
         # So its step only counts events, and ours is the charts' axis.
         self._run.define_metric("step", hidden=True)
@@ -66,7 +86,11 @@ class WeightsAndBiases(Tracker):
         self._run.log({name: self._wandb.Histogram(np_histogram=bins), "step": step})
 
     def close(self, status: str) -> None:
-        self._run.finish(exit_code=int(status == "failed"))
+        try:
+            self._run.finish(exit_code=int(status == "failed"))
+        except TimeoutError:
+            folder = shlex.quote(str(Path(self._run.dir).parent))
+            log.warning("W&B did not get all of the run. To send the rest: wandb sync %s", folder)
 
 
 def _lasting_id(file: Path) -> str:

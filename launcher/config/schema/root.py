@@ -157,6 +157,10 @@ class Checkpoint(Section):
 class Log(Section):
     resume = "free"
     every: Interval = setting("How often to log the loss and the other training metrics.")
+    images: Literal["local", "all", "none"] = setting(
+        "Where pictures of your data go: to the run's folder, the report and TensorBoard, "
+        "to every tracker as well, or nowhere."
+    )
     level: Literal["debug", "info", "warning", "error"] = setting(
         "The least severe messages to show.", inference="export"
     )

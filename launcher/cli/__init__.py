@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from launcher.cli.parser import parse
-from launcher.secrets import note_arguments, redact, redact_override
+from launcher.secrets import redact, redact_override
 from trainers.errors import InputError
 
 
 def run_command(arguments: Sequence[str]) -> int:
     """Returns the exit code."""
-    note_arguments(arguments)
-    sys.argv[1:] = map(redact_override, sys.argv[1:])  # trackers record these
+    # Trackers record these. It also notes the secrets before an error can repeat them.
+    sys.argv[1:] = map(redact_override, arguments)
     try:
         command, args = parse(arguments)
         code = command.run(args)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.cli.parser import add_config_dir, path_argument
-from launcher.config.tree import Tree
+from launcher.config.tree import Tree, map_text
 from launcher.errors import ConfigError
 from launcher.execution.launch import report
 from launcher.execution.process import run_in_process
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if (found := outcome.result) is None:
         return report(outcome) if outcome.error else outcome.exit_code
     strict = json.loads(json.dumps(found), parse_constant=str)  # JSON has no NaN
-    print(redact(json.dumps(strict) if args.json else "\n".join(_lines(found))))
+    print(json.dumps(map_text(strict, redact)) if args.json else redact("\n".join(_lines(found))))
     return 0
 
 

@@ -7,10 +7,11 @@ from launcher.cli.help import USAGE, help_text
 from launcher.cli.parser import add_config_dir, path_argument
 from launcher.config.choices import for_hydra, with_needed_plus
 from launcher.config.compose import Composer
+from launcher.config.hydra_settings import refer_to_copied_variables
+from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
-from launcher.config.tree import map_text, select, show, to_tree, to_yaml, without_meta
+from launcher.config.tree import select, show, to_tree, to_yaml, without_meta
 from launcher.errors import ConfigError
-from launcher.secrets import redact
 from launcher.source import Source
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
@@ -70,7 +71,10 @@ def show_if_asked(args: argparse.Namespace, composer: Composer, overrides: list[
 
 def _show_config(args: argparse.Namespace, composer: Composer, overrides: list[str]) -> None:
     draft = composer.draft(overrides)
+    refer_to_copied_variables(draft.config)
     hydra = {"hydra": to_tree(draft.config.hydra)}
+    if args.cfg in ("hydra", "all"):
+        Resolver(draft.config).hide_secrets(hydra)
     config = without_meta(composer.finish(draft, complete=False, to_show=True))
     composer.print_notes()
     typed = [o for o in map(Override.parse, overrides) if composer.is_choice(o)]
@@ -79,7 +83,6 @@ def _show_config(args: argparse.Namespace, composer: Composer, overrides: list[s
         choices = for_hydra(with_needed_plus(composer.search_path, composer.root, typed))
         composer.search_path.run_main(composer.root, ["--info", topic, *choices])
     if args.cfg or args.info in ("all", "config"):
-        hydra = map_text(hydra, redact)
         config = {"hydra": hydra, "all": hydra | config}.get(args.cfg, config)
         node = config if args.package in (None, "_global_") else select(config, args.package, ...)
         if node is ...:

@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from launcher.config.hidden import hashed_settings
 from launcher.config.schema import COMPONENTS, OPTIONS, option_key
-from launcher.config.tree import META, Tree, assign, leaves, select
+from launcher.config.tree import Tree, assign, leaves, select
 from launcher.config.yaml_files import read_built_in
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -94,6 +95,4 @@ def comparable(config: Tree) -> dict[str, Any]:
     for key, group, node in components(config):
         target = settings.pop(f"{key}._target_", None)
         settings[key] = built_in_option(group, node) or target
-    return settings | {
-        f"{k} (resolved)": x for k, x in select(config, f"{META}.masked", {}).items()
-    }
+    return settings | hashed_settings(config)

@@ -38,7 +38,7 @@ class Draft:
 
 def freeze(draft: Draft, job_number: int | None, to_show: bool) -> tuple[Tree, Resolver]:
     """The config as plain values. In a sweep, `output_dir` is the sweep's, and so left out."""
-    config, meta, resolver = draft.config, draft.meta, Resolver(draft.config)
+    config, meta, resolver = draft.config, draft.meta, Resolver(draft.config, draft.meta)
     with flag_override(config, "readonly", False):
         hydra_settings.describe_job(config, draft.overrides, job_number)
         raw = to_tree(config)
@@ -46,20 +46,23 @@ def freeze(draft: Draft, job_number: int | None, to_show: bool) -> tuple[Tree, R
         values = {name: value for name, value in raw.items() if name != "hydra"}
         names_folder = hydra_settings.is_customized(raw, "run.dir")
         interpolations = re.findall(r"\$\{[^}]*", str([values, followed]))
+        settings = values | {"hydra": followed}
         if not (interpolations or names_folder):
-            resolver.note_secrets(values | {"hydra": followed})
-            frozen, followed = resolver.resolve(values), resolver.resolve(followed, ("hydra",))
+            resolver.hide_secrets(settings)
+            frozen = resolver.resolve(settings)
         else:
             hydra_settings.point_at_run_folder(config, raw)
+            with hydra_config_of(config):
+                resolver.hide_secrets(settings)
             folder = _named_folder(config, raw, resolver) if job_number is None else None
             shown = to_show and folder
             config.output_dir = folder if shown else RUN_FOLDER
             with flag_override(config.hydra, "readonly", False):
                 config.hydra.runtime.output_dir = absolute(folder) if shown else RUN_FOLDER
             with hydra_config_of(config):
-                resolver.note_secrets(values | {"hydra": followed})
-                frozen = resolver.resolve(values | {"output_dir": None}) | {"output_dir": folder}
-                followed = resolver.resolve(followed, ("hydra",))
+                frozen = resolver.resolve(settings | {"output_dir": None}) | {"output_dir": folder}
+    meta["hidden"] = resolver.compared_texts(frozen)
+    followed = frozen.pop("hydra")
     if job_number is not None:
         frozen["output_dir"] = None
     for key, value in leaves(frozen) if "launcher.path" in str(frozen) else ():
@@ -69,7 +72,6 @@ def freeze(draft: Draft, job_number: int | None, to_show: bool) -> tuple[Tree, R
     draft.problems += _misplaced(draft, frozen, interpolations)
     built_in = {key: built_in_option(group, node) for key, group, node in components(frozen)}
     meta |= {"built_in": {key: name for key, name in built_in.items() if name}, "hydra": followed}
-    meta["masked"] = resolver.masked
     return frozen | {META: {name: value for name, value in meta.items() if value}}, resolver
 
 

@@ -15,7 +15,7 @@ REQUIRED = "???"
 #: The section that records how a config was composed. It holds no settings, but:
 #: `options`, the option of each group; `built_in`, the shipped option whose class each section
 #: builds; `own`, names that look like ours and are the user's; `schemas`, the dataclass of each
-#: structured node; `masked`, the values that hold secrets, without them; `plain`, whether users'
+#: structured node; `hidden`, what each hidden value is compared by; `plain`, whether users'
 #: classes get plain lists and dicts; and `hydra`, those of Hydra's settings that the job follows.
 META = "_meta_"
 

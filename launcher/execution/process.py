@@ -6,16 +6,20 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Mapping
-from contextlib import chdir, suppress
+from contextlib import chdir, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 
+from launcher import secrets
+from launcher.config.hidden import hidden_in
 from launcher.config.project import extend_import_path
 from launcher.errors import ConfigError
+from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
 from launcher.execution.server import start_from_server
 from launcher.execution.signals import exit_now, on_signals
 from launcher.jobs.debugger import Prompt
+from launcher.jobs.hydra_job import mask_hidden_values
 from launcher.jobs.job import Job, Outcome
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
@@ -37,7 +41,9 @@ class JobProcess:
         self._reports, sender = multiprocessing.Pipe(duplex=False)
         variables = {**os.environ, **job.environment, **(environment or {})}
         self._prompt = None if from_server or job.log or _ranks(job) > 1 else Prompt()
-        arguments = (job, sender, variables, cpus, self._prompt)
+        self._output = MaskedOutput(masks, job.log) if (masks := _masks_for(job)) else None
+        streams = self._output.streams if self._output else []
+        arguments = (job, sender, variables, cpus, self._prompt, streams)
         if from_server:
             self._process = start_from_server(_work, arguments)
         else:
@@ -65,6 +71,8 @@ class JobProcess:
 
     def wait(self) -> Outcome:
         self._process.join()
+        if self._output:
+            self._output.close()
         outcome = None
         with self._reports, suppress(EOFError):
             outcome = self._reports.recv() if self._reports.poll() else None
@@ -114,12 +122,20 @@ def _ranks(job: Job) -> int:
     return job.config["trainer"]["devices"] * job.config["trainer"]["nodes"]
 
 
+def _masks_for(job: Job) -> dict[str, str]:
+    if hidden_in(job.config):
+        extend_import_path()  # on a cluster's node, nothing has looked for hydra_plugins/ yet
+        mask_hidden_values(job.config)
+    return secrets.masks
+
+
 def run_here(job: Job) -> Outcome:
     """In the command's own process: one of torchrun's, or that of an editor's debugger."""
     os.environ.update(job.environment)
     from launcher.jobs.rank import run_rank
 
-    with chdir(os.getcwd()):  # hydra.job.chdir is for the job alone
+    masking = masked_here(masks) if (masks := _masks_for(job)) else nullcontext()
+    with masking, chdir(os.getcwd()):  # hydra.job.chdir is for the job alone
         outcome = run_rank(job, debugged=(debugged := job.config["trainer"]["pdb"]))
     return replace(outcome, traceback=None) if debugged else outcome  # it was above the prompt
 
@@ -130,6 +146,7 @@ def _work(
     environment: dict[str, str],
     cpus: list[int] | None,
     prompt: Prompt | None,
+    masked_streams: list[Connection],
 ) -> None:
     die_with_parent()
     atexit._clear()  # the parent runs its own
@@ -138,7 +155,9 @@ def _work(
     extend_import_path()
     if cpus:
         os.sched_setaffinity(0, cpus)
-    if job.log:
+    if masked_streams:
+        write_to(masked_streams)
+    elif job.log:
         log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)

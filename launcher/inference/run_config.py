@@ -1,14 +1,16 @@
 """Finds a trained run, and composes the config under which it is used."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from launcher.config.hidden import has_same_value, hidden_in
 from launcher.config.overrides import Override, split_items
 from launcher.config.schema import SETTINGS
 from launcher.config.schema.base import INFERENCE_COMMANDS
 from launcher.config.schema.evaluation import pair_lists
 from launcher.config.sections import is_users_own
-from launcher.config.tree import Tree, has, select
+from launcher.config.tree import Tree, has, select, show
 from launcher.config.validate import missing_extras, missing_files
 from launcher.errors import ConfigError
 from launcher.jobs.job import Inference
@@ -56,6 +58,7 @@ def compose_for_run(
     config = Source(config_dirs).composer(saved=saved).compose(overrides, complete=False)
 
     problems = [*missing_files(config, given), *missing_extras(config)]
+    problems += _changed_variables(saved, config, given)
     if holds_out(config) and not holds_out(saved):
         problems.append("eval: this run held nothing out of training. Give it validation data.")
     reads_path = (
@@ -66,6 +69,17 @@ def compose_for_run(
     if problems:
         raise ConfigError(*problems)
     return config
+
+
+def _changed_variables(saved: Tree, config: Tree, given: Mapping[str, str]) -> list[str]:
+    """A hidden value is read again from the environment, and must be what it was in training."""
+    return [
+        f"{key}: {show(select(saved, key))} has another value than in training. Set the variable "
+        f"as it was. If the change is meant, add {key}=VALUE."
+        for key in hidden_in(saved)
+        if key.startswith(("task.", "dataset.", "model.")) and key not in given
+        if has(config, key) and not has_same_value(key, saved, config)
+    ]
 
 
 def has_effect(key: str, request: Inference, config: Tree) -> bool:
@@ -110,6 +124,10 @@ def for_this_machine(config: Tree) -> Tree:
     config.pop("cluster", None)
     # These may need secrets.
     config |= {"tracker": {}, "callbacks": {}, "weights": None, "weights_skip": []}
+    for name in {key.partition(".")[0] for key in hidden_in(config)} - {"hydra"}:
+        is_referred_to = re.search(rf"\$\{{\.*{re.escape(name)}\b", str(config))
+        if is_users_own(config, name) and not is_referred_to:
+            config.pop(name, None)
     trainer = config["trainer"]
     trainer |= {"devices": 1, "nodes": 1, "rendezvous": None, "memory_fraction": None}
     trainer |= {"compile": False, "device": "cpu" if trainer["device"] == "cpu" else "auto"}

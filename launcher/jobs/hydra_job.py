@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -16,11 +17,12 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.hidden import has_same_value, hidden_in
 from launcher.config.hydra_settings import describe_job
 from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
 from launcher.config.search_path import JOB_NAME
-from launcher.config.tree import META, Tree, escape, select, to_tree, without_meta
+from launcher.config.tree import META, Tree, escape, has, map_text, select, to_tree, without_meta
 from launcher.errors import ConfigError
 from launcher.secrets import redact_record
 from trainers.monitor.console import JobLog
@@ -28,11 +30,31 @@ from trainers.monitor.console import JobLog
 log = logging.getLogger(__name__)
 
 
+def mask_hidden_values(frozen: Tree) -> list[str]:
+    """Make this process mask the config's hidden values, and return the keys that have changed."""
+    if not hidden_in(frozen):
+        return []
+    Plugins.instance()  # imports the user's hydra_plugins, which may register resolvers
+    raw = map_text(without_meta(frozen) | {"hydra": frozen[META].get("hydra", {})}, str)
+    resolver = Resolver(OmegaConf.create(raw), frozen[META])
+    resolver.hide_secrets(raw)
+    now = resolver.resolve(raw)
+    now[META] = {"hidden": resolver.compared_texts(now)}
+    # Other resolvers may rightly give something else in the job, such as the time or its folder.
+    return [
+        key
+        for key in hidden_in(frozen)
+        if has(raw, key) and key not in resolver.problems and not key.startswith("hydra.")
+        if not re.search(r"\$\{(?!oc\.(env|decode):)", str(select(raw, key)))
+        if not has_same_value(key, frozen, now)
+    ]
+
+
 class HydraJob:
     """Sets `HydraConfig`, so that the user's code can ask it for the run's folder."""
 
     def __init__(self, frozen: Tree, folder: Path, overrides: Sequence[str]) -> None:
-        self._meta, self._folder = frozen[META], folder.absolute()
+        self._frozen, self._meta, self._folder = frozen, frozen[META], folder.absolute()
         path = escape(str(self._folder))
         known = {
             "run": {"dir": path},
@@ -51,7 +73,11 @@ class HydraJob:
     def resolved(self) -> Tree:
         """The config with nothing left to fill in."""
         Plugins.instance()  # imports the user's hydra_plugins, which may register resolvers
-        Resolver(self._config).note_secrets(to_tree(self._config))
+        if changed := mask_hidden_values(self._frozen):
+            raise ConfigError(
+                f"{changed[0]}: in the job's environment, its variable has another value than at "
+                "the launch. Pass the variable on to the job as it is."
+            )
         try:
             names = [name for name in self._config if name != "hydra"]
             return to_tree(OmegaConf.masked_copy(self._config, names), True) | {META: self._meta}  # type: ignore[arg-type]
@@ -102,6 +128,9 @@ class HydraJob:
         # What these handlers print is in train.log already.
         with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__):
             configure_log(hydra.job_logging if is_own else only_levels, hydra.verbose)
+        for name in hydra.job_logging.get("loggers", ()) if is_own else ():
+            for handler in logging.getLogger(name).handlers:
+                handler.addFilter(redact_record)
         for handler in (each for each in logging.root.handlers if each not in handlers):
             handler.addFilter(redact_record)
             stream = isinstance(handler, logging.StreamHandler) and handler.stream

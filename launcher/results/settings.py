@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.config.built_in import built_in_option, comparable, option_defaults
+from launcher.config.hidden import spelled_alike
 from launcher.config.schema import COMPONENTS, OPTIONS
 from launcher.config.tree import META, Tree, leaves, select
 from launcher.runs.differences import resume_rule
@@ -26,7 +27,7 @@ def differing(
     A group's option appears by name, and stands for the values that came with it.
     `with_implied` lists those values too. Empty configs are unknown, and differ from nothing.
     """
-    flat = [_flatten(config) if config else {} for config in configs]
+    flat = [_flatten(config) if config else {} for config in spelled_alike(configs)]
     known = [settings for settings in flat if settings]
     keys = [key for key in {k: None for s in known for k in s} if _varies(key, known)]
     for group in COMPONENTS:

@@ -6,10 +6,15 @@ the copy of the user's code and the list of launches.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from launcher.config.built_in import built_in_option, components, fill_defaults, option_defaults
+from launcher.config.hidden import copy_setting, hidden_in, spelled_alike
 from launcher.config.overrides import key_of
 from launcher.config.schema import COMPONENTS, OPTIONS
 from launcher.config.schema.base import members_of
@@ -17,6 +22,7 @@ from launcher.config.schema.root import Config
 from launcher.config.targets import class_name, why_not_found
 from launcher.config.tree import META, Tree, assign, escape, has, leaves, map_text, select
 from launcher.errors import ConfigError
+from launcher.secrets import MASK, PREFIX
 
 FORMAT = 3
 #: In `META`: the config was stored without the user's own top-level keys.
@@ -36,6 +42,9 @@ _CHANGED_DEFAULTS: dict[str, tuple[list[Any], list[Any]]] = {
     "head.workspace_mb": ([256], ["auto"]),
     "trainer.duration": (["600steps", "100steps"], ["auto"]),
 }
+#: How format 2 stored a value with a secret: it reads a variable, or another key that does.
+_REFERS_TO_SECRET = re.compile(r"(?<!\\)\$\{oc\.env:|^\$\{(?!output_dir\})[\w.]+\}$")
+_VARIABLE = re.compile(r"(\$\{oc\.decode:)?\$\{oc\.env:[^{}]*\}(?(1)\})")
 _OUR_PACKAGES = tuple(f"trainers.{name}." for name in ("data", "models", "tasks", "heads", "optim"))
 
 
@@ -105,6 +114,8 @@ def in_terms_of(stored: Tree, current: Tree) -> Tree:
         is_same_option = bool(names[0]) and names[0] == names[1]
         if old and new and old != new and (is_same_option or class_name(old) == class_name(new)):
             node["_target_"] = new if why_not_found(old) else old
+    _accept_unhashed_values(stored, current)
+    _, stored = spelled_alike([current, stored])
     return completed(stored, current)
 
 
@@ -140,8 +151,29 @@ def completed(stored: Tree, current: Tree) -> Tree:
     for key, value in leaves(current):
         if re.search(r"\$\{(output_dir|oc\.env:)", str(value)) and has(stored, key):
             assign(stored, key, value)
-    stored[META]["masked"] = select(current, f"{META}.masked", {})
+    stored[META]["hidden"] = dict(hidden_in(current))
     return stored
+
+
+def _accept_unhashed_values(stored: Tree, current: Tree) -> None:
+    """Format 2 took values for secrets by their names and lengths, and kept no hash of them.
+
+    Such a setting counts as unchanged if what was kept of it fits today's value.
+    """
+    rests = select(stored, f"{META}.masked", {})
+    for key, value in list(leaves(stored)):
+        is_old_secret = key in rests or _REFERS_TO_SECRET.search(str(value))
+        if not is_old_secret or key in hidden_in(stored) or not has(current, key):
+            continue
+        was_typed = PREFIX in str(value)
+        if not (was_typed or key in hidden_in(current)):
+            continue
+        rest = rests.get(key) or (_VARIABLE.sub(MASK, str(value)) if was_typed else MASK)
+        with suppress(OmegaConfBaseException):
+            today = OmegaConf.create(current | {"output_dir": escape("${output_dir}")})
+            pattern = ".*".join(map(re.escape, rest.split(MASK)))
+            if re.fullmatch(pattern, str(OmegaConf.select(today, key)), re.DOTALL):
+                copy_setting(key, current, stored)
 
 
 def _by_class_name(group: str, target: str) -> str | None:

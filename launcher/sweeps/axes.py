@@ -12,7 +12,6 @@ from launcher.config.overrides import Override, parse_with_hydra, split_items
 from launcher.config.schema import SETTINGS
 from launcher.config.search_path import SearchPath
 from launcher.errors import ConfigError
-from launcher.secrets import note_arguments
 
 MAX_JOBS = 10_000
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(.*\)")
@@ -91,7 +90,6 @@ def _axis(override: Override, search_path: SearchPath) -> Axis:
     text = override.text or ""
     # Split here, so that each value keeps its spelling and needs no quotes.
     if len(items := split_items(text)) > 1:
-        note_arguments(f"{override.key}={item}" for item in items)
         return _swept(override, items)
     if not _FUNCTION.fullmatch(text):
         return Axis(override, [text], swept=False)

@@ -143,7 +143,7 @@ def test_training_is_the_same_when_wandb_dies_or_never_starts(launcher, offline)
     job.send_signal(signal.SIGCONT)
     result = launch.wait(timeout=60)
     assert result.code == 0
-    assert "Not delivered to the tracker wandb" in result.err
+    assert "To complete it: wandb sync" in result.err
 
     names = ("tracker=wandb", "tracker.wandb.project=no/slashes")
     refused = launcher.train(*names, into="refused", base=FAULTY, **offline)

@@ -86,11 +86,11 @@ class WeightsAndBiases(Tracker):
         self._run.log({name: self._wandb.Histogram(np_histogram=bins), "step": step})
 
     def close(self, status: str) -> None:
+        folder = shlex.quote(str(Path(self._run.dir).parent))
         try:
             self._run.finish(exit_code=int(status == "failed"))
-        except TimeoutError:
-            folder = shlex.quote(str(Path(self._run.dir).parent))
-            log.warning("W&B did not get all of the run. To send the rest: wandb sync %s", folder)
+        except Exception as error:  # a second call of finish() would do nothing
+            log.warning("W&B's upload failed with %r. To complete it: wandb sync %s", error, folder)
 
 
 def _lasting_id(file: Path) -> str:

@@ -7,6 +7,7 @@ from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.jobs.devices import choose_memory_format, compile_model, loader_workers, set_up
 from launcher.jobs.heads import build_head
+from launcher.jobs.holdouts import history_for
 from launcher.jobs.optimizers import build_optimizer, build_schedule
 from launcher.jobs.targets import Target
 from launcher.jobs.tasks import build_task
@@ -19,6 +20,7 @@ from trainers.callbacks.runner import Callbacks
 from trainers.checkpoint.store import CheckpointStore
 from trainers.data.loader import Loader
 from trainers.data.protocols import damage_of
+from trainers.data.splits import Splits
 from trainers.duration import Timeline
 from trainers.evaluation import OmitsScores
 from trainers.loop import LoopSettings, Trainer
@@ -47,9 +49,12 @@ def build_trainer(
         name: Target.of(config, f"tracker.{name}").build() for name in config.get("tracker", {})
     }
     precision = set_up(config, world.device)
-    task = build_task(
-        config, partial(build_head, config, world, optimizer), like=_kin(config, directory)
-    )
+    like = _kin(config, directory)
+    history = history_for(config, directory, like)
+    head = partial(build_head, config, world, optimizer)
+    task = build_task(config, head, like=like, history=history)
+    if isinstance(task.dataset, Splits):
+        world.on_main(task.dataset.check_unseen)
     task.max_eval_samples = config["eval"]["max_samples"]
     choose_memory_format(task.model, settings, world.device)
     stepper = Stepper(

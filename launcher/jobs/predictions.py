@@ -1,6 +1,5 @@
 """Writes a task's rows as they come, in the format that a file's name asks for."""
 
-import csv
 import json
 import logging
 import math
@@ -17,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from launcher.csv_cells import escape_csv_formula
+from launcher.csv_cells import csv_line
 from launcher.errors import ConfigError
 from trainers.atomic_write import replace_file, replacing
 from trainers.tasks.task import Row
@@ -90,7 +89,6 @@ def _write_json_object(file: IO[str], rows: Iterator[Row]) -> None:
 
 
 def _write_table(file: IO[str], rows: Iterator[Row], delimiter: str) -> None:
-    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
     for number, row in enumerate(rows):
         cells: dict[str, Any] = {}
         for name, value in row.items():
@@ -99,8 +97,8 @@ def _write_table(file: IO[str], rows: Iterator[Row], delimiter: str) -> None:
             else:
                 cells[name] = _plain(value)
         if number == 0:
-            writer.writerow(map(escape_csv_formula, cells))
-        writer.writerow(escape_csv_formula(x) if isinstance(x, str) else x for x in cells.values())
+            file.write(csv_line(cells, delimiter))
+        file.write(csv_line(cells.values(), delimiter))
 
 
 _TEXT_WRITERS: dict[str, Callable[[IO[str], Iterator[Row]], None]] = {

@@ -16,6 +16,7 @@ from launcher.jobs.build import build_trainer
 from launcher.jobs.code_import import CodeImporter
 from launcher.jobs.debugger import debugging_errors, raise_on_second_ctrl_c
 from launcher.jobs.expectations import ExpectedNames
+from launcher.jobs.holdouts import write_holdout
 from launcher.jobs.hydra_job import HydraJob
 from launcher.jobs.inference import run_inference
 from launcher.jobs.job import ATTRIBUTES_FILE, Job, Outcome
@@ -167,9 +168,9 @@ class _Rank:
         record = LiveRecord(self.folder, self.job, trainer, earlier, self._importer)
         self.folder.write_config(self.config)
         write_stamps(self.folder.path, self._stamps)
+        self.folder.write_metadata(dict(trainer.task.data_metadata))
+        write_holdout(self.folder.path, trainer.task)
         if not earlier:
-            if metadata := trainer.task.data_metadata:
-                self.folder.write_metadata(dict(metadata))
             trainer.task.save_files(self.folder.path)
         record.write()
         self.record = record

@@ -12,13 +12,16 @@ from torch.utils.data import IterableDataset
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
+from launcher.jobs.holdouts import history_of
 from launcher.jobs.targets import Target
 from launcher.runs.folder import RunFolder
+from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
 from trainers.data.splits import Splits
 from trainers.data.streams.cursor import first_samples
 from trainers.heads.base import Head
 from trainers.offers import offers
+from trainers.tasks.scored import ScoredTask
 from trainers.tasks.task import Task
 
 #: The entry of data.json for what the model's constructor learnt from a user's own data set.
@@ -45,11 +48,12 @@ def build_task(
     like: RunFolder | None = None,
     dataset: Any = None,
     model: Any = None,
+    history: SplitHistory | None = None,
 ) -> Task:
     """What a `trained` run has saved stands in for its training data.
 
-    The data is split as it was for the run `like`. A `dataset` or a `model` that is given takes
-    the place of the config's.
+    A series has the columns of the run `like`. The data is split by `history`, which is otherwise
+    the trained run's. A `dataset` or a `model` that is given takes the place of the config's.
     """
     task_target, model_target = (Target.of(config, part) for part in ("task", "model"))
     offered = {k: x for k, x in config["eval"].items() if k not in ("every", "max_samples")}
@@ -69,8 +73,10 @@ def build_task(
         and (metadata := trained.read_metadata()) is not None
     ):
         dataset.metadata = metadata
-    if like and isinstance(dataset, Splits):
-        dataset.keep_split_of(like.read_metadata() or {})
+    history = history or (history_of(trained) if trained else SplitHistory())
+    if isinstance(dataset, Splits):
+        dataset.legacy = history.legacy_reader
+        dataset.keep_split_of((like and like.read_metadata()) or {})
     arguments = _metadata(dataset, model_target, built_in_option("model", config["model"]))
     build_model = partial(model_target.build, **saved, **arguments)
     if model is not None:
@@ -79,9 +85,12 @@ def build_task(
         offered["build_model"] = build_model
     else:
         offered["model"] = build_model()
-    task = task_target.build(dataset=dataset, **offered, **saved)
+    task = task_target.build(dataset=dataset, split_history=history, **offered, **saved)
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_: {task_target.name} must subclass trainers.Task.")
+    if isinstance(task, ScoredTask):
+        task.split_history = history
+    task.data_metadata = {**task.data_metadata, **history.metadata}
     if not isinstance(dataset, Splits) and not built_in_option("dataset", config["dataset"]):
         with suppress(TypeError):  # as for an input_shape that is no list of numbers
             plain = json.loads(json.dumps(arguments, default=operator.index))

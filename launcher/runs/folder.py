@@ -42,6 +42,7 @@ _FIRST_FILES = (
     *("config.yaml", "data.json", "config.json", "tokenizer.json", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "data_files.zip", "code"),
+    *("holdout.json", "trained_on.npy"),
 )
 _OUR_FILES = (
     "checkpoints",

@@ -10,7 +10,7 @@ from launcher.jobs.tasks import build_task
 from tests.command import Run
 from tests.composing import COMPOSER
 from tests.images.formats import noise, write_files
-from trainers.data.holdout import hold_out_last, hold_out_samples
+from trainers.data.holdout import hold_out_samples
 from trainers.models.iresnet import IResNet18
 
 SMALL = ("dataset.image_size=8", "model.widths=[4]", "model.embedding_size=8", "trainer.device=cpu")
@@ -22,17 +22,18 @@ def test_a_long_list_is_covered_and_little_of_it_held_out(launcher):
     data = ("dataset=image_list", "dataset.path=data", "eval.every=null", "trainer.stop_after=1")
     launcher(*data, *SMALL, "trainer.batch_size=50", "tracker=none", "output_dir=run")
     timeline = Run(launcher.cwd / "run").record["timeline"]
-    expected = {"global_batch": 50, "epoch_steps": 3800, "total_steps": 20 * 3800}
+    held = len(json.loads((launcher.cwd / "run/holdout.json").read_text())["held_out"])
+    assert 5000 <= 50 * held <= 10_000
+    expected = {"global_batch": 50, "epoch_steps": 4000 - held, "total_steps": 20 * (4000 - held)}
     assert {key: timeline[key] for key in expected} == expected
 
 
 def test_auto_holds_out_a_tenth_up_to_a_limit_and_a_share_is_taken_as_given():
     def held(samples, share):
-        return hold_out_samples(np.arange(samples) % 4, share)[1]
+        return hold_out_samples(np.arange(samples) % 4, None, str, share).held
 
     assert np.array_equal(held(1000, "auto"), held(1000, 0.1))
     assert (len(held(300_000, "auto")), len(held(300_000, 0.1))) == (10_000, 30_000)
-    assert len(hold_out_last(np.arange(50_000), "auto", "passage")[1]) == 2000
 
 
 def test_images_are_mirrored_only_on_request(launcher):

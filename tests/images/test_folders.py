@@ -36,9 +36,8 @@ def test_each_augmentation_changes_images(kind):
 
 def test_held_out_identities_are_unseen_and_paired_truthfully():
     data = Glyphs(30, 4, 8, 0, STILL)
-    train, held = (
-        Selection(data, x, data.labels[x]) for x in hold_out_identities(data.labels, 0.2)
-    )
+    holdout = hold_out_identities(data.labels, None, 0.2)
+    train, held = (Selection(data, x, data.labels[x]) for x in (holdout.kept, holdout.held))
     assert len(set(data.labels[held.indices])) == 6
     assert not set(data.labels[held.indices]) & set(data.labels[train.indices])
     assert len(set(train.labels)) == 24
@@ -110,7 +109,7 @@ def test_two_spellings_of_a_class_are_merged_or_refused(tmp_path):
     write_images(tmp_path, "Car/1.png")
     with pytest.raises(InputError, match=r"'Car' and 'car'.*dataset\.exact_labels=true"):
         open_folder(tmp_path)
-    exact = open_data("image_folder", tmp_path, exact_labels=True).train
+    exact = open_data("image_folder", tmp_path, exact_labels=True, num_classes=6).train
     assert exact.class_names == [" train", "1", "1.0", "Car", "car", "train"]
 
 

@@ -223,7 +223,8 @@ def test_mistakes_are_explained(trained, command, message):
 
 def test_a_hold_out_takes_its_share_of_each_class_and_leaves_it_one():
     labels = np.repeat(np.arange(5), [10, 20, 1, 30, 39])
-    train, held = hold_out_samples(labels, 0.2)
+    holdout = hold_out_samples(labels, None, str, 0.2)
+    train, held = holdout.kept, holdout.held
     assert np.bincount(labels[held]).tolist() == [2, 4, 0, 6, 8]
     assert sorted([*train, *held]) == list(range(100))
 

@@ -56,10 +56,11 @@ def test_large_sets_are_scored_once_and_by_the_protocol(launcher, folder, crops)
     labels = np.arange(70) // 7
     images = {f"{label}/{n:02}.png": encode(crops[n]) for n, label in enumerate(labels)}
     write_files(launcher.cwd / "faces", images)
+    write_files(launcher.cwd / "train", images)
     write_files(launcher.cwd, {"coarse.py": MODEL.encode()})
     write_files(launcher.cwd, {"conf/model/coarse.yaml": b"_target_: coarse.coarse"})
     settings = (
-        *("--config-dir", "conf", "model=coarse", "dataset=image_folder", "dataset.path=faces"),
+        *("--config-dir", "conf", "model=coarse", "dataset=image_folder", "dataset.path=train"),
         *("dataset.val_path=faces", "dataset.image_size=112", f"eval.targets=[{folder}]"),
         *("trainer.duration=2steps", "trainer.batch_size=16", "eval.every=1", "trainer.device=cpu"),
     )

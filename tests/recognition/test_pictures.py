@@ -21,9 +21,10 @@ def test_the_report_and_tensorboard_show_the_weights_that_are_kept(launcher):
     draw, labels = np.random.default_rng(0), np.arange(60) // 5
     faces = draw.integers(160, size=(12, 8, 8))[labels] + draw.integers(96, size=(60, 8, 8))
     names = [f"{label:02}/<b>$é{n:02}$.png" for n, label in enumerate(labels)]
-    write_files(launcher.cwd / "faces", dict(zip(names, map(encode, faces), strict=True)))
+    for folder, images in (("train", faces ^ 1), ("faces", faces)):
+        write_files(launcher.cwd / folder, dict(zip(names, map(encode, images), strict=True)))
     settings = (
-        *("dataset=image_folder", "dataset.path=faces", "dataset.val_path=faces"),
+        *("dataset=image_folder", "dataset.path=train", "dataset.val_path=faces"),
         *("dataset.image_size=8", "model.widths=[4]", "trainer.batch_size=8", "trainer.device=cpu"),
         *("trainer.duration=20steps", "eval.every=2", "trainer.patience=2"),
     )

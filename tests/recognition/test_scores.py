@@ -21,7 +21,8 @@ def test_a_labelled_set_is_scored_on_all_pairs_at_the_rates_that_they_support(la
     faces = draw.integers(160, size=(40, 8, 8))[labels] + draw.integers(96, size=(200, 8, 8))
     images = {f"{n // 5:02}/{n:03}.png": encode(face) for n, face in enumerate(faces)}
     write_files(launcher.cwd / "faces", images)
-    data = ("dataset=image_folder", "dataset.path=faces", "dataset.val_path=faces")
+    write_files(launcher.cwd / "train", images)
+    data = ("dataset=image_folder", "dataset.path=train", "dataset.val_path=faces")
     run = launcher.train("trainer.duration=10steps", "eval.every=10", base=(*data, *SMALL))
     launcher("predict", "run", "faces", "--out", "all.npy")
     embeddings = np.load(launcher.cwd / "all.npy").astype(float)

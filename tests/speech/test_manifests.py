@@ -133,8 +133,7 @@ def test_the_holdout_is_apart_from_training_and_yields_to_validation_data(tmp_pa
     assert sorted(task.train_data.references() + task._val.references()) == list("abcdefgh")
     assert len(build_on(path, "dataset.holdout=0.25", f"dataset.val_path={path}").train_data) == 8
     assert build_on(path).objective == ("train/loss", "min")
-    with pytest.raises(InputError, match=r"dataset\.holdout=0\.01"):
-        build_on(path, "dataset.holdout=0.01")
+    assert len(build_on(path, "dataset.holdout=0.001")._val) == 1
 
 
 def test_a_folder_gives_its_audio_once_in_order(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.speech.corpus import SMALL, build_on, write_lines, write_manifest
-from trainers.data.holdout import hold_out_speakers
+from trainers.data.holdout import NO_KEYS, hold_out_groups
 
 
 def manifest(folder, field="speaker"):
@@ -24,9 +24,10 @@ def test_no_speaker_is_on_both_sides(tmp_path, field):
 
 
 def test_the_main_speaker_and_unnamed_clips_stay_in_training():
-    for main in range(3):
-        speakers = np.array([-1] * 5 + [0, 1, 2] * 3 + [main] * 90)
-        assert set(speakers[hold_out_speakers(speakers, "auto")[1]]) <= {0, 1, 2} - {main}
+    for main in "abc":
+        speakers = np.array([""] * 5 + [*"abc"] * 3 + [main] * 90)
+        held = hold_out_groups(speakers, str, "auto", NO_KEYS, "speakers").held
+        assert set() < set(speakers[held]) <= {*"abc"} - {main}
 
 
 def test_a_run_that_held_out_clips_keeps_doing_so(launcher):
@@ -36,7 +37,7 @@ def test_a_run_that_held_out_clips_keeps_doing_so(launcher):
     assert run.record["timeline"]["epoch_steps"] == 8
     # As format 1 wrote it, which knew of no speakers.
     metadata, record = json.loads((run.dir / "data.json").read_text()), run.record
-    del metadata["holds_out_speakers"]
+    del metadata["holdout_format"], metadata["reader_format"]
     record["fingerprint"]["training data"] = record["fingerprint"]["training data"].split(", hold")[
         0
     ]

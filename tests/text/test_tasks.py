@@ -209,7 +209,7 @@ def test_it_abstains_only_if_training_does_and_holds_out_whole_passages(tmp_path
     passages = {"b c": [("q", "b"), ("r", answer)], "d e": [("q", "d"), ("r", "e"), ("s", "e")]}
     path = write_squad(tmp_path / "a.json", passages)
     task = from_file("question_answering", path)
-    assert len(task.train_data) == 2
+    assert len(task.train_data) == 3
 
     def favour_no_answer(_module, _inputs, logits):
         logits[:, 0] += 100
@@ -242,7 +242,7 @@ def test_questions_that_share_an_id_are_not_answered(tmp_path):
         )
 
 
-def test_blocks_hold_all_the_text_in_order_and_the_end_is_held_out(tmp_path):
+def test_blocks_hold_all_the_text_in_order_and_whole_lines_are_held_out(tmp_path):
     lines = [f"line {number} é" for number in range(40)]
     path = write(tmp_path / "a.txt", "\ufeff" + "\r\n\r\n".join(lines))
 
@@ -253,8 +253,9 @@ def test_blocks_hold_all_the_text_in_order_and_the_end_is_held_out(tmp_path):
         return task.tokenizer.decode(batch["input_ids"].flatten(), skip_special_tokens=True)
 
     assert text(0).strip() == "\n".join(lines)
-    assert text(0).startswith(text(0.25).rstrip("\ufffd"))
-    assert len(text(0.25)) / len(text(0)) == pytest.approx(0.75, abs=0.03)
+    kept = text(0.25).strip().split("\n")
+    assert kept == [line for line in lines if line in kept]
+    assert len(kept) / len(lines) == pytest.approx(0.75, abs=0.1)
     with pytest.raises(InputError, match="is read as plain text"):
         from_file("masked_lm", path, "dataset.columns=[body]")
 

@@ -5,6 +5,7 @@ import math
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -76,9 +77,10 @@ def test_the_run_folder(launcher):
     assert {path.name for path in run.dir.glob("[!.]*")} == {
         *("config.yaml", "run.json", "metrics.jsonl", "train.log"),
         *("tensorboard", "checkpoints", "model.safetensors", "plots.json"),
+        *("data.json", "holdout.json", "trackers"),
     }
     record = run.record
-    assert (record["format"], record["status"], record["error"]) == (2, "finished", None)
+    assert (record["format"], record["status"], record["error"]) == (3, "finished", None)
     assert (record["step"], record["samples"], record["overrides"][-1]) == (6, 48, "name=a/b")
     accuracy = run.series("val/accuracy")
     assert list(accuracy) == [0, 3, 6]
@@ -288,7 +290,8 @@ def test_an_image_folder_with_targets_and_a_test_set(launcher, folder):
     (launcher.cwd / "mixed.txt").write_text("".join(f"n{i} 1 2\nn{i} 1 n7 3\n" for i in range(7)))
     (launcher.cwd / "matches.txt").write_text("n0 1 2\nn1 1 2\n")
     sets = ("eval.targets=[mixed.txt,matches.txt]", "eval.images=faces (1)")
-    run = launcher.train(*sets, "dataset.test_path=faces (1)", base=folder)
+    shutil.copytree(launcher.cwd / "faces (1)", launcher.cwd / "test")
+    run = launcher.train(*sets, "dataset.test_path=test", base=folder)
     metrics = run.record["metrics"]
     assert "8 classes" in run.result.err
     assert metrics["val/accuracy"] == metrics["val/mixed/accuracy"]

@@ -1,22 +1,150 @@
-"""Splits of the training data into (kept, held out) indices, the same under every seed."""
+"""Sets part of the training data aside for validation, the same part under every seed.
+
+Each identity, speaker or sample has a key, which is a hash of its name. It is held out if its key
+is among the lowest share of all possible keys, whichever others the data has. Data without names,
+such as generated data, has keys that follow from the positions, and gives exactly the share.
+"""
+
+import hashlib
+import logging
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainers.data.protocols import Indices, Share
+from trainers.data.ragged import ByteStrings
 from trainers.errors import InputError
-from trainers.seeds import Stream, derive
+from trainers.seeds import Keys, Stream, derive
 
-_REMEDY = "give dataset.val_path, or set dataset.holdout=0"
+log = logging.getLogger(__name__)
+
+Mask = NDArray[np.bool_]
+
+NO_KEYS: Keys = np.zeros(0, np.uint64)
 _USUAL_SHARE = 0.1
 # The most that `auto` takes: about as many as the fields' own validation sets have.
-_ENOUGH = {"sample": 10_000, "sequence": 10_000, "clip": 3000, "passage": 2000}
+_ENOUGH_SAMPLES, _ENOUGH_CLIPS = 10_000, 3000
+_NAMES_AT_ONCE = 2**15
+
+
+@dataclass(frozen=True)
+class Holdout:
+    kept: Indices
+    held: Indices
+    #: What is held out, such as "identities", and their names.
+    unit: str = "samples"
+    names: Callable[[], list[str]] | None = None
+    #: The keys of those that stay in training, if the data has names.
+    trained: Keys | None = None
+
+    @classmethod
+    def of(
+        cls,
+        is_held: Mask,
+        unit: str = "samples",
+        names: Callable[[], list[str]] | None = None,
+        trained: Keys | None = None,
+    ) -> "Holdout":
+        return cls(np.flatnonzero(~is_held), np.flatnonzero(is_held), unit, names, trained)
 
 
 def hold_out_samples(
-    labels: Indices, asked: Share, noun: str = "sample"
-) -> tuple[Indices, Indices]:
-    """That share of each class."""
-    share = _share(asked, len(labels), noun)
+    labels: Indices,
+    keys: Keys | None,
+    name: Callable[[int], str],
+    asked: Share,
+    seen: Keys = NO_KEYS,
+    unit: str = "samples",
+) -> Holdout:
+    """Hold out single samples, and leave each class at least one to train on.
+
+    Args:
+        labels: The class of each sample.
+        keys: The key of each sample, or None if they have no names.
+        name: Gives what the run's record calls a sample.
+        asked: The value of `dataset.holdout`.
+        seen: The keys of those that the starting weights were trained on.
+        unit: What the samples are, for messages.
+    """
+    enough = _ENOUGH_CLIPS if unit == "clips" else _ENOUGH_SAMPLES
+    if keys is not None:
+        highest = np.zeros(labels.max() + 1, np.uint64)
+        np.maximum.at(highest, labels, keys)
+        eligible = keys < highest[labels]
+        if not eligible.any() and np.bincount(labels).max() > 1:  # as in a file made for a trial
+            log.warning("Each class only repeats one sample, so validation is on seen %s.", unit)
+            keys = None
+    if keys is None:
+        share = min(_USUAL_SHARE, enough / len(labels)) if asked == "auto" else asked
+        is_held = exact_share(labels, share)
+    else:
+        sizes = np.broadcast_to(1, len(keys))
+        is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
+        is_held[is_held] = ~np.isin(keys[is_held], highest)  # a name may occur in two classes
+    if not is_held.any():
+        raise InputError(
+            f"dataset.holdout={asked}: of {len(labels)} {unit}, that leaves none to validate on. "
+            "Raise it, give dataset.val_path, or set dataset.holdout=0."
+        )
+    trained = None if keys is None else keys[~is_held]
+    return Holdout.of(is_held, unit, lambda: _named(is_held, name), trained)
+
+
+def hold_out_identities(
+    labels: Indices, names: Sequence[str] | None, asked: Share, seen: Keys = NO_KEYS
+) -> Holdout:
+    """Hold out whole classes, from among those that have a pair to verify."""
+    sizes = np.bincount(labels, minlength=len(names or ()))
+    eligible = sizes > 1
+    if names is None:
+        keys = derive(Stream.SPLIT, np.arange(len(sizes)))
+        is_held = _first_identities(keys, sizes, eligible, asked)
+    else:
+        keys = keys_of(names)
+        eligible = _without_the_bulk(eligible, sizes, asked, fewest=2)
+        is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 2, _ENOUGH_SAMPLES, "identities")
+        is_held = _at_most(is_held, keys, int(np.count_nonzero(sizes)) - 2)
+    if np.count_nonzero(is_held) < 2 or np.count_nonzero(sizes[~is_held]) < 2:
+        raise InputError(
+            f"dataset.holdout={asked}: validation needs two identities with two images each, and "
+            f"training two more, but the data has {np.count_nonzero(sizes)}, "
+            f"{np.count_nonzero(sizes > 1)} of them with several images. Give eval.targets, or "
+            "set dataset.holdout=0."
+        )
+    name = str if names is None else names.__getitem__
+    trained = None if names is None else keys[~is_held]
+    return Holdout.of(is_held[labels], "identities", lambda: _named(is_held, name), trained)
+
+
+def hold_out_groups(
+    groups: Iterable[str], name: Callable[[int], str], asked: Share, seen: Keys, unit: str
+) -> Holdout | None:
+    """Hold out whole groups of samples, such as speakers. Return None if there are not two.
+
+    Args:
+        groups: The name of each sample's group. A sample with an empty one stays in training.
+        name: Gives what the run's record calls the group of a sample.
+        asked: The value of `dataset.holdout`.
+        seen: The keys of the groups that the starting weights were trained on.
+        unit: What the groups are, for messages.
+    """
+    keys, first, group_of, sizes = np.unique(keys_of(groups), True, True, True)
+    eligible = keys != keys_of([""])
+    if (count := int(np.count_nonzero(eligible))) < 2:
+        return None
+    enough = _ENOUGH_CLIPS if unit == "speakers" else _ENOUGH_SAMPLES
+    eligible = _without_the_bulk(eligible, sizes, asked, fewest=1)
+    is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
+    is_held = _at_most(is_held, keys, count - 1)
+    members = np.sort(first[is_held]).tolist()
+    return Holdout.of(is_held[group_of], unit, lambda: [*map(name, members)], keys[~is_held])
+
+
+def exact_share(labels: Indices, share: float) -> Mask:
+    """Choose that share of each class by the samples' positions, and leave each class one."""
     order = np.lexsort((derive(Stream.SPLIT, np.arange(len(labels))), labels))
     counts = np.bincount(labels)
     # Rounding the running total keeps the overall share, even when classes are small.
@@ -24,63 +152,95 @@ def hold_out_samples(
     rank_in_class = np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
     is_held = np.zeros(len(labels), bool)
     is_held[order] = rank_in_class < quotas[labels[order]]
-    if not is_held.any():
-        raise InputError(
-            f"dataset.holdout={asked}: of {len(labels)} {noun}(s), that leaves none to validate "
-            f"on. Raise it, {_REMEDY}."
-        )
-    return _parts(is_held)
+    return is_held
 
 
-def hold_out_identities(labels: Indices, asked: Share) -> tuple[Indices, Indices]:
-    """Whole classes, from among those that have a pair to verify."""
-    counts = np.bincount(labels)
-    candidates = np.flatnonzero(counts > 1)
+def keys_of(names: Iterable[str]) -> Keys:
+    """Hash each name. How its accents are stored makes no difference."""
+    digests = bytearray()
+    for name in names:
+        text = unicodedata.normalize("NFC", name).encode(errors="surrogateescape")
+        digests += hashlib.blake2b(text, digest_size=8).digest()
+    return np.frombuffer(digests, "<u8")
+
+
+def keys_of_paths(paths: ByteStrings) -> Keys:
+    """Hash each path, eight bytes at a time for many at once, since a list may have 40 million."""
+    keys = np.empty(len(paths), np.uint64)
+    masks = np.array([256**count - 1 for count in range(9)], np.uint64)
+    for first in range(0, len(paths), _NAMES_AT_ONCE):
+        bounds = paths.bounds[first : first + _NAMES_AT_ONCE + 1]
+        starts, lengths = bounds[:-1] - bounds[0], np.diff(bounds)
+        data = np.append(paths.data[bounds[0] : bounds[-1]], np.zeros(lengths.max() + 8, np.uint8))
+        words: Keys = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+        hashes, bits = derive(Stream.SPLIT, lengths), np.zeros(len(lengths), np.uint64)
+        for offset in range(0, lengths.max(), 8):
+            word = words[starts + offset] & masks[(lengths - offset).clip(0, 8)]
+            hashes = np.where(lengths > offset, derive(hashes ^ word), hashes)
+            bits |= word
+        # Paths that are not ASCII may have accents, which macOS stores decomposed.
+        rows = np.flatnonzero(bits & np.uint64(0x8080808080808080)).tolist()
+        hashes[rows] = keys_of(paths[first + row].decode(errors="surrogateescape") for row in rows)
+        keys[first : first + len(hashes)] = hashes
+    return keys
+
+
+def _lowest_keys(
+    keys: Keys,
+    sizes: Indices,
+    eligible: Mask,
+    asked: Share,
+    seen: Keys,
+    fewest: int,
+    enough: int,
+    unit: str,
+) -> Mask:
+    """Choose the eligible keys that are within the share, or else the `fewest` lowest."""
+    bound = np.uint64((_USUAL_SHARE if asked == "auto" else asked) * 2**64)
+    chosen = np.flatnonzero(eligible & (keys < bound))
+    chosen = chosen[~np.isin(keys[chosen], seen[seen < bound])]
+    # Halving, unlike cutting off at the limit, lets no other take the place of one that is removed.
+    while asked == "auto" and sizes[chosen].sum() > enough:
+        bound >>= np.uint64(1)
+        chosen = chosen[keys[chosen] < bound]
+    if len(chosen) < fewest <= np.count_nonzero(eligible):
+        chosen = np.flatnonzero(eligible & ~np.isin(keys, seen))
+        if len(chosen) < fewest:
+            raise InputError(
+                f"dataset.holdout={asked}: the run that this one starts from was trained on these "
+                f"{unit}, so too few unseen ones are left to validate on. Give dataset.val_path, "
+                "or set dataset.holdout=0. If they only have the same names, export that run's "
+                "weights to a file, and start from the file."
+            )
+        chosen = chosen[keys[chosen] <= np.partition(keys[chosen], fewest - 1)[fewest - 1]]
+    is_held = np.zeros(len(keys), bool)
+    is_held[chosen] = True
+    return is_held
+
+
+def _first_identities(keys: Keys, sizes: Indices, eligible: Mask, asked: Share) -> Mask:
+    """Choose exactly the share of the eligible identities, for data without names."""
+    candidates = np.flatnonzero(eligible)
     share = _USUAL_SHARE if asked == "auto" else asked
-    wanted = max(2, round(share * np.count_nonzero(counts)))
-    held = candidates[np.argsort(derive(Stream.SPLIT, candidates))[:wanted]]
+    held = candidates[np.argsort(keys[candidates])[: max(2, round(share * len(candidates)))]]
     if asked == "auto":
-        held = held[: max(2, np.count_nonzero(np.cumsum(counts[held]) <= _ENOUGH["sample"]))]
-    if len(held) < 2 or np.count_nonzero(counts) - len(held) < 2:
-        raise InputError(
-            f"dataset.holdout={asked}: validation needs two identities with two images each, and "
-            f"training two more, but the data has {np.count_nonzero(counts)}, {len(candidates)} "
-            "of them with several images. Give eval.targets, or set dataset.holdout=0."
-        )
-    return _parts(np.isin(labels, held))
+        held = held[: max(2, np.count_nonzero(np.cumsum(sizes[held]) <= _ENOUGH_SAMPLES))]
+    return np.isin(np.arange(len(keys)), held)
 
 
-def hold_out_speakers(speakers: Indices, asked: Share) -> tuple[Indices, Indices]:
-    """Whole speakers, of two or more, so that the score is of voices that training never heard.
-
-    They have about that share of the clips. Those with the speaker −1 stay in training.
-    """
-    counts = np.bincount(speakers[speakers >= 0])
-    order = np.argsort(derive(Stream.SPLIT, np.arange(len(counts))))
-    wanted = _share(asked, len(speakers), "clip") * len(speakers)
-    # One speaker may have most of the clips, and would leave little to train on.
-    order = order[np.argsort(counts[order] > max(2 * wanted, counts.min()), kind="stable")]
-    last = np.abs(np.cumsum(counts[order[:-1]]) - wanted).argmin()
-    return _parts(np.isin(speakers, order[: last + 1]))
+def _without_the_bulk(eligible: Mask, sizes: Indices, asked: Share, fewest: int) -> Mask:
+    """Keep a group that has most of the samples in training, unless there are too few others."""
+    most = 0.5 if asked == "auto" else max(0.5, asked)
+    others = eligible & (sizes <= most * sizes.sum())
+    return others if np.count_nonzero(others) >= fewest else eligible
 
 
-def hold_out_last(groups: Indices, asked: Share, noun: str) -> tuple[Indices, Indices]:
-    """By the rising numbers of `groups`.
-
-    Neighbouring texts resemble each other, so a random split would flatter the model.
-    """
-    total = int(groups[-1]) + 1
-    if total < 2:
-        raise InputError(
-            f"dataset.holdout={asked}: the data has just one {noun}. Add more, {_REMEDY}."
-        )
-    share = _share(asked, total, noun)
-    return _parts(groups >= total - np.clip(round(share * total), 1, total - 1))
+def _at_most(is_held: Mask, keys: Keys, count: int) -> Mask:
+    """Give those with the highest keys back to training, if more than `count` are held out."""
+    if np.count_nonzero(is_held) <= max(count, 0):
+        return is_held
+    return is_held & (keys < np.sort(keys[is_held])[max(count, 0)])
 
 
-def _share(asked: Share, total: int, noun: str) -> float:
-    return min(_USUAL_SHARE, _ENOUGH[noun] / total) if asked == "auto" else asked
-
-
-def _parts(is_held: np.ndarray) -> tuple[Indices, Indices]:
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+def _named(is_held: Mask, name: Callable[[int], str]) -> list[str]:
+    return [str(name(index)) for index in np.flatnonzero(is_held).tolist()]

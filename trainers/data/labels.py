@@ -12,6 +12,7 @@ _WHOLE_FLOAT = r"^(-?\d+)[.,](?:00?|0{4,})$"
 _TRUTH = {"true": Decimal(1), "false": Decimal(0)}
 _MISSING = ("NaN", "nan", "NULL", "<NA>", "#N/A")
 _MISSING_AMONG_NUMBERS = (*_MISSING, "NA", "N/A", "n/a", "None", "null", "?")
+_LIST = re.compile(r"\[.*\]|\(.*,.*\)|\{.*\}")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d{1,3})?")
 
 
@@ -55,6 +56,17 @@ def merge_labels(labels: Iterable[str], source: object, exact: bool = False) -> 
             "samples. If it is a class, set dataset.exact_labels=true."
         )
     return names
+
+
+def refuse_lists(labels: Iterable[str], source: object) -> None:
+    """Refuse labels such as `[1, 0, 1]`, of which each combination would become a class."""
+    distinct = sorted({label.strip() for label in labels})
+    if all(map(_LIST.fullmatch, distinct)):
+        raise InputError(
+            f"{source} has a list as each label, such as {distinct[0][:60]}, and a sample can't "
+            "have several labels. Give each one class. If these are the names of classes, set "
+            "dataset.exact_labels=true."
+        )
 
 
 def class_numbers(labels: Iterable[str], classes: Sequence[str]) -> list[int]:

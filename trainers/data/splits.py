@@ -1,7 +1,7 @@
 """The base of the built-in data sets that read files."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,6 +15,7 @@ from trainers.offers import offers
 Split = TypeVar("Split", bound=Samples)
 TRAINING = "dataset.path"
 _KEYS = {"train": TRAINING, "val": "dataset.val_path", "test": "dataset.test_path"}
+SPLIT_OF = {key: split for split, key in _KEYS.items()}
 
 
 class Splits(Generic[Split]):
@@ -22,6 +23,9 @@ class Splits(Generic[Split]):
 
     Each split is opened on first use. Subclasses write `open`, or override the properties.
     """
+
+    #: Read the files as an older run did. `trainers.data.migrations` lists the differences.
+    legacy = False
 
     def __init__(self, paths: Sequence[str | None] = (None,) * 3, max_damaged: int = 0) -> None:
         self.paths = dict(zip(_KEYS, paths, strict=True))
@@ -34,6 +38,30 @@ class Splits(Generic[Split]):
     def path(self, split: str) -> Path | None:
         return existing(_KEYS[split], path) if (path := self.paths[split]) else None
 
+    def source(self, split: str) -> Path | None:
+        """Return the split's own file, or else the training table if that has rows for it."""
+        if path := self.path(split):
+            return path
+        return self.path("train") if split in self._splits_in_training_table else None
+
+    def splits_in(self, path: Path) -> Collection[str]:
+        """Return the splits that the `split` column of the training table names, if several."""
+        return ()
+
+    def rows_for(self, key: str) -> str | None:
+        """Return the split whose rows are read from this setting's table, or None for all rows."""
+        return None if self.legacy else SPLIT_OF[key]
+
+    def check_unseen(self) -> None:
+        """Refuse validation and test data that overlaps the training data."""
+        for split in () if self.legacy else ("val", "test"):
+            if self.source(split):
+                key = _KEYS[split] if self.paths[split] else f"{TRAINING} (its split {split})"
+                self.refuse_overlap(key, split)
+
+    def refuse_overlap(self, key: str, split: str) -> None:
+        """Compare "val" or "test" with the training data. `key` names it in the message."""
+
     def files_of(self, split: str) -> list[FileSet]:
         """Where "train", "val" or "test" is read from. By default that is one table."""
         path = self.path(split)
@@ -45,7 +73,7 @@ class Splits(Generic[Split]):
         return self.train if name == "train" else self.val if name == "val" else self.test
 
     def keep_split_of(self, metadata: Mapping[str, Any]) -> None:
-        """Hold out the same samples as the run that saved this metadata."""
+        """Make the same choices in the data as the run that saved this metadata."""
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -62,11 +90,19 @@ class Splits(Generic[Split]):
 
     @cached_property
     def val(self) -> Split | None:
-        return self.open(_KEYS["val"], path) if (path := self.path("val")) else None
+        return self.open(_KEYS["val"], path) if (path := self.source("val")) else None
 
     @cached_property
     def test(self) -> Split | None:
-        return self.open(_KEYS["test"], path) if (path := self.path("test")) else None
+        return self.open(_KEYS["test"], path) if (path := self.source("test")) else None
+
+    @cached_property
+    def _splits_in_training_table(self) -> Collection[str]:
+        path = self.paths["train"]
+        # A trained run is also used without its training data.
+        return (
+            self.splits_in(Path(path)) if path and os.path.exists(path) and not self.legacy else ()
+        )
 
 
 def training_split(dataset: Any) -> Any:

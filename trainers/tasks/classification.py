@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,21 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from trainers.data.holdout import hold_out_samples
+from trainers.data.holdout import Holdout, hold_out_samples, keys_of
+from trainers.data.images.encoded import EncodedImages
 from trainers.data.images.labelled import LabelledImages
 from trainers.data.images.selection import Selection
 from trainers.data.labels import class_numbers
-from trainers.data.protocols import HasClassNames, Samples, holdout_of, split_of
+from trainers.data.migrations import legacy_samples
+from trainers.data.protocols import (
+    HasClassNames,
+    Indices,
+    NamesSamples,
+    Samples,
+    holdout_of,
+    name_of,
+    split_of,
+)
 from trainers.errors import InputError, nearest
 from trainers.models.protocols import HasEmbeddingSize
 from trainers.monitor.plots import confusion
@@ -45,7 +55,7 @@ class Classification(ImageTask):
 
     @cached_property
     def train_data(self) -> Samples:
-        return self._holdout[0] if self._holdout else self.source
+        return self._selection(self.holdout.kept) if self.holdout else self.source
 
     @cached_property
     def data_metadata(self) -> Mapping[str, Any]:
@@ -108,18 +118,33 @@ class Classification(ImageTask):
         return self.class_names or [str(label) for label in range(self.num_classes)]
 
     @cached_property
-    def _holdout(self) -> tuple[Selection, Selection] | None:
+    def holdout(self) -> Holdout | None:
         share = holdout_of(self.dataset)
         if not share or split_of(self.dataset, "val") is not None:
             return None
-        labels = labels_of(self.source)
-        kept, held = (Selection(self.source, x, labels[x]) for x in hold_out_samples(labels, share))
-        return kept, held
+        source, labels = self.source, self._labels
+        if self.split_history.legacy_holdout:
+            return legacy_samples(labels, share)
+        keys = None
+        if isinstance(source, EncodedImages):
+            keys = source.name_keys()
+        elif offers(source, NamesSamples) and callable(source.name):
+            keys = keys_of(str(name_of(source, index)) for index in range(len(labels)))
+        name = partial(name_of, source)
+        return hold_out_samples(labels, keys, name, share, self.split_history.seen)
+
+    @cached_property
+    def _labels(self) -> Indices:
+        return labels_of(self.source)
+
+    def _selection(self, indices: Indices) -> Selection:
+        return Selection(self.source, indices, self._labels[indices])
 
     @cached_property
     def _val(self) -> Selection | None:
-        if self._holdout:
-            return self.without_damaged(self._holdout[1], self._holdout[1].labels)
+        if self.holdout:
+            held = self._selection(self.holdout.held)
+            return self.without_damaged(held, held.labels)
         return self._labelled_as_in_training("val")
 
     @cached_property

@@ -10,16 +10,20 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from trainers.data.holdout import hold_out_last
-from trainers.data.protocols import HasDocuments
-from trainers.data.ragged import Ragged
+from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples
+from trainers.data.migrations import legacy_end
+from trainers.data.protocols import HasDocuments, Indices
+from trainers.data.ragged import Ragged, Strings
 from trainers.data.text.masking import IGNORED, Masked, blocks
+from trainers.data.text.text_files import TextFiles
 from trainers.data.text.tokens import Batch, Tokens
 from trainers.errors import InputError
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
 from trainers.tasks.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
 from trainers.tasks.text import TextTask, require
+
+_PARAGRAPHS = "paragraphs"
 
 
 class _Gather:
@@ -47,8 +51,7 @@ class MaskedLM(TextTask):
 
     @cached_property
     def train_data(self) -> Masked:
-        tokens = self._holdout[0] if self._holdout else self._blocks("train")
-        assert tokens is not None
+        tokens = self._part(self.holdout.kept) if self.holdout else self._train
         return self._masked(tokens)
 
     def count(self, batch: Batch) -> int:
@@ -150,17 +153,43 @@ class MaskedLM(TextTask):
         return tokens
 
     @cached_property
-    def _holdout(self) -> tuple[Tokens, Tokens] | None:
-        if not self.dataset.holdout or self.dataset.documents("val") is not None:
-            return None
+    def _train(self) -> Tokens:
         tokens = self._blocks("train")
         assert tokens is not None
-        kept, held = hold_out_last(tokens.rows, self.dataset.holdout, "sequence")
-        return tokens.select(kept), tokens.select(held)
+        return tokens
+
+    @cached_property
+    def _paragraphs(self) -> Strings:
+        """The lines or rows of the training data, or the documents of a user's own data set."""
+        paragraphs, is_files = Strings(), isinstance(self.dataset, TextFiles)
+        for text in (self.dataset.paragraphs if is_files else self.dataset.documents)("train"):
+            paragraphs.append(text)
+        return paragraphs
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        """It takes whole paragraphs, by their text. Of a single one, it takes some sequences."""
+        if not (share := self.dataset.holdout) or self.dataset.documents("val") is not None:
+            return None
+        if self.split_history.legacy_holdout:
+            return legacy_end(self._train.rows, share, "sequence")
+        texts, seen = self._paragraphs, self.split_history.seen
+        holdout = hold_out_groups(texts, lambda index: texts[index][:80], share, seen, _PARAGRAPHS)
+        return holdout or hold_out_samples(
+            np.zeros(len(self._train), np.int64), None, str, share, unit="sequences"
+        )
+
+    def _part(self, indices: Indices) -> Tokens:
+        """Return the sequences of one side of the hold-out."""
+        if self.holdout and self.holdout.unit != _PARAGRAPHS:
+            return self._train.select(indices)
+        texts = (self._paragraphs[index] for index in indices.tolist())
+        is_files = isinstance(self.dataset, TextFiles)
+        return blocks(self.encoder, self.dataset.joined("train", texts) if is_files else texts)
 
     @cached_property
     def _val(self) -> Tokens | None:
-        return self._holdout[1] if self._holdout else self._blocks("val")
+        return self._part(self.holdout.held) if self.holdout else self._blocks("val")
 
     @cached_property
     def _test(self) -> Tokens | None:

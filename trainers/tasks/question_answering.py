@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from trainers.data.holdout import hold_out_last
+from trainers.data.holdout import Holdout, hold_out_groups
+from trainers.data.migrations import legacy_end
 from trainers.data.protocols import HasQuestions, Indices, holdout_of
 from trainers.data.text.squad import Questions, questions_to_answer
 from trainers.data.text.tokens import Batch, Tokens
 from trainers.data.text.windows import Windows, slide
+from trainers.errors import InputError
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
 from trainers.tasks.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
@@ -46,7 +48,7 @@ class QuestionAnswering(TextTask):
 
     @cached_property
     def train_data(self) -> Tokens:
-        kept = self._holdout[0] if self._holdout else None
+        kept = self.holdout.kept if self.holdout else None
         return self._slide(self.dataset.questions("train"), kept, training=True).tokens
 
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -109,16 +111,30 @@ class QuestionAnswering(TextTask):
             yield int(index), {"answer": answer, "start": start, "score": np.float32(lead)}
 
     @cached_property
-    def _holdout(self) -> tuple[Indices, Indices] | None:
+    def holdout(self) -> Holdout | None:
         share = holdout_of(self.dataset)
         if not share or self.dataset.questions("val") is not None:
             return None
-        return hold_out_last(np.array(self.dataset.questions("train").passage_of), share, "passage")
+        questions, seen = self.dataset.questions("train"), self.split_history.seen
+        if self.split_history.legacy_holdout:
+            return legacy_end(np.array(questions.passage_of), share, "passage")
+        # The passages of an article resemble each other, so they stay on the same side.
+        titles, passages = questions.titles, (questions[i][1] for i in range(len(questions)))
+        holdout = hold_out_groups(titles, titles.__getitem__, share, seen, "articles")
+        holdout = holdout or hold_out_groups(
+            passages, lambda index: questions[index][1][:80], share, seen, "passages"
+        )
+        if holdout is None:
+            raise InputError(
+                f"dataset.holdout={share}: the data has just one passage. Add more, give "
+                "dataset.val_path, or set dataset.holdout=0."
+            )
+        return holdout
 
     @cached_property
     def _val(self) -> Windows | None:
-        if self._holdout:
-            return self._slide(self.dataset.questions("train"), self._holdout[1])
+        if self.holdout:
+            return self._slide(self.dataset.questions("train"), self.holdout.held)
         return self._slide(given) if (given := self.dataset.questions("val")) else None
 
     @cached_property

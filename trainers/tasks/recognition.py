@@ -11,14 +11,17 @@ import torch
 from torch import nn
 
 from trainers.data.file_sets import FileSet
-from trainers.data.holdout import hold_out_identities
+from trainers.data.holdout import Holdout, hold_out_identities
 from trainers.data.images.decode import Preprocessing
+from trainers.data.images.encoded import EncodedImages
 from trainers.data.images.pairs import TemplatePairs
 from trainers.data.images.selection import Selection
 from trainers.data.images.targets import read_target
+from trainers.data.migrations import SplitHistory, legacy_identities
 from trainers.data.protocols import (
     HasAugment,
     HasPreprocessing,
+    Indices,
     Mirrors,
     Samples,
     holdout_of,
@@ -30,7 +33,15 @@ from trainers.monitor.values import numbers_in
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
 from trainers.tasks.images import Batch, ImageTask, labels_of, scaled
-from trainers.tasks.task import Infer, Row, Scores, Stream, digest, fingerprint_of
+from trainers.tasks.task import (
+    Infer,
+    Row,
+    Scores,
+    Stream,
+    classes_fingerprint,
+    digest,
+    fingerprint_of,
+)
 from trainers.tasks.verification_sets import Faces, LabelledSet, PairList, TemplateSet
 
 log = logging.getLogger(__name__)
@@ -45,9 +56,11 @@ class Recognition(ImageTask):
         targets: Sequence[str],
         images: str | None,
         flip: bool | None,
+        split_history: SplitHistory | None = None,
     ) -> None:
         """A trained run is used without its `head`."""
         super().__init__(model, dataset)
+        self.split_history = split_history or SplitHistory()  # the head's size depends on it
         self._targets, self._images = targets, images
         self._flip = _trains_mirrored(dataset) if flip is None else flip
         self._flip_templates = flip is not False  # as IJB's protocol does
@@ -60,7 +73,7 @@ class Recognition(ImageTask):
 
     @cached_property
     def train_data(self) -> Samples:
-        return self._holdout[0] if self._holdout else self.source
+        return self._kept if self.holdout else self.source
 
     def begin_step(self, batches: Sequence[Batch]) -> None:
         if len(batches) > 1:
@@ -108,7 +121,7 @@ class Recognition(ImageTask):
     def fingerprint(self) -> dict[str, str]:
         return {
             "training data": fingerprint_of(self.source),
-            "classes": self.classes_fingerprint(self._trained_classes),
+            "classes": self._classes_fingerprint(),
             "validation data": "; ".join(
                 f"{fingerprint_of(p.images)}, pairs {digest(p.members.tobytes() + bytes(p.same))}"
                 for p in (each.pairs for each in self._val)
@@ -132,25 +145,47 @@ class Recognition(ImageTask):
         return embeddings + self.model(images.flip(-1)) if flip else embeddings
 
     @cached_property
-    def _holdout(self) -> tuple[Selection, Selection] | None:
+    def holdout(self) -> Holdout | None:
         share = holdout_of(self.dataset)
         if not share or self._targets or split_of(self.dataset, "val") is not None:
             return None
-        labels = labels_of(self.source)
-        kept, held = (
-            Selection(self.source, part, np.unique(labels[part], return_inverse=True)[1])
-            for part in hold_out_identities(labels, share)
-        )
-        return kept, held
+        if self.split_history.legacy_holdout:
+            return legacy_identities(self._labels, share)
+        names = self.class_names
+        if names is None and isinstance(self.source, EncodedImages):
+            names = list(map(str, range(self.source.num_classes)))  # as its files call them
+        names = None if names is None else list(map(str, names))
+        return hold_out_identities(self._labels, names, share, self.split_history.seen)
+
+    @cached_property
+    def _labels(self) -> Indices:
+        return labels_of(self.source)
+
+    def _renumbered(self, indices: Indices) -> Selection:
+        labels = np.unique(self._labels[indices], return_inverse=True)[1]
+        return Selection(self.source, indices, labels)
+
+    @cached_property
+    def _kept(self) -> Selection:
+        assert self.holdout is not None
+        return self._renumbered(self.holdout.kept)
 
     @cached_property
     def _trained_classes(self) -> int:
-        return int(self._holdout[0].labels.max()) + 1 if self._holdout else self.num_classes
+        return int(self._kept.labels.max()) + 1 if self.holdout else self.num_classes
+
+    def _classes_fingerprint(self) -> str:
+        """The head's rows are those of the identities that stay in training."""
+        if self.holdout and self.holdout.trained is not None:
+            return classes_fingerprint(
+                self._trained_classes, digest(self.holdout.trained.tobytes())
+            )
+        return self.classes_fingerprint(self._trained_classes)
 
     @cached_property
     def _val(self) -> list[PairList]:
-        if self._holdout:
-            return self._labelled("holdout", self._holdout[1])
+        if self.holdout:
+            return self._labelled("holdout", self._renumbered(self.holdout.held))
         return [
             *self._read_targets(),
             *self._labelled("val_path", split_of(self.dataset, "val")),

@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import Any
 
+from trainers.data.holdout import Holdout
+from trainers.data.migrations import SplitHistory
 from trainers.tasks.task import Task
 
 
@@ -11,6 +13,13 @@ class ScoredTask(Task):
 
     #: The objective, if there is validation data.
     headline: tuple[str, str]
+    #: The launcher assigns that of the run, before the hold-out is chosen.
+    split_history = SplitHistory()
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        """The part of the training data that is set aside for validation, if any is."""
+        return None
 
     @cached_property
     def objective(self) -> tuple[str, str]:  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from trainers.data.holdout import hold_out_samples, hold_out_speakers
+from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples, keys_of
+from trainers.data.labels import label_key
+from trainers.data.migrations import legacy_samples, legacy_speakers
 from trainers.data.protocols import Indices, Samples
 from trainers.data.speech.clips import Clips, SpeechSplits
 from trainers.data.speech.features import BANDS
@@ -51,8 +53,7 @@ class Speech(ScoredTask):
 
     @cached_property
     def train_data(self) -> Samples:
-        kept = np.delete(np.arange(len(self.dataset.train)), self._held_out)
-        data = self._utterances(self.dataset.train, kept)
+        data = self._utterances(self.dataset.train, self.holdout.kept if self.holdout else None)
         return data.alignable(self._stride, self.dataset.damage)
 
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -95,8 +96,10 @@ class Speech(ScoredTask):
 
     def fingerprint(self) -> dict[str, str]:
         val, train = self.dataset.val, fingerprint_of(self.dataset.train)
-        if len(self._held_out) and self._by_speaker:
-            train += f", hold-out {digest(self._held_out.tobytes())}"
+        # The clips' own fingerprint leaves out the speakers and paths that a hold-out follows from.
+        history, speakers = self.split_history, self.dataset.train.speakers()
+        if self.holdout and (not history.legacy_holdout or history.holds_out_speakers(speakers)):
+            train += f", hold-out {digest(self.holdout.held.tobytes())}"
         return {
             "training data": train,
             "validation data": "" if val is None else fingerprint_of(val),
@@ -140,21 +143,25 @@ class Speech(ScoredTask):
         ).to(log_probs.device)
 
     @cached_property
-    def _held_out(self) -> Indices:
+    def holdout(self) -> Holdout | None:
         if not (share := self.dataset.holdout) or self.dataset.val is not None:
-            return np.zeros(0, np.int64)
-        if self._by_speaker:
-            return hold_out_speakers(self.dataset.train.speakers(), share)[1]
-        return hold_out_samples(np.zeros(len(self.dataset.train), np.int64), share, "clip")[1]
-
-    @property
-    def _by_speaker(self) -> bool:
-        return self.dataset.holds_out_speakers and self.dataset.train.speakers().max() > 0
+            return None
+        clips, history = self.dataset.train, self.split_history
+        one_class = np.zeros(len(clips), np.int64)
+        if history.holds_out_speakers(clips.speakers()):
+            return legacy_speakers(clips.speakers(), share)
+        if history.legacy_holdout:
+            return legacy_samples(one_class, share, "clip")
+        speakers = map(_one_spelling, map(clips.speaker, range(len(clips))))
+        if by_speaker := hold_out_groups(speakers, clips.speaker, share, history.seen, "speakers"):
+            return by_speaker
+        keys = None if (names := clips.clip_names()) is None else keys_of(names)
+        return hold_out_samples(one_class, keys, clips.where, share, history.seen, "clips")
 
     @cached_property
     def _val(self) -> Utterances | None:
-        if len(self._held_out):
-            return self._scored(self.dataset.train, self._held_out)
+        if self.holdout:
+            return self._scored(self.dataset.train, self.holdout.held)
         return self.dataset.val and self._scored(self.dataset.val)
 
     @cached_property
@@ -170,3 +177,10 @@ class Speech(ScoredTask):
         chosen = np.arange(len(clips)) if indices is None else indices
         log_mel, augment = self.dataset.log_mel, self.dataset.augment
         return Utterances(clips, chosen, log_mel, augment, self._vocabulary)
+
+
+@lru_cache(4096)
+def _one_spelling(speaker: str) -> str:
+    """`ann` and `ANN`, or `7` and `7.0`, may be one voice, so they stay on the same side."""
+    key = label_key(speaker)
+    return key if isinstance(key, str) else str(key.normalize())

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from trainers.data.holdout import hold_out_samples
-from trainers.data.labels import class_numbers, merge_labels
+from trainers.data.holdout import Holdout, hold_out_samples, keys_of
+from trainers.data.labels import class_numbers, merge_labels, refuse_lists
+from trainers.data.migrations import legacy_samples
+from trainers.data.tables.lines import row_name
 from trainers.data.text.texts import LabelledTexts, Texts
 from trainers.data.text.tokens import Batch, Tokens
 from trainers.errors import InputError, nearest
@@ -50,6 +52,7 @@ class TextClassification(TextTask):
         run_folder: Path | None,
     ) -> None:
         require(isinstance(dataset, LabelledTexts), dataset, "dataset=text or dataset=glue")
+        dataset.has_labels = True
         labels = None if run_folder else _class_names(dataset)
         model = build_model(head="SequenceClassification", labels=labels)
         super().__init__(model, dataset, max_tokens)
@@ -67,7 +70,7 @@ class TextClassification(TextTask):
 
     @cached_property
     def train_data(self) -> Tokens:
-        data = self._holdout[0] if self._holdout else self._tokens(self.dataset.train)
+        data = self._train.select(self.holdout.kept) if self.holdout else self._train
         return replace(data, grouped=self._grouped)
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
@@ -131,19 +134,34 @@ class TextClassification(TextTask):
         return scores | confusion(truth, guesses, self._names)
 
     @cached_property
-    def _holdout(self) -> tuple[Tokens, Tokens] | None:
-        if not self.dataset.holdout or self.dataset.val is not None:
+    def _train(self) -> Tokens:
+        return self._tokens(self.dataset.train)
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        if not (share := self.dataset.holdout) or self.dataset.val is not None:
             return None
-        data = self._tokens(self.dataset.train)
-        strata = np.zeros(len(data), np.int64) if self.dataset.regression else data.targets["label"]
-        kept, held = hold_out_samples(strata, self.dataset.holdout)
-        return data.select(kept), data.select(held)
+        texts, labels = self.dataset.train, self._train.targets["label"]
+        if self.dataset.regression:
+            labels = np.zeros(len(texts), np.int64)
+        if self.split_history.legacy_holdout:
+            return legacy_samples(labels, share)
+        # A row's name is its text, so that its repeats stay on the same side.
+        keys = keys_of("\t".join(texts[index]) for index in range(len(texts)))
+        return hold_out_samples(
+            labels,
+            keys,
+            lambda i: row_name(texts.lines[i]),
+            share,
+            self.split_history.seen,
+            "texts",
+        )
 
     @cached_property
     def _val(self) -> dict[str, Tokens]:
         """Each set, under the prefix of its scores."""
         if self.dataset.val is None:
-            return {"": self._holdout[1]} if self._holdout else {}
+            return {"": self._train.select(self.holdout.held)} if self.holdout else {}
         more = {f"{name}/": texts for name, texts in self.dataset.more_val.items()}
         return {prefix: self._tokens(x) for prefix, x in ({"": self.dataset.val} | more).items()}
 
@@ -180,6 +198,8 @@ def _class_names(dataset: LabelledTexts) -> list[str]:
     if dataset.regression or dataset.classes:
         return list(dataset.classes or ["score"])
     distinct = set(merge_labels(texts.labels, texts.source, dataset.exact_labels).values())
+    if not (dataset.exact_labels or dataset.legacy):
+        refuse_lists(distinct, texts.source)
     names = sorted(distinct, key=lambda x: (len(x) if x.isdecimal() else math.inf, x))
     if not 2 <= len(names) <= _MAX_CLASSES:
         raise InputError(

@@ -52,7 +52,11 @@ class Synthetic(GeneratedImages, Colors, shared.Generated):
 
 @option("dataset/recordio")
 class ImageFiles(Colors, shared.HoldsOut, shared.SkipsDamage, shared.Files):
-    num_classes: int | None = setting("Refuse the data unless it has this many classes.", ge=2)
+    num_classes: int | None = setting(
+        "Refuse the data unless it has this many classes. It also confirms that a folder's "
+        "subfolders are classes.",
+        ge=2,
+    )
     center_crop: float | None = setting(
         "Keep a central square of this share of the shorter side. Default: stretch the image.",
         gt=0,
@@ -74,7 +78,8 @@ class ImageFiles(Colors, shared.HoldsOut, shared.SkipsDamage, shared.Files):
 @option("dataset/image_folder")
 class ImageFolder(shared.NamesClasses, ImageFiles):
     extensions: list[str] | None = setting(
-        "Read only files with these suffixes, such as [jpg,jpeg]. Default: all images."
+        "Read only files with these suffixes, such as [jpg,jpeg]. Default: all images.",
+        inference="predict",
     )
 
 

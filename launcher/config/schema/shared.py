@@ -36,7 +36,7 @@ class NamesClasses(Dataset):
 class HoldsOut(Dataset):
     holdout: float | Literal["auto"] = setting(
         "Share of the training data to validate on, if no validation data is given. "
-        "auto takes a tenth, but no more than scoring needs.",
+        "auto takes about a tenth, but no more than scoring needs.",
         ge=0,
         lt=1,
     )

@@ -12,11 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from trainers.data.file_sets import FileSet
+from trainers.data.holdout import keys_of
 from trainers.data.images.decode import Preprocessing, Unreadable, decode_image, fills_range
 from trainers.data.images.labelled import LabelledImages, Vary
 from trainers.data.images.levels import UnknownRange
 from trainers.data.protocols import Indices
 from trainers.errors import DamagedSample, InputError
+from trainers.seeds import Keys
 
 _CACHE_BYTES = 128 * 2**20
 _HASHED_IMAGES, _IMAGES_FOR_THE_RANGE = 1024, 64
@@ -44,6 +46,17 @@ class EncodedImages(LabelledImages):
     def name(self, index: int) -> str:
         """What `predict` calls this image: its path from the folder, or its key."""
         return str(index)
+
+    def name_keys(self) -> Keys:
+        """A hash of each image's name, from which the hold-out follows."""
+        return keys_of(map(self.name, range(len(self))))
+
+    def storage(self) -> NDArray[np.int64]:
+        """A row for each image: a number for where it is stored, and about its size in bytes.
+
+        The number is the same under any path or link to the image. It is −1 for a missing one.
+        """
+        raise NotImplementedError
 
     def label(self, index: int) -> str | None:
         """Its class as the files write it, or None if they give no classes."""

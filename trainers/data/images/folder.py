@@ -34,17 +34,19 @@ _SPLIT = re.compile(
 class ImageFolder(ImageSplits):
     def __init__(self, extensions: list[str] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
-        self._extensions = extensions or ()
+        self.extensions = extensions or ()
 
     def open(self, key: str, path: Path) -> ImageFiles:
-        scan = _Scan(path, self._extensions, self.exact_labels)
+        scan = _Scan(path, self.extensions, self.exact_labels)
         try:
             found = cached_scan(path, scan.classes, scan.is_current, scan.settings)
         except OSError as error:
             raise InputError(f"{key}: can't list {error.filename}: {error.strerror}.") from error
         classes = _split(found["classes"])
-        if not self.exact_labels:
-            _refuse_splits(key, path, classes)
+        is_nested = 2 * int(found["nested"]) > len(found["labels"])
+        is_confirmed = self.stated_classes(TRAINING) is not None
+        if not self.legacy and (is_nested or not is_confirmed):
+            _refuse_splits(key, path, classes, is_nested)
         if len(classes) < (2 if key == TRAINING else 1):
             inner = f" Did you mean {path.joinpath(*classes)}?" if classes else ""
             raise InputError(
@@ -56,18 +58,30 @@ class ImageFolder(ImageSplits):
                 f"dataset.num_classes={stated}, but {path} has {len(classes)} classes. "
                 "Set it to null, or check dataset.path."
             )
+        if is_nested and key == TRAINING and not is_confirmed and not self.legacy:
+            first = shlex.quote(f"{key}={path / classes[0]}")
+            raise InputError(
+                f"{key}: the folders in {path} hold further folders, so each may be a data set, "
+                f"and not a class. To train on one, name it, as in {first}. "
+                f"If they are the classes, add dataset.num_classes={len(classes)}."
+            )
         names = ByteStrings(found["names"], found["bounds"])
         files = ImageFiles(path, names, found["labels"], self.preprocessing)
         files.class_names, files.pattern = classes, f"(?i).+/.+{scan.suffix}"
         return files
 
 
-def find_images(path: Path, preprocessing: Preprocessing) -> ImageFiles:
+def find_images(
+    path: Path, preprocessing: Preprocessing, extensions: Iterable[str] = ()
+) -> ImageFiles:
     """One image, or all below a folder. If each lies in a subfolder, that is its class."""
-    root, found = (path, _Scan(path).images("")) if path.is_dir() else (path.parent, [path.name])
+    root, found = path.parent, [path.name]
+    if path.is_dir():
+        root, found = path, _Scan(path, extensions).images("")
     names = ByteStrings.of(map(os.fsencode, found))
     if not names:
-        raise InputError(f"{path} holds no images.")
+        chosen = f" that match dataset.extensions=[{','.join(extensions)}]" if extensions else ""
+        raise InputError(f"{path} holds no images{chosen}.")
     numbers: dict[bytes, int] = {}
     tops = (b"".join(names[index].partition(b"/")[:2]) for index in range(len(names)))
     labels = np.fromiter((numbers.setdefault(top, len(numbers)) for top in tops), np.int64)
@@ -94,10 +108,15 @@ class _Scan:
         # macOS stores accents decomposed, which must not change a class's number.
         folders.sort(key=lambda name: unicodedata.normalize("NFC", name))
 
+        nested: list[int] = []  # how many images each folder has in several folders of its own
+
         def all_images() -> Iterator[bytes]:
             for done, folder in enumerate(folders):
                 self._progress(done, len(folders), "folders")
-                for name in self.images(f"{folder}/", (status,)):
+                images = self.images(f"{folder}/", (status,))
+                inner = [name.split("/")[1] for name in images if name.count("/") > 1]
+                nested.append(len(inner) if len(set(inner)) > 1 else 0)
+                for name in images:
                     counts[folder] = counts.get(folder, 0) + 1
                     yield os.fsencode(name)
 
@@ -109,6 +128,7 @@ class _Scan:
             "names": names.data,
             "bounds": names.bounds,
             "labels": labels.repeat(list(counts.values())),
+            "nested": np.array(sum(nested)),
             "classes": _join(numbers),
             "folders": _join(self._listing.stamps),
             "stamps": np.array(list(self._listing.stamps.values())),
@@ -156,14 +176,15 @@ def _format_of(file: Path) -> str | None:
     return None
 
 
-def _refuse_splits(key: str, path: Path, folders: list[str]) -> None:
+def _refuse_splits(key: str, path: Path, folders: list[str], is_nested: bool) -> None:
     found = [(match, name) for name in folders[:9] if (match := _SPLIT.fullmatch(name))]
     if len(found) > 1 and len(folders) < 9:
         keys = {f"dataset.{match.lastgroup}": path / name for match, name in found}
+        confirm = "rename them" if is_nested else f"add dataset.num_classes={len(folders)}"
         raise InputError(
             f"{key}: the folders in {path} are splits ({', '.join(folders)}), not classes. Name "
             f"each one: {' '.join(sorted(shlex.quote(f'{k}={x}') for k, x in keys.items()))}. "
-            "If they are classes, set dataset.exact_labels=true."
+            f"If they are classes, {confirm}."
         )
 
 

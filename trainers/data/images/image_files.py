@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from array import array
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainers.data.file_sets import FileSet
+from trainers.data.holdout import keys_of_paths
 from trainers.data.images.decode import MAX_BYTES, TOO_MANY_BYTES, Preprocessing, Unreadable
 from trainers.data.images.encoded import EncodedImages
 from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
+from trainers.seeds import Keys
 
 
 class ImageFiles(EncodedImages):
@@ -28,6 +31,20 @@ class ImageFiles(EncodedImages):
 
     def name(self, index: int) -> str:
         return os.fsdecode(self._names[index])
+
+    def name_keys(self) -> Keys:
+        return keys_of_paths(self._names)
+
+    def storage(self) -> NDArray[np.int64]:
+        root, found = os.fsencode(os.path.join(self.root, "")), array("q")
+        for index in range(len(self)):
+            name = self._names[index]
+            try:
+                status = os.stat(name if name.startswith(b"/") else root + name)
+                found.extend((hash((status.st_dev, status.st_ino)), status.st_size))
+            except OSError:
+                found.extend((-1, -1))
+        return np.frombuffer(found, np.int64).reshape(-1, 2)
 
     def path(self, index: int) -> str:
         return os.path.join(self.root, self.name(index))

@@ -1,6 +1,7 @@
 """Images that a table lists with their labels."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 from trainers.data.images.decode import Preprocessing, Unreadable
 from trainers.data.images.image_files import ImageFiles
-from trainers.data.images.list_file import Listed, Purpose, parse_list
+from trainers.data.images.list_file import Listed, Purpose, parse_list, splits_in_list
 from trainers.data.images.numbering import Numbering
 from trainers.data.images.pickles import as_bytes, load_plain
 from trainers.data.images.splits import ImageSplits
-from trainers.data.splits import TRAINING, existing
+from trainers.data.labels import refuse_lists
+from trainers.data.splits import SPLIT_OF, TRAINING, existing
 from trainers.data.tables.lines import place
 from trainers.errors import InputError
 
@@ -60,8 +62,12 @@ class ImageList(ImageSplits):
         self._label_file, self._packed = label_file, packed
 
     def open(self, key: str, path: Path, purpose: Purpose = "score") -> ListedImages:
-        file = self._list_for(key, path)
-        listed = parse_list(file, "train" if key == TRAINING else purpose, self.exact_labels)
+        has_own_list = purpose == "predict" or self.paths[SPLIT_OF[key]]
+        file = self._list_for(key if has_own_list else TRAINING, path)
+        split = None if purpose == "predict" else self.rows_for(key)
+        listed = parse_list(file, "train" if key == TRAINING else purpose, self.exact_labels, split)
+        if key == TRAINING and listed.classes and not (self.exact_labels or self.legacy):
+            refuse_lists(listed.classes, file)
         images = ListedImages(file, listed, self._packed, self.preprocessing)
         if key == TRAINING:
             images.numbering.check_for_training(self.stated_classes(key), images.line)
@@ -73,6 +79,13 @@ class ImageList(ImageSplits):
                 if not images.find(index):
                     raise self.damage.refusal(images.problem(index, "there is no such file"))
         return images
+
+    def splits_in(self, path: Path) -> Collection[str]:
+        try:
+            file = self._list_for(TRAINING, path)
+        except InputError:  # a trained run is also used without its training list
+            return ()
+        return splits_in_list(file)
 
     def _list_for(self, key: str, path: Path) -> Path:
         if key == TRAINING and self._label_file:

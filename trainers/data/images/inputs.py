@@ -5,7 +5,7 @@ from pathlib import Path
 from trainers.data.damage import Damage
 from trainers.data.images.decode import Preprocessing, is_image_name
 from trainers.data.images.encoded import EncodedImages
-from trainers.data.images.folder import find_images, is_unread_photo
+from trainers.data.images.folder import ImageFolder, find_images, is_unread_photo
 from trainers.data.images.image_list import ImageList
 from trainers.data.images.recordio import Records, find_rec
 from trainers.errors import InputError
@@ -20,13 +20,15 @@ def open_images(
         path: The file or folder.
         preprocessing: How an image becomes the model's input.
         damage: Counts the records that are left out.
-        like: The run's data set. A list may share its folder of images, and its packing.
+        like: The run's data set. A folder shares its extensions. A list may share its folder of
+            images, and its packing.
     """
     try:
         if path.suffix in (".rec", ".idx") or (path.is_dir() and any(path.glob("[!.]*.rec"))):
             return Records(find_rec("dataset.val_path", path), damage, preprocessing)
         if path.is_dir() or is_image_name(path.name) or is_unread_photo(path):
-            return find_images(path, preprocessing)
+            extensions = like.extensions if isinstance(like, ImageFolder) else ()
+            return find_images(path, preprocessing, extensions)
         if not isinstance(like, ImageList):
             like = ImageList(path=str(path))
             like.preprocessing, like.damage = preprocessing, damage

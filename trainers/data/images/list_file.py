@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,8 +24,8 @@ from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
 from trainers.data.tables.delimited import PADDING, to_numpy
 from trainers.data.tables.lines import quoted
+from trainers.data.tables.split_column import lines_by_split, lines_of_others
 from trainers.data.tables.table import Table, folded
-from trainers.errors import InputError
 
 Purpose = Literal["train", "score", "predict"]
 _EXPECTED = "expected a path and then a label, which is a whole number from 0 or a name"
@@ -37,7 +38,17 @@ class Listed(NamedTuple):
     classes: list[str] | None  # None if the labels are numbers, and empty if there are none
 
 
-def parse_list(path: Path, purpose: Purpose = "train", exact_labels: bool = False) -> Listed:
+def splits_in_list(path: Path) -> Collection[str]:
+    table = open_list(path)
+    if table.head:
+        find_columns(table, needs_labels=True)
+    return lines_by_split(table).keys()
+
+
+def parse_list(
+    path: Path, purpose: Purpose = "train", exact_labels: bool = False, split: str | None = None
+) -> Listed:
+    """With `split`, a list that has rows of several splits gives only those of this one."""
     table, needs_labels = open_list(path), purpose != "predict"
     columns = find_columns(table, needs_labels) if table.head else []
     unclear = table.error(
@@ -47,12 +58,18 @@ def parse_list(path: Path, purpose: Purpose = "train", exact_labels: bool = Fals
     )
     if needs_labels and len(columns) == 1:
         raise unclear
+    others = np.sort(lines_of_others(table, split))
     # These grow in place, where joining blocks at the end would need twice the memory.
     names, bounds, labels, lines = bytearray(), array("q", [0]), array("q"), array("i")
     words: dict[str, int] = {}
     progress, size = Progress(path), path.stat().st_size >> 20
     for numbers, (paths, *beside) in table.blocks(columns) if columns else ():
         cells = beside[0] if beside else pa.repeat("0", len(paths))
+        if len(others):
+            wanted = others.take(others.searchsorted(numbers), mode="clip") != numbers
+            if not wanted.any():
+                continue
+            numbers, paths, cells = numbers[wanted], paths.filter(wanted), cells.filter(wanted)
         if table.delimited and table.delimited.split_once and table.delimited.separator == " ":
             paths, cells = _split_after_suffix(paths, cells)
         _, offsets, data = pc.ascii_trim(paths, PADDING).buffers()
@@ -73,10 +90,8 @@ def parse_list(path: Path, purpose: Purpose = "train", exact_labels: bool = Fals
     if len(columns) == 1:
         return listed._replace(classes=[])
     listed = _by_name(table, listed, list(words), exact_labels) if words else listed
-    if purpose == "train" and columns:
-        _refuse_splits(table)
-        if _is_doubtful(table, columns[1], listed):
-            raise unclear
+    if purpose == "train" and columns and _is_doubtful(table, columns[1], listed):
+        raise unclear
     return listed
 
 
@@ -87,17 +102,6 @@ def _is_doubtful(table: Table, column: int, listed: Listed) -> bool:
     if is_usual or name in LABEL_NAMES:
         return False
     return len(np.unique(listed.labels)) == len(listed.labels)
-
-
-def _refuse_splits(table: Table) -> None:
-    """Or the run would train on the test images too."""
-    if (column := table.find("split")) is not None:
-        splits = {x for _, (cells,) in table.blocks([column]) for x in cells.unique().to_pylist()}
-        if len(splits) > 1 and any(re.match("(?i) *(val|dev|test)", x or "") for x in splits):
-            raise InputError(
-                f"{table.path} has the splits {', '.join(sorted(filter(None, splits))[:5])}. Save "
-                "each as its own list. To train on all, rename the column split."
-            )
 
 
 def _split_after_suffix(paths: pa.Array, labels: pa.Array) -> tuple[pa.Array, pa.Array]:

@@ -1,8 +1,6 @@
 """Finds each record's offset and label, reading as few headers as the layout allows."""
 
 import os
-import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -161,19 +159,15 @@ def parse_idx(idx: Path) -> tuple[Indices, Indices]:
     """Its keys and offsets, in the order of the offsets."""
     try:
         table = Table(idx, lambda row: any(map(str.isdigit, row)), "\t ", "none", max_gib=16)
-        # NumPy takes half the table's time, but can't name the line of a mistake.
-        with suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            titles = max(0, table.start - 1)
-            entries = np.loadtxt(
-                idx, np.int64, None, skiprows=titles, ndmin=2, encoding="utf-8-sig"
-            )
-            if entries.shape[1] == 2 and 0 <= entries.min() <= entries.max() < 10**18:
-                order = np.argsort(entries[:, 1], kind="stable")
-                return entries[order, 0], entries[order, 1]
-        for lines, columns in table.blocks([0, 1]):
-            for cells in columns:
-                table.numbers(lines, cells, "uint64")
-        raise InputError(f"{idx}: expected lines of a key and an offset.")
+        blocks = [
+            [table.numbers(lines, cells, "uint64") for cells in columns]
+            for lines, columns in table.blocks([0, 1])
+        ]
+        if not blocks or (entries := np.hstack(blocks)).max() >= 10**18:
+            raise InputError(f"{idx}: expected lines of a key and an offset.")
+        keys, offsets = entries.astype(np.int64)
+        order = np.argsort(offsets, kind="stable")
+        return keys[order], offsets[order]
     except InputError as error:
         raise InputError(f"{error} {_IDX_REMEDY}") from error
 

@@ -17,6 +17,7 @@ from trainers.data.images.record_index import REMEDY, index_images, place_of
 from trainers.data.images.splits import ImageSplits
 from trainers.data.splits import TRAINING
 from trainers.errors import InputError
+from trainers.seeds import Keys, Stream, derive
 
 _USUAL_NAMES = {TRAINING: "train", "dataset.val_path": "val", "dataset.test_path": "test"}
 
@@ -40,6 +41,16 @@ class Records(EncodedImages):
 
     def name(self, index: int) -> str:
         return str(self.keys[index])
+
+    def name_keys(self) -> Keys:
+        return derive(Stream.SPLIT, self.keys)
+
+    def storage(self) -> NDArray[np.int64]:
+        status, order = self._file.path.stat(), np.argsort(self._offsets)
+        sizes = np.empty(len(self), np.int64)
+        sizes[order] = np.diff(self._offsets[order], append=status.st_size)
+        places = derive(hash((status.st_dev, status.st_ino)), self._offsets)
+        return np.stack([places.view(np.int64), sizes], axis=1)
 
     def place(self, index: int) -> str:
         return place_of(self._file, self.keys[index], self._offsets[index])

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Arrays = dict[str, NDArray[Any]]
 
-_FORMAT = 3  # raise it when a scan comes to give other arrays
+_FORMAT = 4  # raise it when a scan comes to give other arrays
 _MIN_SAMPLES = 20_000
 _SECONDS_BETWEEN_REPORTS = 5
 

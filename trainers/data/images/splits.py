@@ -1,16 +1,27 @@
 """The base of the image data sets that read files."""
 
+import hashlib
+import logging
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainers.data.file_sets import FileSet
 from trainers.data.images.augment import Augment
-from trainers.data.images.decode import Preprocessing
+from trainers.data.images.decode import Preprocessing, Unreadable
 from trainers.data.images.encoded import EncodedImages
 from trainers.data.images.levels import Range
 from trainers.data.images.transform import Transform
-from trainers.data.protocols import Share
+from trainers.data.overlap import overlap_error
+from trainers.data.protocols import Indices, Share
 from trainers.data.splits import TRAINING, Splits, file_sets_of
+
+log = logging.getLogger(__name__)
+
+_COMPARED_IMAGES = 5000
 
 
 class ImageSplits(Splits[EncodedImages]):
@@ -40,6 +51,27 @@ class ImageSplits(Splits[EncodedImages]):
     def files_of(self, split: str) -> list[FileSet]:
         return file_sets_of(self.split(split))
 
+    def refuse_overlap(self, key: str, split: str) -> None:
+        scored = self.split(split)
+        assert scored is not None
+        (places, sizes), (trained_places, trained_sizes) = scored.storage().T, self._storage.T
+        if len(same := np.flatnonzero(np.isin(places, trained_places) & (places != -1))):
+            raise overlap_error(
+                key,
+                f"{len(same):,} of its {len(scored):,} images are training images, such as "
+                f"{scored.place(int(same[0]))}.",
+            )
+        # Only images of equal size are read, and of a large set only some of those.
+        alike = np.flatnonzero(np.isin(trained_sizes, sizes))
+        alike = alike[:: max(1, -(-len(alike) // _COMPARED_IMAGES))]
+        trained = set(_digests(self.train, alike).values())
+        candidates = np.flatnonzero(np.isin(sizes, trained_sizes[alike]))[:_COMPARED_IMAGES]
+        if copies := [i for i, x in _digests(scored, candidates).items() if x in trained]:
+            log.warning(
+                "%s: at least %d of its %d images are copies of training images, such as %s.",
+                *(key, len(copies), len(scored), scored.place(copies[0])),
+            )
+
     def stated_classes(self, key: str) -> int | None:
         """Validation identities are other people, so only training is held to the count."""
         return self._stated_classes if key == TRAINING else None
@@ -57,3 +89,15 @@ class ImageSplits(Splits[EncodedImages]):
         images = super().train
         images.augment, images.transform = self.augment, self._transform
         return images
+
+    @cached_property
+    def _storage(self) -> NDArray[np.int64]:
+        return self.train.storage()
+
+
+def _digests(images: EncodedImages, indices: Indices) -> dict[int, bytes]:
+    digests = {}
+    for index in indices.tolist():
+        with suppress(Unreadable):  # it is reported when it is used
+            digests[index] = hashlib.sha256(images.encoded(index)).digest()
+    return digests

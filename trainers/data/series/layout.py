@@ -28,6 +28,8 @@ _DATE = re.compile(
 _DIGITS_OF_A_DAY = re.compile(r"\d{8}")
 _CLOCK = re.compile(r"\d\d?(:\d\d.*|\.\d\d\.\d\d)")
 _INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")  # as pandas saves its own
+_WHOLE = re.compile(r"-?\d+(\.0*)?")
+_ID = re.compile(r"(?i:(.*[_ .-])?(id|idx))|.*[a-z](Id|ID)")
 _NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,'\u2019\s]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -78,19 +80,47 @@ class Layout:
         return times.str.replace(r"(\d \d\d)$", r"\1:00", regex=True) if used[1:] else times, used
 
     def names_beside(self, times: list[int]) -> list[str]:
-        """The columns to forecast: all others but those of words, dates or times of day."""
-        path, names = self.table.path, []
+        """The columns to forecast: all but those of words, dates, times of day or counters."""
+        path, found = self.table.path, []
         for at, name in enumerate(self.table.names):
             if at in times or _INDEX.fullmatch(name):
                 continue
             has_digits = pc.any(pc.match_substring_regex(self.cells[at], r"\d")).as_py()
             if has_digits and not (self._holds(at, _DATE) or self._holds(at, _CLOCK)):
-                names.append(name)
+                found.append(at)
             else:
                 log.warning("%s: left out the column %s, which holds no numbers.", path, name)
-        if not names:
+        if not found:
             raise InputError(f"{path} has no column of numbers beside its time column.")
-        return names
+        measured = [at for at in found if not self._counts(at, times[0])] or found
+        for at in found:
+            name = self.table.names[at]
+            if at not in measured:
+                log.warning("%s: left out the column %s, which only counts the rows.", path, name)
+            elif _ID.fullmatch(name):
+                raise InputError(
+                    f"{path}: its column {name} may hold identifiers, or values to forecast. Name "
+                    "the columns to forecast in dataset.columns."
+                )
+        return [self.table.names[at] for at in measured]
+
+    def _counts(self, column: int, time_column: int) -> bool:
+        """Return whether the column numbers the rows, in any order.
+
+        Its whole numbers are evenly spaced. So may a meter's be, so a counter also starts at 0
+        or 1, stands before the time column, or is named as an id or a time.
+        """
+        if not self._holds(column, _WHOLE):
+            return False
+        try:
+            values = np.sort(self.cells[column].cast(pa.float64()).to_numpy())
+        except pa.ArrowInvalid:
+            return False
+        steps, name = np.diff(values), self.table.names[column]
+        if len(steps) < 2 or not steps[0] or (steps != steps[0]).any():
+            return False
+        is_named = bool(_ID.fullmatch(name)) or folded(name) in _TIME_NAMES
+        return values[0] in (0, 1) or column < time_column or is_named
 
     def _finer_parts(self, column: int) -> Iterator[tuple[int, str, pd.Series]]:
         """Columns such as month or hour, each with the mark that goes before it in a time."""

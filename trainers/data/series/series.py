@@ -11,6 +11,7 @@ from trainers.data.series.dates import read_times
 from trainers.data.series.layout import Layout
 from trainers.data.series.numbers import Values, read_numbers
 from trainers.data.series.steps import Step, find_step, following, in_order
+from trainers.data.tables.split_column import COLUMN
 from trainers.errors import InputError
 
 
@@ -22,6 +23,9 @@ class Series:
     step: Step
     last_time: Any
     last_offset: Any = None  # from UTC
+    #: For a series from a file: each row's time, and its cell in the column `split`, if any.
+    times: Any = None
+    splits: pa.ChunkedArray | None = None
 
     def next_times(self, count: int) -> list[float | str]:
         return following(self.last_time, self.last_offset, self.step, count)
@@ -56,6 +60,7 @@ def read_series(
     step, last = find_step(table, times, instants, step), instants.index[-1]
     text = pa.table([layout.cells[at] for at in chosen], [table.names[at] for at in chosen])
     rows = cells.index.get_indexer(instants.index)
+    split = table.find(COLUMN)
     return Series(
         time_column=table.names[time],
         columns=text.column_names,
@@ -63,4 +68,6 @@ def read_series(
         step=step,
         last_time=times.local[last],
         last_offset=None if times.offsets is None else times.offsets[last],
+        times=instants.to_numpy(),
+        splits=None if split is None else layout.cells[split].take(rows),
     )

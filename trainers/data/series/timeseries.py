@@ -3,19 +3,26 @@
 import logging
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+import numpy as np
+
 from trainers.data.file_sets import FileSet
+from trainers.data.overlap import overlap_error
 from trainers.data.series.series import Series, read_series
 from trainers.data.series.windows import SeriesSplits, Windows
 from trainers.data.splits import existing
+from trainers.data.tables.split_column import split_named, unknown_split
 from trainers.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _PARTS = ("training", "validation", "test")
+_SPLITS = ("train", "val", "test")
+_KEYS = ("dataset.path", "dataset.val_path", "dataset.test_path")
 
 
 class TimeSeries(SeriesSplits):
@@ -37,6 +44,7 @@ class TimeSeries(SeriesSplits):
         super().__init__(lookback, horizon, stride, date_format, decimal)
         self._paths, self._splits = (path, val_path, test_path), splits
         self._time_column, self._columns, self._trained = time_column, columns, bool(run_folder)
+        self._others: dict[int, Series] = {}
 
     @cached_property
     def series(self) -> Series:
@@ -54,10 +62,12 @@ class TimeSeries(SeriesSplits):
         self._columns = self._columns or metadata.get("columns", [])
 
     def files_of(self, split: str) -> list[FileSet]:
-        own = self._paths[("train", "val", "test").index(split)]
+        own = self._paths[_SPLITS.index(split)]
         return [FileSet.table(own or self._paths[0])]
 
     def row_counts(self) -> list[int]:
+        if marked := self._marked_counts():
+            return marked
         total, sizes = len(self.series.values), list(self._splits)
         for number in (1, 2):
             sizes[number] *= not self._paths[number]
@@ -81,7 +91,54 @@ class TimeSeries(SeriesSplits):
         return counts
 
     def part(self, number: int) -> Windows | None:
-        if not (path := self._paths[number]):
-            return super().part(number)
-        key = "dataset.val_path" if number == 1 else "dataset.test_path"
-        return self.windows(self.read(existing(key, path), to_score=True).values)
+        return (
+            self.windows(self._other(number).values)
+            if self._paths[number]
+            else super().part(number)
+        )
+
+    def check_unseen(self) -> None:
+        """Another file may begin with training rows, as long as it only looks back on them."""
+        trained = slice(self.metadata["rows"][0])
+        for number in (1, 2):
+            if self.legacy or not self._paths[number]:
+                continue
+            other, scored = self._other(number), slice(self.lookback, None)
+            _, ours, theirs = np.intersect1d(
+                self.series.times[trained], other.times[scored], return_indices=True
+            )
+            if len(ours) and np.allclose(self.series.values[ours], other.values[scored][theirs]):
+                evidence = f"{len(ours):,} of its rows have the times and values of training rows."
+                raise overlap_error(_KEYS[number], evidence)
+
+    def _other(self, number: int) -> Series:
+        if number not in self._others:
+            path = existing(_KEYS[number], self._paths[number] or "")
+            self._others[number] = self.read(path, to_score=True)
+        return self._others[number]
+
+    def _marked_counts(self) -> list[int] | None:
+        """Return the sizes of the parts, if the file's column `split` marks several."""
+        cells = [] if self.legacy or self.series.splits is None else self.series.splits.to_pylist()
+        named = {cell: split_named(cell) for cell in cells}
+        # Without a split's name in it, the column holds something else, such as a stock's splits.
+        if len(set(named.values())) < 2:
+            return None
+        path = self._paths[0]
+        if unknown := [cell for cell, split in named.items() if not split]:
+            raise InputError(f"{path} has a row where {unknown_split(unknown[0])}")
+        runs = [(split, len(list(rows))) for split, rows in groupby(map(named.get, cells))]
+        counts = dict(runs)
+        if [split for split, _ in runs] != ["train", *(x for x in _SPLITS[1:] if x in counts)]:
+            raise InputError(
+                f"{path}: in the order of time, its column split must have train, then val, then "
+                "test. Correct it, or rename it to cut the series by dataset.splits."
+            )
+        for split, count in counts.items():
+            if count < (needed := self.horizon + (self.lookback if split == "train" else 0)):
+                raise InputError(
+                    f"{path}: its split {split} has {count:,} rows, and one window takes "
+                    f"{needed:,}. Give it more, or lower dataset.lookback or dataset.horizon."
+                )
+        log.info("%s: its column split takes the place of dataset.splits.", path)
+        return [counts.get(split, 0) for split in _SPLITS]

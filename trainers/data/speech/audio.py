@@ -3,7 +3,7 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,7 @@ import soundfile
 import soxr
 
 from trainers.data.file_sets import FileSet
+from trainers.data.overlap import overlap_error, refuse_shared
 from trainers.data.protocols import Indices
 from trainers.data.ragged import Strings
 from trainers.data.speech.clips import Clips
@@ -35,6 +36,7 @@ class AudioFiles(Clips):
         self._lines, self._samples = array("q"), array("q")
         self._starts, self._counts, self._rates = array("q"), array("q"), array("q")  # in the file
         self._speakers, self._speaker_numbers = array("q"), {"": -1}
+        self._speaker_names = Strings()
         self._header = "", 0, 0
 
     def add(
@@ -73,6 +75,7 @@ class AudioFiles(Clips):
         self._lines.append(line)
         numbers = self._speaker_numbers
         self._speakers.append(numbers.setdefault(speaker, len(numbers) - 1))
+        self._speaker_names.append(speaker)
         self._starts.append(start)
         self._counts.append(count)
         self._rates.append(rate)
@@ -104,6 +107,42 @@ class AudioFiles(Clips):
     def speakers(self) -> Indices:
         return np.frombuffer(self._speakers, np.int64)
 
+    def speaker(self, index: int) -> str:
+        return self._speaker_names[index]
+
+    def clip_names(self) -> Iterator[str]:
+        root = os.path.abspath(self._root)
+        for index, name in enumerate(self.names):
+            path = os.path.expanduser(name)
+            path = os.path.relpath(path, root) if os.path.isabs(path) else os.path.normpath(path)
+            yield f"{path} {self._starts[index] / self._rates[index]:.3f}"
+
+    def refuse_overlap(self, key: str, trained: "AudioFiles") -> None:
+        """Refuse clips that share audio with a training clip, or that are mostly copies."""
+        spans: dict[tuple[int, int], list[int]] = {}
+        for index in range(len(trained)):
+            spans.setdefault(trained._file_id(index), []).append(index)
+        for index in range(len(self)):
+            start, end = self._starts[index], self._starts[index] + self._counts[index]
+            for other in spans.get(self._file_id(index), ()):
+                first, count = trained._starts[other], trained._counts[other]
+                # Neighbouring parts of a recording may overlap at their edges.
+                if 2 * (min(end, first + count) - max(start, first)) > min(end - start, count):
+                    raise overlap_error(key, f"{self.where(index)} is {trained.where(other)}.")
+
+        def outline(clips: AudioFiles, index: int) -> tuple[str, int]:
+            return clips.text(index), clips._counts[index]
+
+        # Only clips of the same text and length are read, to compare their sound.
+        outlines = {outline(self, index) for index in range(len(self))}
+        alike = [index for index in range(len(trained)) if outline(trained, index) in outlines]
+        outlines = {outline(trained, index) for index in alike}
+        scored: list[Hashable] = [
+            self._content(index) if outline(self, index) in outlines else object()
+            for index in range(len(self))
+        ]
+        refuse_shared(key, map(trained._content, alike), scored, "clips", self.where)
+
     def file_sets(self) -> list[FileSet]:
         names = chain(map(os.path.expanduser, self.names), self.text_files)
         audio = FileSet.of(self._root, dict.fromkeys(names))
@@ -125,6 +164,16 @@ class AudioFiles(Clips):
             with open(self._path(self.names[index]), "rb") as file:
                 digest.update(file.read(_HASHED_BYTES))
         return digest.hexdigest()
+
+    def _file_id(self, index: int) -> tuple[int, int]:
+        status = os.stat(self._path(self.names[index]))
+        return status.st_dev, status.st_ino
+
+    def _content(self, index: int) -> Hashable:
+        try:
+            return self.text(index), hashlib.sha256(self[index].tobytes()).digest()
+        except DamagedSample:  # it is reported when it is used
+            return object()
 
     def _path(self, name: str) -> str:
         return os.path.join(self._root, os.path.expanduser(name) if self._manifest else name)

@@ -1,6 +1,6 @@
 """What the speech data sets share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +9,6 @@ import numpy as np
 from trainers.data.protocols import Indices, Share
 from trainers.data.speech.features import LogMel, SpecAugment, Wave
 from trainers.data.splits import Splits
-
-_BY_SPEAKER = "holds_out_speakers"
 
 
 class Clips:
@@ -31,6 +29,14 @@ class Clips:
     def speakers(self) -> Indices:
         """A number from 0 for each clip's speaker, or −1 where none is named."""
         return np.full(len(self), -1)
+
+    def speaker(self, index: int) -> str:
+        """The speaker's name as it is written, or "" where none is named."""
+        return ""
+
+    def clip_names(self) -> Iterator[str] | None:
+        """Each clip's name, which stays when the data moves. Generated clips have none."""
+        return None
 
     def where(self, index: int) -> str:
         """How messages name the clip."""
@@ -55,17 +61,4 @@ class SpeechSplits(Splits[Clips]):
         for text in map(self.train.text, range(len(self.train))):
             written.update(text)
             lowered.update(text.lower())
-        return {
-            "characters": sorted(written),
-            "lower_case_characters": sorted(lowered),
-            _BY_SPEAKER: True,
-        }
-
-    @property
-    def holds_out_speakers(self) -> bool:
-        """A run's metadata says so, since a run must keep the split that it began with."""
-        return self.metadata.get(_BY_SPEAKER, False)
-
-    def keep_split_of(self, metadata: Mapping[str, Any]) -> None:
-        if "characters" in metadata:
-            self.metadata[_BY_SPEAKER] = metadata.get(_BY_SPEAKER, False)
+        return {"characters": sorted(written), "lower_case_characters": sorted(lowered)}

@@ -3,6 +3,8 @@
 import os
 import re
 import unicodedata
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ _COLUMNS = Columns(
     ["text", "text_filepath", "normalized_text", "offset", "duration", *_SPEAKERS],
     f"Write each line as {_EXAMPLE}.",
     aliases=[("audio_filepath", "audio_filename"), ("audio_filepath", "audio_file")],
+    keeps_nan=("offset", "duration"),
 )
 
 
@@ -51,12 +54,29 @@ class Manifest(SpeechSplits):
     def open(self, key: str, path: Path) -> AudioFiles:
         if path.is_dir():
             raise InputError(f"{key}: {path} is a folder. Name a manifest, of lines as {_EXAMPLE}.")
-        return read_manifest(path, self.sample_hz, self.damage, transcribed=True)
+        columns = replace(_COLUMNS, keeps_nan=()) if self.legacy else _COLUMNS
+        return read_manifest(path, self.sample_hz, self.damage, True, self.rows_for(key), columns)
+
+    def splits_in(self, path: Path) -> Collection[str]:
+        return _COLUMNS.splits(path)
+
+    def refuse_overlap(self, key: str, split: str) -> None:
+        scored, trained = self.split(split), self.train
+        assert isinstance(scored, AudioFiles)
+        assert isinstance(trained, AudioFiles)
+        scored.refuse_overlap(key, trained)
 
 
-def read_manifest(path: Path, sample_hz: int, damage: Damage, transcribed: bool) -> AudioFiles:
+def read_manifest(
+    path: Path,
+    sample_hz: int,
+    damage: Damage,
+    transcribed: bool,
+    split: str | None = None,
+    columns: Columns = _COLUMNS,
+) -> AudioFiles:
     clips = AudioFiles(path.parent, sample_hz, manifest=path)
-    for line, cells in _COLUMNS.read(path, damage):
+    for line, cells in columns.read(path, damage, split):
         try:
             text = _transcript(cells, path.parent, clips.text_files) if transcribed else ""
             offset, duration = _seconds(cells, "offset"), _seconds(cells, "duration")

@@ -1,4 +1,4 @@
-"""Reads delimited text: tidy blocks of lines with Arrow, and the others row by row."""
+"""Reads delimited text with the `csv` module, or with Arrow where a block of lines is tidy."""
 
 import csv
 import re
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from trainers.data.tables.lines import MAX_LINE, lines_of, place, read_blocks
+from trainers.errors import InputError
 
 Block = tuple[np.ndarray, list[pa.Array]]  # the rows' lines, and an array for each column
 Numbered = Iterator[tuple[int, Any]]  # rows, each with its line
@@ -51,15 +52,20 @@ class Delimited:
                     yield lines, [pa.array(column, pa.string()) for column in cells]
 
     def rows(self, first: int, lines: Iterator[str], skip: Skip) -> Numbered:
-        if self._by_line:
-            yield from enumerate(map(self._split, lines), first)
-            return
         lines = map(str.strip, lines) if self.separator == " " else lines
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        reader = csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_NONE if self._by_line else csv.QUOTE_MINIMAL,
+            skipinitialspace=not self._by_line,
+            strict=True,
+        )
+        unquotes = self._by_line and self.quotes == "usual"
         while True:
             line = first + reader.line_num
             try:
-                yield line, next(reader)
+                row = next(reader)
+                yield line, [_unquoted(x) if '"' in x else x for x in row] if unquotes else row
             except StopIteration:
                 return
             except csv.Error:
@@ -78,16 +84,32 @@ class Delimited:
         if has_quotes and not is_even(self) and is_even(replace(self, quotes="csv")):
             self.quotes = "csv"
 
+    def is_quoted(self) -> bool:
+        """Return whether a TSV file that should quote nothing was saved with CSV's quoting.
+
+        It was if each cell that has a quote is quoted as a whole, and some cell shows that the
+        quotes are not the text's own: it has doubled ones, or it begins the file.
+        """
+        first_quoted, is_certain = 0, False
+        for line, text in enumerate(lines_of(read_blocks(self.path)), 1):
+            if '"' not in text:
+                continue
+            cells = [cell for cell in text.removesuffix("\n").split("\t") if '"' in cell]
+            if not all(map(_QUOTED.fullmatch, cells)):
+                return False
+            first_quoted = first_quoted or line
+            is_certain |= any('""' in cell[1:-1] for cell in cells) or (line, text[0]) == (1, '"')
+        if first_quoted and not is_certain:
+            raise InputError(
+                f"{place(self.path, first_quoted)}: the quotes around a cell may be part of its "
+                "text, or CSV's quoting. Save the file with every cell quoted, or as JSON Lines."
+            )
+        return is_certain
+
     @property
     def _by_line(self) -> bool:
         """Most TSV files quote nothing, so a stray quote must not swallow the lines below."""
         return self.separator == "\t" and self.quotes != "csv"
-
-    def _split(self, line: str) -> list[str]:
-        cells = line.removesuffix("\n").split("\t")
-        if self.quotes != "none" and '"' in line:
-            return [x[1:-1].replace('""', '"') if _QUOTED.fullmatch(x) else x for x in cells]
-        return cells
 
     def _split_at_last(self, first: int, data: bytes) -> Block:
         ends = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
@@ -134,6 +156,10 @@ class Delimited:
                 skip(f"{place(self.path, line)}: it has {len(row)} columns, not {width}. {fix}.")
             elif "".join(row).strip() and not (header and [*map(str.strip, row)] == header):
                 yield line, row
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
 
 
 def batched(rows: Numbered) -> Iterator[tuple[np.ndarray, list[Any]]]:

@@ -16,6 +16,8 @@ from trainers.errors import InputError
 
 MAX_LINE = 10_000_000
 BLOCK_BYTES = 2**20
+#: What Python's NaN becomes in a JSON table. Most columns take it for a missing cell.
+JSON_NAN = "\0NaN"
 
 
 def row_name(line: int) -> str:
@@ -55,8 +57,8 @@ def read_blocks(path: Path, start: int = 1) -> Iterator[tuple[int, bytes]]:
             if len(end) == MAX_LINE:
                 where = place(path, line + text.count("\n", 0, -1))
                 raise InputError(f"{where}: it is over {MAX_LINE:,} characters. Split it.")
-            try:  # a NUL at the start is the mark of UTF-16
-                data = (text if line > 1 else re.sub("^.?\0", "\udc00", text)).encode()
+            try:
+                data = text.encode()
             except UnicodeEncodeError as error:
                 where = place(path, line + text.count("\n", 0, error.start))
                 raise InputError(f"{where}: not UTF-8 text. Save it as UTF-8.") from error
@@ -73,10 +75,10 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def standard_json(text: str) -> str:
-    """Python writes a missing number as NaN, where JSON has null."""
+    """Replace each NaN, which Python writes and JSON doesn't allow, with the text `JSON_NAN`."""
     if "NaN" not in text:
         return text
-    return re.sub(r'("(?:[^"\\]++|\\.)*+")|NaN', lambda found: found[1] or "null", text)
+    return re.sub(r'("(?:[^"\\]++|\\.)*+")|NaN', lambda found: found[1] or r'"\u0000NaN"', text)
 
 
 def parse_json(path: Path, text: str, kind: Any, expected: str) -> Any:

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from trainers.data.tables.delimited import Block, Delimited, Numbered, Skip, batched, to_numpy
 from trainers.data.tables.lines import (
+    JSON_NAN,
     parse_json,
     place,
     quoted,
@@ -29,7 +30,7 @@ from trainers.data.tables.lines import (
 from trainers.errors import InputError
 
 _HEAD_ROWS = 200
-_JSON = re.compile(rb'(\[\s*)?\{\s*"')
+_JSON = re.compile(r'(\[\s*)?\{\s*"')
 _PARQUET, _ARROW = b"PAR1\x15", b"\xff\xff\xff\xff"  # how their files begin
 
 Row = list[str]
@@ -59,6 +60,7 @@ class Table:
     """
 
     nested = False  # lists and objects are given as JSON, and not as missing cells
+    keeps_nan: Sequence[str] = ()  # the keys whose NaN is given as text, and not as a missing cell
 
     def __init__(
         self,
@@ -79,8 +81,9 @@ class Table:
             if path.stat().st_size > max_gib * 2**30:
                 raise InputError(f"{path} is larger than {max_gib} GiB. Keep fewer rows.")
             with self._shards[0].open("rb") as file:
-                self._top = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
-            self.is_json = bool(_JSON.match(self._top)) or "json" in path.suffix.lower()
+                self._top = file.read(4096)
+            self._top_text = self._top.decode("utf-8-sig", "replace").lstrip()
+            self.is_json = bool(_JSON.match(self._top_text)) or "json" in path.suffix.lower()
             if self.is_json:
                 top = [row for _, row in islice(self._objects(_ignore), _HEAD_ROWS)]
                 self.names = list(dict.fromkeys(key for row in top for key in row))
@@ -135,10 +138,7 @@ class Table:
             keys = [self.names[column] for column in columns]
             for lines, rows in batched(self._objects(skip)):
                 rows = [(row, {folded(key): value for key, value in row.items()}) for row in rows]
-                cells = (
-                    (row.get(key, alike.get(folded(key))) for row, alike in rows) for key in keys
-                )
-                yield lines, [self._as_text(column) for column in cells]
+                yield lines, [self._json_column(key, rows) for key in keys]
         else:
             names, done = [self.names[column] for column in columns], 0
             for batch in self._batches(names):
@@ -163,8 +163,14 @@ class Table:
         halves = slice(len(cells) // 2), slice(len(cells) // 2, None)
         return np.concatenate([self.numbers(lines[half], cells[half], dtype) for half in halves])
 
+    def _json_column(self, key: str, rows: list[tuple[dict[str, Any], dict[str, Any]]]) -> pa.Array:
+        """Each row comes as it is written, and with its keys folded."""
+        nan = "NaN" if folded(key) in self.keeps_nan else None
+        values = (row.get(key, alike.get(folded(key))) for row, alike in rows)
+        return self._as_text(nan if value == JSON_NAN else value for value in values)
+
     def _objects(self, skip: Skip) -> Numbered:
-        decode, is_array = msgspec.json.Decoder(dict).decode, self._top.startswith(b"[")
+        decode, is_array = msgspec.json.Decoder(dict).decode, self._top_text.startswith("[")
         for line, text in self._items if is_array else enumerate(read_lines(self.path), 1):
             try:
                 if text.strip():

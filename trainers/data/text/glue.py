@@ -76,7 +76,7 @@ class Glue(LabelledTexts):
 
     def inputs(self, path: Path) -> Texts:
         remedy = f"Give a file in the layout of GLUE's {self._layout.folder}."
-        table = Columns(self.columns, ["index", "id"], remedy, True, self._layout.unnamed)
+        table = self._table(self.columns, ["index", "id"], remedy)
         texts = Texts(path, self.columns)
         for number, cells in table.read(path, self.damage):
             texts.append(number, cells, id=cells.get("index", cells.get("id", "")))
@@ -86,6 +86,15 @@ class Glue(LabelledTexts):
         """As GLUE's server takes it."""
         label = result["label"].clamp(0, 5) if self.regression else result["label"]
         return {"index": texts.ids[index], "prediction": label}
+
+    def check_unseen(self) -> None:
+        super().check_unseen()
+        if not self.paths["val"] and not self.legacy:
+            self.refuse_overlap(f"dataset.path (its {Path(self.val.source).name})", "val")
+
+    def _table(self, required: Sequence[str], optional: Sequence[str], remedy: str) -> Columns:
+        verbatim: Any = "always" if self.legacy else "unless quoted"
+        return Columns(required, optional, remedy, verbatim, self._layout.unnamed)
 
     def _file(self, name: str) -> Path:
         folder = self.path("train") or Path()
@@ -100,5 +109,5 @@ class Glue(LabelledTexts):
     def _open(self, path: Path, remedy: str = "") -> Texts:
         layout = self._layout
         remedy = remedy or f"Is it {layout.folder}? If not, set dataset.name."
-        table = Columns([*self.columns, layout.label], [], remedy, True, layout.unnamed)
+        table = self._table([*self.columns, layout.label], [], remedy)
         return self.labelled(path, table, layout.label)

@@ -3,14 +3,16 @@
 import hashlib
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from trainers.data.damage import Damage
+from trainers.data.overlap import refuse_shared
 from trainers.data.protocols import Share
 from trainers.data.ragged import Ragged, Strings
 from trainers.data.splits import TRAINING, Splits
@@ -26,6 +28,7 @@ class Questions:
         self.ids, self._questions, self._passages = Strings(), Strings(), Strings()
         self._answers, self._answers_of = Strings(), Ragged()
         self.passage_of, self._starts = array("q"), array("q")
+        self.titles = Strings()  # of each question's article, or empty
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,7 +37,13 @@ class Questions:
         return self._questions[index], self._passages[self.passage_of[index]]
 
     def append(
-        self, id: str, question: str, passage: str, answers: Sequence[str] = (), start: int = 0
+        self,
+        id: str,
+        question: str,
+        passage: str,
+        answers: Sequence[str] = (),
+        start: int = 0,
+        title: str = "",
     ) -> None:
         """`start` is the first answer's place in the passage."""
         if not self._passages or passage != self._passages[len(self._passages) - 1]:
@@ -43,6 +52,7 @@ class Questions:
         self.ids.append(id.strip() or str(len(self)))
         self._questions.append(question.strip())
         self._starts.append(start)
+        self.titles.append(title.strip())
         self._answers_of.append(range(len(self._answers), len(self._answers) + len(answers)))
         for answer in answers:
             self._answers.append(answer)
@@ -88,6 +98,7 @@ class _Entry(msgspec.Struct):
 
     paragraphs: "list[_Entry] | None" = None
     qas: "list[_Entry] | None" = None
+    title: Any = None
     context: str | None = None
     question: str | msgspec.UnsetType = msgspec.UNSET
     id: str | int = ""
@@ -116,7 +127,17 @@ class Squad(Splits[Questions]):
         return {"unanswerable": self.train.has_unanswerable}
 
     def open(self, key: str, path: Path) -> Questions:
-        return _read(path, self.damage, "train" if key == TRAINING else "score")
+        return _read(path, self.damage, "train" if key == TRAINING else "score", self.rows_for(key))
+
+    def splits_in(self, path: Path) -> Collection[str]:
+        return () if _nested_json(path) else _columns("train").splits(path)
+
+    def refuse_overlap(self, key: str, split: str) -> None:
+        scored = self.split(split)
+        assert scored is not None
+        trained = map(self.train.__getitem__, range(len(self.train)))
+        questions: list[Any] = [scored[index] for index in range(len(scored))]
+        refuse_shared(key, trained, questions, "questions", lambda i: f"question {scored.ids[i]}")
 
     def questions(self, split: str) -> Questions | None:
         return self.split(split)
@@ -131,9 +152,9 @@ def questions_to_answer(path: Path, damage: Damage) -> Questions:
     return questions
 
 
-def _read(path: Path, damage: Damage, purpose: str) -> Questions:
+def _read(path: Path, damage: Damage, purpose: str, split: str | None = None) -> Questions:
     questions = Questions()
-    for where, entry, context in _entries(path, damage, purpose):
+    for where, entry, context in _entries(path, damage, purpose, split):
         answers = [] if entry.is_impossible or purpose == "predict" else entry.answers
         if isinstance(answers, _Answers):
             answers = list(map(_Answer, answers.text, answers.answer_start))
@@ -146,24 +167,38 @@ def _read(path: Path, damage: Damage, purpose: str) -> Questions:
         else:
             start = answers[0].answer_start if answers and purpose == "train" else 0
             texts = [answer.text for answer in answers]
-            questions.append(str(entry.id), entry.question, context, texts, start)
+            title = str(entry.title or "")
+            questions.append(str(entry.id), entry.question, context, texts, start, title)
     if not questions:
         raise InputError(f"{path} has no questions. Check the path.")
     return questions
 
 
-def _entries(path: Path, damage: Damage, purpose: str) -> Iterator[tuple[str, _Entry, str | None]]:
-    """Each question, with its place and its context."""
+def _nested_json(path: Path) -> str | None:
+    """Return the file's text if it is in SQuAD's own format, and None if it is a table."""
     text = "" if path.is_dir() or path.suffix in (".parquet", ".arrow") else read_text(path)
-    if re.search(r'"data"\s*:\s*\[', text):
-        articles = parse_json(path, text, _File, "in SQuAD's format").data
-        paragraphs = (p for a in articles for p in ([a] if a.paragraphs is None else a.paragraphs))
-        found = ((q, p.context) for p in paragraphs for q in ([p] if p.qas is None else p.qas))
-        yield from ((f"{path}, question {q.id or n}", q, c) for n, (q, c) in enumerate(found))
-        return
-    needed = ["question", "context", *["answers"] * (purpose != "predict")]
+    return text if re.search(r'"data"\s*:\s*\[', text) else None
+
+
+def _columns(purpose: str) -> Columns:
+    needed = ["question", "context"] if purpose == "predict" else ["question", "context", "answers"]
     remedy = "Give a file in SQuAD's format, or a table with those columns."
-    for line, cells in Columns(needed, ["id"], remedy, nested=True).read(path, damage):
+    return Columns(needed, ["id", "title"], remedy, nested=True)
+
+
+def _entries(
+    path: Path, damage: Damage, purpose: str, split: str | None
+) -> Iterator[tuple[str, _Entry, str | None]]:
+    """Each question, with its place and its context."""
+    if text := _nested_json(path):
+        numbers = count()
+        for article in parse_json(path, text, _File, "in SQuAD's format").data:
+            for paragraph in [article] if article.paragraphs is None else article.paragraphs:
+                for entry in [paragraph] if paragraph.qas is None else paragraph.qas:
+                    entry.title, number = article.title, next(numbers)
+                    yield f"{path}, question {entry.id or number}", entry, paragraph.context
+        return
+    for line, cells in _columns(purpose).read(path, damage, split):
         try:
             answers = msgspec.json.decode(cells.get("answers", "null"))
             entry = msgspec.convert(cells | {"answers": answers}, _Entry, strict=False)

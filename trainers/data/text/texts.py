@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.data.labels import class_numbers
+from trainers.data.overlap import refuse_shared
 from trainers.data.protocols import Share
 from trainers.data.ragged import Strings
 from trainers.data.splits import Splits
@@ -50,6 +51,8 @@ class LabelledTexts(Splits[Texts]):
     columns: Sequence[str] = ("text",)
     holdout: Share = 0.0
     regression = exact_labels = False
+    #: Set by a task that reads labels. Its files are tables, whatever their suffix.
+    has_labels = False
     #: The classes, where the format fixes them. Otherwise they are the training labels.
     classes: Sequence[str] | None = None
     #: The score that ranks runs, if it isn't accuracy or Pearson's correlation.
@@ -79,9 +82,17 @@ class LabelledTexts(Splits[Texts]):
         row = {"id": texts.ids[index], **result}
         return row | {name: text[index] for name, text in texts.columns.items() if name not in row}
 
-    def labelled(self, path: Path, table: Columns, label_column: str) -> Texts:
+    def refuse_overlap(self, key: str, split: str) -> None:
+        scored = self.split(split)
+        assert scored is not None
+        trained = map(self.train.__getitem__, range(len(self.train)))
+        refuse_shared(key, trained, [scored[i] for i in range(len(scored))], "rows", scored.place)
+
+    def labelled(
+        self, path: Path, table: Columns, label_column: str, split: str | None = None
+    ) -> Texts:
         texts, total = Texts(path, self.columns), 0.0
-        for number, cells in table.read(path, self.damage):
+        for number, cells in table.read(path, self.damage, split):
             label = unicodedata.normalize("NFC", cells[label_column].strip())
             if problem := self._problem_of(label) or _not_a_sample(cells, label, len(texts), total):
                 self.damage.skip(f"{place(path, number)}: {problem}")

@@ -1,0 +1,105 @@
+"""How runs of formats 1 and 2 split their data, which they keep when they are continued.
+
+They chose a hold-out by position. Their readers ignored a `split` column, kept the quotes of a GLUE
+file, took a duration of NaN for none, and accepted some data that is now refused.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainers.data.holdout import NO_KEYS, Holdout, exact_share
+from trainers.data.protocols import Indices, Share
+from trainers.errors import InputError
+from trainers.seeds import Keys, Stream, derive
+
+_CURRENT = 3
+_USUAL_SHARE = 0.1
+_ENOUGH = {"sample": 10_000, "sequence": 10_000, "clip": 3000, "passage": 2000}
+
+
+@dataclass(frozen=True)
+class SplitHistory:
+    """What a run takes over from its own earlier launches, or from the run that it starts from."""
+
+    holdout_format: int = _CURRENT
+    reader_format: int = _CURRENT
+    #: The keys of the identities or samples that its weights have been trained on.
+    seen: Keys = field(default_factory=lambda: NO_KEYS)
+
+    @classmethod
+    def without_metadata(cls, run_format: int) -> "SplitHistory":
+        """Older runs wrote a data.json only for some data sets."""
+        return cls() if run_format >= _CURRENT else cls(2, 2)
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, Any]) -> "SplitHistory":
+        """Read it from a run's data.json."""
+        knew_no_speakers = "characters" in metadata and not metadata.get("holds_out_speakers")
+        holdout_format = metadata.get("holdout_format", 1 if knew_no_speakers else 2)
+        return cls(holdout_format, metadata.get("reader_format", 2))
+
+    @property
+    def metadata(self) -> dict[str, int]:
+        return {"holdout_format": self.holdout_format, "reader_format": self.reader_format}
+
+    @property
+    def legacy_holdout(self) -> bool:
+        return self.holdout_format < _CURRENT
+
+    @property
+    def legacy_reader(self) -> bool:
+        return self.reader_format < _CURRENT
+
+    def holds_out_speakers(self, speakers: Indices) -> bool:
+        """Return whether a run with a legacy hold-out took whole speakers, and not single clips."""
+        return self.holdout_format == 2 and bool(speakers.max() > 0)
+
+
+def legacy_samples(labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
+    """Hold out that share of each class."""
+    return _checked(exact_share(labels, _share(asked, len(labels), noun)), asked)
+
+
+def legacy_identities(labels: Indices, asked: Share) -> Holdout:
+    """Hold out that share of all classes, from among those that have several images."""
+    counts = np.bincount(labels)
+    candidates = np.flatnonzero(counts > 1)
+    share = _USUAL_SHARE if asked == "auto" else asked
+    wanted = max(2, round(share * np.count_nonzero(counts)))
+    held = candidates[np.argsort(derive(Stream.SPLIT, candidates))[:wanted]]
+    if asked == "auto":
+        held = held[: max(2, np.count_nonzero(np.cumsum(counts[held]) <= _ENOUGH["sample"]))]
+    return _checked(np.isin(labels, held), asked)
+
+
+def legacy_speakers(speakers: Indices, asked: Share) -> Holdout:
+    """Hold out whole speakers who have about that share of the clips, but never the speaker −1."""
+    counts = np.bincount(speakers[speakers >= 0])
+    order = np.argsort(derive(Stream.SPLIT, np.arange(len(counts))))
+    wanted = _share(asked, len(speakers), "clip") * len(speakers)
+    order = order[np.argsort(counts[order] > max(2 * wanted, counts.min()), kind="stable")]
+    last = np.abs(np.cumsum(counts[order[:-1]]) - wanted).argmin()
+    return _checked(np.isin(speakers, order[: last + 1]), asked)
+
+
+def legacy_end(groups: Indices, asked: Share, noun: str) -> Holdout:
+    """Hold out the last of `groups`, which are rising numbers."""
+    total = int(groups[-1]) + 1
+    count = np.clip(round(_share(asked, total, noun) * total), 1, total - 1)
+    return _checked(groups >= total - count, asked)
+
+
+def _share(asked: Share, total: int, noun: str) -> float:
+    return min(_USUAL_SHARE, _ENOUGH[noun] / total) if asked == "auto" else asked
+
+
+def _checked(is_held: np.ndarray, asked: Share) -> Holdout:
+    if is_held.all() or not is_held.any():
+        raise InputError(
+            f"dataset.holdout={asked}: the data is too small for that. Give dataset.val_path, or "
+            "set dataset.holdout=0."
+        )
+    return Holdout.of(is_held)

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
 from itertools import count
@@ -53,10 +54,10 @@ Span = tuple[int, int]
 
 #: The variable that holds each secret which this process has moved to the environment.
 known: dict[str, str] = {}
-#: The keys whose whole value is a secret because a secret's key refers to them.
-referred_to: set[str] = set()
 #: What is shown in place of each hidden value that this process has met.
 masks: dict[str, str] = {}
+#: The keys whose whole value is a secret, since a secret's key refers to them.
+_referred_to: set[str] = set()
 
 
 @cache
@@ -84,10 +85,23 @@ def found_in(key: str, text: str) -> list[str]:
 
 def hide(key: str, text: str) -> str:
     """Move the secrets in a key's value to the environment, and return it with references."""
-    return _replace(text, _spans(key, text), lambda secret: reference(key, secret))
+    return _replace(text, _spans(key, text), lambda secret: _reference(key, secret))
 
 
-def reference(key: str, secret: str) -> str:
+def hide_referred_to(key: str, secret: str) -> str:
+    """Like `hide`, for a key that is known to hold a secret only because another refers to it."""
+    _referred_to.add(key)
+    hidden = _reference(key, secret)
+    hide_in_argv()
+    return hidden
+
+
+def hide_in_argv() -> None:
+    """Take the secrets out of `sys.argv`, which trackers record."""
+    sys.argv[1:] = map(redact_override, sys.argv[1:])
+
+
+def _reference(key: str, secret: str) -> str:
     """Move a secret to the environment, and return the interpolation that gives it."""
     secret = secret.replace("\\${", "${")
     if secret not in known:
@@ -158,7 +172,7 @@ def redact_override(override: str) -> str:
         text = _ITEM.sub(lambda x: _hide_typed(key, x[0]), text)
     for secret in sorted(known, key=len, reverse=True):
         if not is_common(secret) and secret in text:
-            text = text.replace(secret, reference(key, secret))
+            text = text.replace(secret, _reference(key, secret))
     return f"{typed_key}={text}"
 
 
@@ -179,7 +193,7 @@ def _hide_typed(key: str, text: str) -> str:
     """Like `hide`, for one value on the command line, which may be in quotes."""
     mark = text[0] if re.fullmatch(_QUOTED, text, re.DOTALL) else ""
     value = text[1:-1].replace(f"\\{mark}", mark) if mark else text.replace("\\,", ",")
-    hidden = reference(key, value) if key in referred_to and value in known else hide(key, value)
+    hidden = _reference(key, value) if key in _referred_to and value in known else hide(key, value)
     if hidden == value:
         return text
     return mark + hidden.replace(mark, f"\\{mark}") + mark if mark else hidden

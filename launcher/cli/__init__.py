@@ -6,14 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from launcher.cli.parser import parse
-from launcher.secrets import redact, redact_override
+from launcher.secrets import hide_in_argv, redact
 from trainers.errors import InputError
 
 
 def run_command(arguments: Sequence[str]) -> int:
     """Returns the exit code."""
-    # Trackers record these. It also notes the secrets before an error can repeat them.
-    sys.argv[1:] = map(redact_override, arguments)
+    hide_in_argv()  # this comes first, since an error may repeat an argument
     try:
         command, args = parse(arguments)
         code = command.run(args)

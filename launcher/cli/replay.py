@@ -13,6 +13,7 @@ from launcher.execution.process import run_in_process
 from launcher.jobs.job import Job
 from launcher.runs.differences import describe, result_changing
 from launcher.runs.folder import RunFolder
+from launcher.runs.migrate import in_terms_of
 from launcher.secrets import redact
 from launcher.source import Source
 
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
     saved["trainer"] |= {"nodes": 1, "rendezvous": None}
     saved["log"]["ranks"] = [0]
     config = Source(args.config_dir).composer(saved=saved).compose(args.overrides, complete=False)
-    if changes := result_changing(folder.read_config(), config, timeline["global_batch"]):
+    stored = in_terms_of(folder.read_config(), config)
+    if changes := result_changing(stored, config, timeline["global_batch"]):
         raise ConfigError(f"replay: with these changes it is another step:\n{describe(changes)}")
     job = Job(config, folder.path, [], replay=args.step, code=folder.code_for(config))
     outcome = run_in_process(job)

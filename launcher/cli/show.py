@@ -7,8 +7,8 @@ from launcher.cli.help import USAGE, help_text
 from launcher.cli.parser import add_config_dir, path_argument
 from launcher.config.choices import for_hydra, with_needed_plus
 from launcher.config.compose import Composer
+from launcher.config.environment import HiddenValues
 from launcher.config.hydra_settings import refer_to_copied_variables
-from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
 from launcher.config.tree import select, show, to_tree, to_yaml, without_meta
 from launcher.errors import ConfigError
@@ -74,7 +74,7 @@ def _show_config(args: argparse.Namespace, composer: Composer, overrides: list[s
     refer_to_copied_variables(draft.config)
     hydra = {"hydra": to_tree(draft.config.hydra)}
     if args.cfg in ("hydra", "all"):
-        Resolver(draft.config).hide_secrets(hydra)
+        HiddenValues(draft.config, draft.meta).move_secrets(hydra)
     config = without_meta(composer.finish(draft, complete=False, to_show=True))
     composer.print_notes()
     typed = [o for o in map(Override.parse, overrides) if composer.is_choice(o)]

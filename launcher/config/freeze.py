@@ -48,12 +48,12 @@ def freeze(draft: Draft, job_number: int | None, to_show: bool) -> tuple[Tree, R
         interpolations = re.findall(r"\$\{[^}]*", str([values, followed]))
         settings = values | {"hydra": followed}
         if not (interpolations or names_folder):
-            resolver.hide_secrets(settings)
+            resolver.hidden_values.move_secrets(settings)
             frozen = resolver.resolve(settings)
         else:
             hydra_settings.point_at_run_folder(config, raw)
             with hydra_config_of(config):
-                resolver.hide_secrets(settings)
+                resolver.hidden_values.move_secrets(settings)
             folder = _named_folder(config, raw, resolver) if job_number is None else None
             shown = to_show and folder
             config.output_dir = folder if shown else RUN_FOLDER
@@ -61,7 +61,7 @@ def freeze(draft: Draft, job_number: int | None, to_show: bool) -> tuple[Tree, R
                 config.hydra.runtime.output_dir = absolute(folder) if shown else RUN_FOLDER
             with hydra_config_of(config):
                 frozen = resolver.resolve(settings | {"output_dir": None}) | {"output_dir": folder}
-    meta["hidden"] = resolver.compared_texts(frozen)
+    meta["hidden"] = resolver.hidden_values.compared_texts(frozen)
     followed = frozen.pop("hydra")
     if job_number is not None:
         frozen["output_dir"] = None

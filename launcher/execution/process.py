@@ -12,7 +12,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from launcher import secrets
-from launcher.config.hidden import hidden_in
 from launcher.config.project import extend_import_path
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
@@ -123,9 +122,8 @@ def _ranks(job: Job) -> int:
 
 
 def _masks_for(job: Job) -> dict[str, str]:
-    if hidden_in(job.config):
-        extend_import_path()  # on a cluster's node, nothing has looked for hydra_plugins/ yet
-        mask_hidden_values(job.config)
+    """Another process may have composed the config, as for a job on a cluster."""
+    mask_hidden_values(job.config)
     return secrets.masks
 
 

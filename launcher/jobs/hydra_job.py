@@ -21,10 +21,11 @@ from launcher.config.hidden import has_same_value, hidden_in
 from launcher.config.hydra_settings import describe_job
 from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
+from launcher.config.project import extend_import_path
 from launcher.config.search_path import JOB_NAME
 from launcher.config.tree import META, Tree, escape, has, map_text, select, to_tree, without_meta
 from launcher.errors import ConfigError
-from launcher.secrets import redact_record
+from launcher.secrets import redact, redact_record
 from trainers.monitor.console import JobLog
 
 log = logging.getLogger(__name__)
@@ -32,14 +33,15 @@ log = logging.getLogger(__name__)
 
 def mask_hidden_values(frozen: Tree) -> list[str]:
     """Make this process mask the config's hidden values, and return the keys that have changed."""
-    if not hidden_in(frozen):
+    if "${oc.env:" not in str(frozen):
         return []
+    extend_import_path()  # on a cluster's node, nothing has looked for hydra_plugins/ yet
     Plugins.instance()  # imports the user's hydra_plugins, which may register resolvers
     raw = map_text(without_meta(frozen) | {"hydra": frozen[META].get("hydra", {})}, str)
     resolver = Resolver(OmegaConf.create(raw), frozen[META])
-    resolver.hide_secrets(raw)
+    resolver.hidden_values.move_secrets(raw)
     now = resolver.resolve(raw)
-    now[META] = {"hidden": resolver.compared_texts(now)}
+    now[META] = {"hidden": resolver.hidden_values.compared_texts(now)}
     # Other resolvers may rightly give something else in the job, such as the time or its folder.
     return [
         key
@@ -153,4 +155,5 @@ class HydraCallbacks:
             try:
                 getattr(callback, event)(config=self._config, **arguments)
             except Exception as error:
-                log.warning("%s.%s raised %r.", type(callback).__name__, event, error)
+                cause = redact(repr(error))  # a sweep's own process has no filter on its log
+                log.warning("%s.%s raised %s.", type(callback).__name__, event, cause)

@@ -135,6 +135,18 @@ def test_trackers_and_slurm_get_interpolations(run, launcher, slurm):  # noqa: F
     assert b"${oc.env:SLACK_WEBHOOK_URL}" in events.read_bytes()
 
 
+def test_a_hydra_callbacks_value_is_masked_in_a_sweep(run, launcher):
+    source = "import os\nclass Notify:\n    def __init__(self, url):\n        self.url = url\n"
+    source += "    def on_job_end(self, **_):\n        os.system(f'echo posting to {self.url}')\n"
+    source += "    def on_multirun_end(self, **_):\n        raise OSError(self.url)\n"
+    (launcher.cwd / "notify.py").write_text(source)
+    callback = "+hydra.callbacks.slack={_target_:notify.Notify,url:${oc.env:SLACK_WEBHOOK_URL}}"
+    result = run(*QUIET, "~model.hook", callback, "-m", "output_dir=out")
+    assert "OSError('${oc.env:SLACK_WEBHOOK_URL}')" in result.err
+    (log,) = launcher.cwd.glob("out/logs/*.log")
+    assert "posting to ${oc.env:SLACK_WEBHOOK_URL}" in log.read_text()
+
+
 def test_numbers_booleans_paths_and_our_own_keys_are_written_out(run, launcher):
     add_settings(
         launcher,
@@ -238,6 +250,12 @@ def test_typed_secrets_are_never_written_or_compared(run, launcher, signed_url):
     run(*BASE, *typed, f"model.password={MARK}-typed", "--cfg", "all")
     denied = (f"weights={signed_url}x", "output_dir=out/denied")
     run(*BASE, "model.password=x", *denied, code=2, **cache)
+
+
+def test_the_name_in_a_url_may_also_name_the_folder(run, launcher):
+    url = "+model.url='postgres://${oc.env:WHO}:${oc.env:PIN}@db'"
+    run(*QUIET, url, "output_dir=out/${oc.env:WHO}", WHO="ann", PIN="123456789")
+    assert stored(launcher.cwd / "out/ann")["model"]["url"] == "postgres://ann:${oc.env:PIN}@db"
 
 
 def test_a_sweep_over_secrets_and_its_errors_hide_them(run):

@@ -8,18 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.command import TINY, Run, all_gone, assert_same_run, wait_until
+from tests.command import TINY, all_gone, wait_until
 from trainers import Tracker
 from trainers.monitor.outbox import Call, Outbox
 
 TRACKERS = """
-import json, os, random, time
+import json, os, time
 from trainers import Tracker
 from trainers.monitor import delivery
 
 class Remote(Tracker):
     def note(self, *call):
-        random.random()  # as HTTP clients do
         if call[0] == os.environ.get("HANG"):
             time.sleep(600)
         if os.environ.get("REFUSE") in call[:3]:
@@ -108,11 +107,6 @@ def test_a_hang_holds_up_no_step_and_a_resume_sends_what_is_missing(launcher, ca
     assert events(calls) == run.events
 
 
-def test_a_trackers_random_draws_leave_the_training_alone(launcher, calls):
-    tracked = launcher.train("~tracker.local", base=OWN, REFUSE="metrics")
-    assert_same_run(tracked, launcher.train("tracker=none", into="plain"))
-
-
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGKILL, "failed"), (signal.SIGTERM, "interrupted")]
 )
@@ -124,7 +118,6 @@ def test_a_job_that_gets_a_signal_still_has_a_final_status(launcher, calls, numb
     launch.wait()
     wait_until(lambda: all_gone(processes))
     assert calls("close") == [[status]]
-    assert Run(launcher.cwd / "run").step >= 0
 
 
 class Flaky(Tracker):

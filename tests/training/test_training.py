@@ -76,7 +76,7 @@ def test_the_run_folder(launcher):
     assert run.dir.is_relative_to(launcher.cwd / "outputs")
     assert {path.name for path in run.dir.glob("[!.]*")} == {
         *("config.yaml", "run.json", "metrics.jsonl", "train.log"),
-        *("tensorboard", "checkpoints", "model.safetensors", "plots.json"),
+        *("tensorboard", "trackers", "checkpoints", "model.safetensors", "plots.json"),
         *("data.json", "holdout.json", "trackers"),
     }
     record = run.record

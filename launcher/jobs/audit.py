@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data import IterableDataset
 
 from launcher.errors import ConfigError
 from launcher.jobs.predictions import write_rows
@@ -53,9 +54,9 @@ def audit(evaluator: Evaluator, out: Path) -> dict[str, int]:
     task = evaluator.task
     if not isinstance(task, ImageTask):
         raise ConfigError("audit: this takes a run of task=recognition or task=classification.")
-    if len(labels := labels_of(task.source)) != len(task.source):
-        raise ConfigError("dataset: audit needs an attribute `labels`, with each sample's class.")
-    images = task.without_damaged(task.source, labels)
+    if isinstance(task.source, IterableDataset):
+        raise ConfigError("dataset: audit needs a data set with __getitem__, and not a stream.")
+    images = task.without_damaged(task.source, labels_of(task.source))
     log.info("Embedding %s images.", f"{len(images):,}")
     with evaluating(task):
         batches = evaluator.outputs(images, lambda batch: task.model(scaled(batch[0])))

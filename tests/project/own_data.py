@@ -49,10 +49,14 @@ class Notes(Task):
 
     def __init__(self, model, dataset):
         super().__init__(model, dataset)
-        self.masks = random.Random(8)
+        self.masks = nn.Module()
+        self.masks.generator = random.Random(8)
 
     def collate(self, samples):
-        return torch.tensor([[*x, self.masks.random()] for x in samples], dtype=torch.float64)
+        return torch.tensor([[*x, self.draw()] for x in samples], dtype=torch.float64)
+
+    def draw(self):
+        return self.masks.generator.random()
 
     def forward(self, batch):
         with open(os.environ["SEEN"], "a") as file:
@@ -168,3 +172,15 @@ class Batched(Dataset):
 
     def __getitems__(self, indices):
         return [[index, len(indices)] for index in indices]
+
+
+class Speckle:
+    """An image transform with a generator of its own, which writes its draws to the file SEEN."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, image):
+        with open(os.environ["SEEN"], "a") as file:
+            file.write(f"{self.generator.random()}\n")
+        return image

@@ -6,8 +6,10 @@ import random
 from collections import Counter, UserDict
 from types import SimpleNamespace
 
+import onnx
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -47,6 +49,22 @@ def test_held_generators_never_repeat_a_draw_and_resume_exactly(launcher):
     launcher("resume", "run", SEEN="again")
     assert seen(launcher, "again") == seen(launcher)
     assert_same_run(run, whole)
+
+
+def test_a_generator_in_dataset_transform_differs_between_workers(launcher):
+    for number in range(8):
+        (folder := launcher.cwd / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), number).save(folder / f"{number}.png")
+    base = (
+        "task=classification",
+        "dataset=image_folder",
+        "dataset.path=images",
+        "dataset.holdout=0",
+    )
+    base += ("dataset.image_size=8", "model=mlp", "trainer.batch_size=4", "tracker=none")
+    given = ("+dataset.transform._target_=own_data.Speckle", "trainer.duration=4steps")
+    launcher.train(*given, "trainer.workers=2", base=base, SEEN="seen")
+    assert len(seen(launcher)) == len(set(seen(launcher))) == 16
 
 
 def test_the_generators_of_many_joined_data_sets_are_seeded_too():
@@ -122,6 +140,12 @@ def test_looking_at_the_data_leaves_the_classifier_to_the_seed(own_modules):
     given = ("task=classification", "model=mlp", *CORNERS, "+dataset.num_classes=4")
     first, second = (trainer_of(*given, f"seed={n}").task.classifier.weight for n in (0, 1))
     assert not torch.equal(first, second)
+
+
+def test_a_validation_label_beyond_the_training_classes_is_refused(own_modules):
+    val = ("+dataset.val._target_=own_data.Corners", "+dataset.classes=[0,1]")
+    with pytest.raises(InputError, match="`val` has the label 3, but the training data has only 2"):
+        trainer_of("task=classification", "model=mlp", *CORNERS, *val, "+dataset.num_classes=2")
 
 
 def test_lengths_that_mean_something_else_are_refused(launcher):
@@ -203,20 +227,26 @@ def test_a_validation_stream_must_declare_its_split_too(launcher):
     assert set(launcher.train(base=base, DECLARED="1").series("val/ids").values()) == {48}
 
 
-@pytest.mark.parametrize("task", ["recognition"])
+@pytest.mark.parametrize("task", ["recognition", "classification"])
 def test_a_dict_as_input_reaches_the_model(launcher, task):
     given = (f"task={task}", *IDENTITY, "+dataset.form=dict_input", "+dataset.holdout=0.5")
     run = launcher.train(*given, base=("-cd", "conf", *CORNERS))
     assert run.record["objective"]["value"] == 1
+    launcher("export", "run", "--out", "model.onnx")
+    (point,) = onnx.load(launcher.cwd / "model.onnx").graph.input
+    assert point.name == "point"
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (["+model.returns=dict"], "the model returned a dict with logits"),
+        (["+model.returns=tuple_in_training"], "the model returned a tuple"),
+        (["+model.returns=tuple_in_training", "task=classification"], "model returned a tuple"),
         (["+dataset.form=dict"], "needs samples of (input, label), but Corners gave a dict"),
         (["+dataset.form=dict_input", "model=mlp"], "Corners gave a dict as an input"),
         (["+dataset.form=dict_input", "model=linear"], "the model gets as its one argument"),
+        (["+dataset.form=dict_input", "+dataset.holdout=0.5", "eval.flip=true"], "eval.flip"),
         (["dataset._target_=own_data.Module", "model=convnet"], "For a DataModule"),
         (["dataset._target_=own_data.loader"], "DataLoader is not a data set of samples"),
     ],

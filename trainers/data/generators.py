@@ -33,7 +33,7 @@ _GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default
 _OURS = Path(__file__).parents[1]
 #: A longer container holds a data set's samples, which would take seconds to search.
 _LONG_CONTAINER = 256
-#: More generators are seeded once for each batch, since each takes some 20 microseconds.
+#: More generators are seeded once for each batch, since each takes up to 10 microseconds.
 _MOST_FOR_EACH_SAMPLE = 16
 
 _in_use: ContextVar[Sequence[RandomGenerator]] = ContextVar("generators", default=())
@@ -147,10 +147,13 @@ def _used_by(collate: object) -> list[object]:
     if not isinstance(collate, MethodType):
         return [collate]
     task, used = collate.__self__, [collate.__func__]
+    namespaces = [vars(owner) for owner in (task, *type(task).__mro__)]
+    if isinstance(task, torch.nn.Module):  # a transform may be a module
+        namespaces.append({name: x for name, x in task.named_children() if name != "model"})
     for function in used:  # grows by the methods that it calls
         if isinstance(function, FunctionType):
-            for owner in (task, *type(task).__mro__):
-                members = _named(vars(owner), _names_in(function.__code__))
+            for namespace in namespaces:
+                members = _named(namespace, _names_in(function.__code__))
                 used += [x for x in members if not any(x is other for other in used)]
     return [*used]
 

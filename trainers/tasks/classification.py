@@ -19,12 +19,11 @@ from trainers.data.images.selection import Selection
 from trainers.data.labels import class_numbers
 from trainers.data.migrations import legacy_samples
 from trainers.data.protocols import (
-    HasClassNames,
     Indices,
-    NamesSamples,
     Samples,
     holdout_of,
     name_of,
+    names_samples,
     split_of,
 )
 from trainers.errors import InputError, nearest
@@ -32,7 +31,7 @@ from trainers.models.protocols import HasEmbeddingSize
 from trainers.monitor.plots import confusion
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
-from trainers.tasks.images import Batch, ImageTask, labels_of, scaled
+from trainers.tasks.images import Batch, ImageTask, class_names_of, labels_of, scaled
 from trainers.tasks.task import Infer, Row, Scores, Stream, fingerprint_of
 
 
@@ -60,7 +59,7 @@ class Classification(ImageTask):
     @cached_property
     def data_metadata(self) -> Mapping[str, Any]:
         return {
-            "input_shape": self.example.shape[1:],
+            "input_shape": self.input_shape,
             "num_classes": int(self.num_classes),
             "class_names": None if self.class_names is None else [*map(str, self.class_names)],
         }
@@ -111,7 +110,7 @@ class Classification(ImageTask):
         }
 
     def _logits(self, images: torch.Tensor) -> torch.Tensor:
-        return self.classifier(self.model(images)).float()
+        return self.classifier(self.run_model(images)).float()
 
     @cached_property
     def _names(self) -> Sequence[str]:
@@ -128,7 +127,7 @@ class Classification(ImageTask):
         keys = None
         if isinstance(source, EncodedImages):
             keys = source.name_keys()
-        elif offers(source, NamesSamples) and callable(source.name):
+        elif names_samples(source):
             keys = keys_of(str(name_of(source, index)) for index in range(len(labels)))
         name = partial(name_of, source)
         return hold_out_samples(labels, keys, name, share, self.split_history.seen)
@@ -155,15 +154,17 @@ class Classification(ImageTask):
         """A split may lack some classes, and so number its own differently."""
         if (data := split_of(self.dataset, split)) is None:
             return None
-        labels = labels_of(data)
-        if len(labels) != len(data):
-            raise InputError(f"dataset.{split}: give it an attribute `labels`.")
-        source: object = data
-        if offers(source, HasClassNames):
-            names = source.class_names
-        elif isinstance(data, LabelledImages):  # its files call each class by its number
-            names = [str(label) for label in range(labels.max() + 1)]
-        else:
+        labels, names = labels_of(data), class_names_of(data)
+        highest = labels.max(initial=0)
+        if names is None and isinstance(data, LabelledImages):  # its files number each class
+            names = [str(label) for label in range(highest + 1)]
+        if highest >= (count := self.num_classes if names is None else len(names)):
+            counted = "the training data" if names is None else "its `class_names`"
+            raise InputError(
+                f"dataset: `{split}` has the label {highest}, but {counted} has only {count} "
+                "classes. Number the classes of both alike, or give both their `class_names`."
+            )
+        if names is None:
             return self.without_damaged(data, labels)
         numbers = np.array(class_numbers(names, self._names))
         if unknown := [names[index] for index in np.flatnonzero(numbers < 0).tolist()]:

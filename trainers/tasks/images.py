@@ -93,8 +93,9 @@ class ImageTask(ScoredTask):
         """The inputs of a batch of two."""
         if not isinstance(self.dataset, Splits):
             return _example_of(self.dataset)
-        shape = (2, *self.dataset.metadata["input_shape"])
-        return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator())
+        if (shape := self.dataset.metadata["input_shape"]) is None:
+            raise LookupError("The run has saved no shape, since its inputs aren't single tensors.")
+        return torch.randint(256, (2, *shape), dtype=torch.uint8, generator=torch.Generator())
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:

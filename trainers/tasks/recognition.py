@@ -28,11 +28,12 @@ from trainers.data.protocols import (
     split_of,
 )
 from trainers.data.splits import file_sets_of
+from trainers.errors import InputError
 from trainers.heads.base import Head
 from trainers.monitor.values import numbers_in
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
-from trainers.tasks.images import Batch, ImageTask, labels_of, scaled
+from trainers.tasks.images import Batch, ImageTask, are_images, labels_of, scaled
 from trainers.tasks.task import (
     Infer,
     Row,
@@ -77,14 +78,13 @@ class Recognition(ImageTask):
 
     def begin_step(self, batches: Sequence[Batch]) -> None:
         if len(batches) > 1:
-            self.head.sample(torch.cat([labels for _, labels in batches]))
+            self.head.sample(torch.cat([batch[1] for batch in batches]))
         elif not self.head.centers.is_cpu:
             # A single batch needs no announcing, which would cost a collective.
             self.head.check_labels(batches[0][1])
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        images, labels = batch
-        return self.head(self.model(scaled(images)), labels)
+        return self.head(self.run_model(scaled(batch[0])), batch[1])
 
     def predict(self, batch: Batch) -> torch.Tensor:
         if isinstance(batch, Faces):
@@ -141,8 +141,12 @@ class Recognition(ImageTask):
         return nn.functional.normalize(self._outputs(images, self._flip))
 
     def _outputs(self, images: torch.Tensor, flip: bool) -> torch.Tensor:
-        embeddings = self.model(images).float()
-        return embeddings + self.model(images.flip(-1)) if flip else embeddings
+        if flip and not isinstance(images, torch.Tensor):
+            raise InputError(
+                "eval.flip: only a single tensor can be mirrored. Set eval.flip=false."
+            )
+        embeddings = self.run_model(images).float()
+        return embeddings + self.run_model(images.flip(-1)) if flip else embeddings
 
     @cached_property
     def holdout(self) -> Holdout | None:
@@ -201,7 +205,11 @@ class Recognition(ImageTask):
         return [LabelledSet(name, data, labels_of(data), self.without_damaged)]
 
     def _read_targets(self) -> list[PairList]:
-        channels_and_size: Any = tuple(self.example.shape[1:])
+        if not self._targets:
+            return []
+        if not are_images(self.example):
+            raise InputError("eval.targets: these hold images, and this data set's inputs aren't.")
+        channels_and_size: Any = self.input_shape
         preprocessing = Preprocessing(channels_and_size)
         if offers(self.dataset, HasPreprocessing):
             preprocessing = self.dataset.preprocessing

@@ -1,4 +1,4 @@
-"""Time to notice changed data, for a folder of many small files and for one that is read whole.
+"""Time to notice changed data, for folders that are hashed and for one with too many files.
 
 The files are in the page cache. "record" is what a new run pays, "resume" what a continued one
 pays, and "finished" the check of a finished run or a sweep, which also looks for new files.
@@ -12,8 +12,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.runs.input_files import (
+    FILE,
+    compare_files,
+    read_input_files,
+    stamp_files,
+    stamp_in_place,
+    write_input_files,
+)
+from launcher.runs.written_files import WrittenFiles
 from trainers.data.file_sets import FileSet
-from trainers.data.stamps import FILE, Stamps, changed_files, read_stamps, write_stamps
 
 _PER_CLASS = 55  # as in MS1MV3
 
@@ -37,19 +45,25 @@ def seconds(action: Callable[[], object]) -> str:
 def measure(run: Path, count: int, size: int) -> None:
     files = write_images(run / "data", count, size)
 
-    def resume() -> None:
-        earlier = read_stamps(run)["train"]
-        now = Stamps.take(files, earlier)
-        assert not now.changed_since(earlier)
-        write_stamps(run, {"train": now})
+    written = WrittenFiles({}, run)
+
+    def stamp() -> None:
+        earlier = read_input_files(run) or {}
+        now = stamp_files({"train": [files]}, earlier, written)
+        assert not compare_files(earlier, now, written)
+        write_input_files(run, now)
+
+    def changed_files() -> list[str]:
+        earlier = read_input_files(run) or {}
+        return list(compare_files(earlier, stamp_in_place(earlier, written), written))
 
     print(f"{count:,} files of {size:,} bytes")
-    print("  record  ", seconds(lambda: write_stamps(run, {"train": Stamps.take(files)})))
-    print("  resume  ", seconds(resume))
-    print("  finished", seconds(lambda: changed_files(run)))
+    print("  record  ", seconds(stamp))
+    print("  resume  ", seconds(stamp))
+    print("  finished", seconds(changed_files))
     victim = files.path(list(files)[count // 2 + 1])
     Path(victim).write_bytes(b"x" * size)
-    assert changed_files(run) == [victim]
+    assert changed_files() == [victim]
     print(f"  one overwritten file was noticed; {FILE} has {(run / FILE).stat().st_size:,} bytes")
 
 

@@ -33,6 +33,7 @@ def write_runs(root: Path, count: int) -> None:
         config["loss"]["margin"] = draw.uniform(0.2, 0.6)
         config["model"]["dropout"] = draw.uniform(0, 0.5)
         record["objective"]["value"] = draw.random()
+        record["inputs"]["config"] = config
         folder = root / "runs" / f"trial-{index}"
         (folder / "checkpoints" / "step-1").mkdir(parents=True)
         (folder / "config.yaml").write_text(to_yaml(config))

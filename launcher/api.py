@@ -108,7 +108,7 @@ def load_run(path: PathLike) -> Run:
         ValueError: If the folder holds no run, or one that can't be read.
     """
     folder = RunFolder.existing(Path(path).expanduser().absolute())
-    config, row = _as_omegaconf(folder.read_config()), read_row(folder.path)
+    config, row = _as_omegaconf(folder.recorded_config()), read_row(folder.path)
     status, metrics, error = (row.record[name] for name in ("status", "metrics", "error"))
     return Run(folder.path, status, metrics, config, error, row.unmet or ())
 

@@ -79,7 +79,7 @@ def read_saved(path: Path) -> Tree:
     """A run's folder, or a YAML or JSON file. The result names no folder that holds a run."""
     file = path / "config.yaml" if path.is_dir() else path
     if file.name == "config.yaml" and RunFolder(file.parent).holds_run:
-        saved = RunFolder(file.parent).read_config()
+        saved = RunFolder(file.parent).read_config(any_edit=True)
     else:
         saved = _as_saved(read_config_file(file).content, str(file))
     if isinstance(folder := saved.get("output_dir"), str) and RunFolder(Path(folder)).holds_run:

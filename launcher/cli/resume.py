@@ -8,7 +8,7 @@ from launcher.cli.train import train
 from launcher.config.overrides import key_of, quoted
 from launcher.errors import ConfigError
 from launcher.runs.folder import RunFolder
-from launcher.source import Source, read_saved
+from launcher.source import Source
 
 add_arguments = show.add_arguments
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         from launcher.sweeps.command import resume_sweep
 
         return resume_sweep(folder, overrides, args.config_dir, args.junit)
-    saved = read_saved(RunFolder.existing(folder).path)
+    saved = RunFolder.existing(folder).read_config()
     composer = Source(args.config_dir).composer(overrides, saved)
     if show.show_if_asked(args, composer, overrides):
         return 0

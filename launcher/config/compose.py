@@ -77,7 +77,9 @@ class Composer:
         """Raises only if Hydra can't compose. With `skip_missing`, a group may be `???`."""
         overrides, choices, values, problems = [], [], [], []
         unsettled: list[str] = []  # the sections whose keys are unknown, as their option is
-        for argument in arguments:
+        # This is no key of the config, since many projects have a key or a group named `data`.
+        accepts_data = "data=current" in arguments
+        for argument in (argument for argument in arguments if argument != "data=current"):
             override = None
             try:
                 overrides.append(override := Override.parse(argument))
@@ -105,6 +107,8 @@ class Composer:
 
         config, view = shared.copy(), shared.view
         draft = Draft(config, copy.deepcopy(view[META]), overrides, shared.notes, problems)
+        if accepts_data:
+            draft.meta["data"] = "current"
         for override in values:
             try:
                 if not override.key.startswith(tuple(f"{key}." for key in unsettled)):

@@ -15,6 +15,7 @@ from launcher.execution.limits import check_process_count
 from launcher.execution.process import run_here, run_in_process
 from launcher.jobs.job import Job, Outcome
 from launcher.runs.folder import Record, RunFolder, new_run_path
+from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder
 from launcher.runs.migrate import continue_as
 
@@ -36,14 +37,14 @@ def prepare(config: Tree, overrides: Sequence[str]) -> tuple[Job, Record | None]
     """The job, and the record of the run that it continues. Refuses a folder that doesn't fit."""
     folder = RunFolder(Path(unescape(config["output_dir"] or "") or new_run_path(config["name"])))
     if folder.holds_run:
-        continue_as(folder.read_config(), config, overrides)
+        continue_as(folder.recorded_config(), config, overrides)
     earlier = folder.admit(config)
     return Job(config, folder.path, list(overrides), code=folder.code_for(config)), earlier
 
 
 def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) -> Outcome:
     (job, earlier), trainer = prepare(config, overrides), config["trainer"]
-    if earlier and RunFolder(job.directory).is_done(earlier, config):
+    if earlier and is_done(RunFolder(job.directory), earlier, config):
         refuse_unknown_metrics(config["expect"], earlier["metrics"])
         return replace(Outcome.of_metrics(earlier["metrics"], config), directory=job.directory)
     if sizes := torchrun_sizes():

@@ -85,6 +85,8 @@ def _changed_variables(saved: Tree, config: Tree, given: Mapping[str, str]) -> l
 def has_effect(key: str, request: Inference, config: Tree) -> bool:
     if key.startswith(("task.", "dataset.", "model.")) and is_users_own(config, key):
         return True
+    if key == "data":
+        return request.command == "eval" and not request.file
     if key == "debug":
         return request.command != "load_model"
     if request.command == "export" and key in VALIDATION_KEYS:

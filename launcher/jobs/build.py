@@ -1,8 +1,10 @@
 """From a checked config to a trainer that is ready to run."""
 
+import os
 from functools import partial
 from pathlib import Path
 
+from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.jobs.devices import choose_memory_format, compile_model, loader_workers, set_up
@@ -17,7 +19,7 @@ from launcher.runs.migrate import began_in_format_1
 from trainers.callbacks.callback import Callback
 from trainers.callbacks.ema import EMA
 from trainers.callbacks.runner import Callbacks
-from trainers.checkpoint.store import CheckpointStore
+from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
 from trainers.data.protocols import damage_of
 from trainers.data.splits import Splits
@@ -52,7 +54,9 @@ def build_trainer(
     like = _kin(config, directory)
     history = history_for(config, directory, like)
     head = partial(build_head, config, world, optimizer)
-    task = build_task(config, head, like=like, history=history)
+    task = build_task(
+        config, head, like=like, history=history, model_from=_stand_in_for_model(config, directory)
+    )
     if isinstance(task.dataset, Splits):
         world.on_main(task.dataset.check_unseen)
     task.max_eval_samples = config["eval"]["max_samples"]
@@ -95,6 +99,14 @@ def _callbacks(config: Tree) -> dict[str, Callback]:
         callbacks[key] = callback
     decay = config["trainer"]["ema"]
     return callbacks | ({"trainer.ema": EMA(decay)} if decay else {})
+
+
+def _stand_in_for_model(config: Tree, directory: Path) -> RunFolder | None:
+    """Return the run itself, if it has a checkpoint and the folder of its model is gone."""
+    paths = [x for x in config["model"].values() if isinstance(x, str) and os.path.isabs(x)]
+    if not built_in_option("model", config["model"]) or all(map(os.path.exists, paths)):
+        return None
+    return RunFolder(directory) if saved_steps(directory / "checkpoints") else None
 
 
 def _kin(config: Tree, directory: Path) -> RunFolder | None:

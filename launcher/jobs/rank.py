@@ -19,11 +19,11 @@ from launcher.jobs.expectations import ExpectedNames
 from launcher.jobs.holdouts import write_holdout
 from launcher.jobs.hydra_job import HydraJob
 from launcher.jobs.inference import run_inference
+from launcher.jobs.inputs import JobInputs
 from launcher.jobs.job import ATTRIBUTES_FILE, Job, Outcome
 from launcher.jobs.record import LiveRecord
 from launcher.jobs.replay import run_replay
 from launcher.jobs.start import (
-    check_data,
     check_nodes_agree,
     continue_run,
     keep_autos,
@@ -33,10 +33,11 @@ from launcher.jobs.start import (
 from launcher.jobs.summary import log_summary
 from launcher.runs.code import module_name
 from launcher.runs.folder import Record, RunFolder
-from launcher.runs.lock import lock_folder
+from launcher.runs.inputs import is_done
+from launcher.runs.lock import FolderLock, lock_folder
 from launcher.secrets import redact, redact_record
-from trainers.data.stamps import write_stamps
 from trainers.duration import Timeline
+from trainers.errors import TrainingError
 from trainers.heads.auto import triton_verdict
 from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog
@@ -57,6 +58,8 @@ def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Ou
                 outcome = rank.run()
         except (Exception, SystemExit) as error:
             outcome = Outcome.of_exception(error)
+            if rank.lock and (problem := rank.lock.problem):
+                outcome, rank.record = Outcome("failed", 1, problem), None
             log.error("%s", outcome.traceback or outcome.error, extra=FILE_ONLY)
             if rank.record:
                 with suppress(OSError):
@@ -78,6 +81,7 @@ class _Rank:
     def __init__(self, job: Job, debugged: bool) -> None:
         self.job, self.config, self.folder = job, job.config, RunFolder(job.directory)
         self.record: LiveRecord | None = None
+        self.lock: FolderLock | None = None
         self.cleanup = ExitStack()
         self._importer, self._debugged = CodeImporter(job.code, job.config), debugged
 
@@ -101,7 +105,7 @@ class _Rank:
         check_nodes_agree(config, world)
         self.folder = RunFolder(world.on_main(lambda: self.job.directory))
         earlier = None if self.job.dry_run else world.on_main(self._claim_existing)
-        if earlier and world.on_main(lambda: self.folder.is_done(earlier, config)):
+        if earlier and world.on_main(lambda: is_done(self.folder, earlier, config)):
             return Outcome.of_metrics(earlier["metrics"], config)
 
         timeline = Timeline(**earlier["timeline"]) if earlier else None
@@ -111,14 +115,15 @@ class _Rank:
         resolved = keep_autos(hydra.resolved(), earlier and earlier["provenance"], world)
         if not self.job.dry_run:
             hydra.enter_folder()
+            self._inputs = JobInputs(resolved, self.folder, earlier, world)
         try:
             trainer = build_trainer(resolved, world, self.folder.path, timeline)
         except FileNotFoundError as error:
             raise ConfigError(f"{error.filename or error} does not exist.") from error
-        self._stamps = (
-            {} if self.job.dry_run else check_data(trainer, resolved, self.folder, earlier)
-        )
+        if not self.job.dry_run:
+            self._inputs.check(trainer)
         if earlier and earlier["status"] == "finished":
+            world.on_main(self._inputs.save_acceptance)
             return Outcome.of_metrics(earlier["metrics"], config)
         log.info("%s", "Built:" if self.job.dry_run else f"Run folder: {self.folder.path}")
         log_summary(config, trainer)
@@ -126,7 +131,7 @@ class _Rank:
         if not resumed:
             start_run(trainer, resolved)
         self._expected = ExpectedNames(config, trainer)
-        checked = world.on_main(self.folder.read_config).get("expect", []) if resumed else []
+        checked = world.on_main(self.folder.recorded_config).get("expect", []) if resumed else []
         self._expected.check_at_start(checked)
         if self.job.dry_run:
             trainer.dry_run()
@@ -153,27 +158,32 @@ class _Rank:
     def _claim_existing(self) -> Record | None:
         if not self.folder.admit(self.config):
             return None
-        self._lock = lock_folder(self.folder.path)
+        self.lock = lock_folder(self.folder.path)
         return self.folder.admit(self.config)
 
     def _open_folder(self, trainer: Trainer, earlier: Record | None) -> None:
         if not earlier:
-            self._lock = lock_folder(self.folder.path)
+            self.lock = lock_folder(self.folder.path)
             if self.folder.holds_run:
                 raise ConfigError(
                     f"output_dir: another launch has just used {self.folder.path}. "
                     "Run the command again to continue its run."
                 )
-        progress = trainer.progress
-        record = LiveRecord(self.folder, self.job, trainer, earlier, self._importer)
+        assert self.lock is not None
+        if problem := self.lock.problem:
+            raise TrainingError(problem)
+        progress, inputs = trainer.progress, self._inputs
+        record = LiveRecord(
+            self.folder, self.lock, self.job, self.config, trainer, earlier, self._importer, inputs
+        )
         self.folder.write_config(self.config)
-        write_stamps(self.folder.path, self._stamps)
         self.folder.write_metadata(dict(trainer.task.data_metadata))
         write_holdout(self.folder.path, trainer.task)
         if not earlier:
             trainer.task.save_files(self.folder.path)
         record.write()
         self.record = record
+        inputs.save()
         trainer.store.tidy(progress.step, progress.best_step)
         run = RunInfo(
             name=self.config["name"],
@@ -186,11 +196,14 @@ class _Rank:
 
     def _train(self, trainer: Trainer, stop: StopRequest, result: JobReturn) -> Outcome:
         progress, total = trainer.progress, trainer.plan.timeline.total_steps
+        first_step = progress.step + 1
         with self._log.progress_bar(trainer.position, total) as show:
 
             def after_step() -> None:
                 show(trainer.position, lambda: status_line(progress.metrics))
                 self._expected.check_logged()
+                if progress.step == first_step:  # a data set may open its files only now
+                    self._inputs.named.note_open_files()
                 if self.record:
                     self.record.refresh()
 

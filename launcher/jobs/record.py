@@ -3,15 +3,21 @@
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
+from typing import Any
 
-from launcher.config.tree import META
+import torch
+
+from launcher.config.tree import META, Tree
 from launcher.jobs.code_import import CodeImporter
+from launcher.jobs.inputs import JobInputs
 from launcher.jobs.job import Job
 from launcher.jobs.summary import resolved_autos
 from launcher.runs.code import write_code
-from launcher.runs.folder import Record, RunFolder
+from launcher.runs.folder import Record, RunFolder, config_for_record
+from launcher.runs.lock import FolderLock
 from launcher.runs.migrate import FORMAT, launches_of
 from launcher.runs.provenance import provenance
+from trainers.errors import TrainingError
 from trainers.gpus import device_name
 from trainers.loop import Trainer
 from trainers.monitor.events import finite_or_none
@@ -23,15 +29,18 @@ class LiveRecord:
     def __init__(
         self,
         folder: RunFolder,
+        lock: FolderLock,
         job: Job,
+        config: Tree,
         trainer: Trainer,
         earlier: Record | None,
         importer: CodeImporter,
+        inputs: JobInputs,
     ) -> None:
-        self._folder, self._trainer, self._written = folder, trainer, 0.0
-        made_with, name = provenance(), device_name(trainer.world.device)
-        made_with["hardware"] |= {"device": name, "ranks": trainer.world.size}
-        made_with["auto"] = resolved_autos(trainer)
+        """`config` is the job's, with any change that was needed to keep the global batch."""
+        self._folder, self._lock, self._trainer, self._written = folder, lock, trainer, 0.0
+        self._inputs, self._config = inputs, config_for_record(config)
+        made_with = launch_provenance(trainer)
         self._launch = {"started": _now(), "step": trainer.progress.step, **made_with}
         self._importer = importer if not earlier or "code" in earlier else None
         importer.used(earlier.get("code", ()) if earlier else ())
@@ -53,6 +62,10 @@ class LiveRecord:
     def write(
         self, status: str = "running", objective: float | None = None, error: str | None = None
     ) -> None:
+        if problem := self._lock.problem:
+            raise TrainingError(problem)
+        if status != "running":
+            self._inputs.note_outputs()
         progress = self._trainer.progress
         value = None if objective is None else finite_or_none({"": objective})[""]
         self._record |= {
@@ -68,12 +81,25 @@ class LiveRecord:
         if code is not None and ("code" not in self._record or code.keys() - self._record["code"]):
             listing = self._record["code"] = write_code(self._folder.path, code)
             self._launch["code"] = {file: entry["hash"] for file, entry in listing.items()}
-        self._folder.write_record(self._record)
+        inputs = self._inputs.for_record() | {"config": self._config}
+        self._folder.write_record(self._record | {"inputs": inputs})
         self._written = time.monotonic()
 
     def refresh(self) -> None:
         if time.monotonic() - self._written > _SECONDS_BETWEEN_UPDATES:
             self.write()
+
+
+def launch_provenance(trainer: Trainer) -> dict[str, Any]:
+    """Return the versions, the hardware and the values of `auto` that this launch has."""
+    made_with, world = provenance(), trainer.world
+    made_with["hardware"] |= {
+        "device": device_name(world.device),
+        "ranks": world.size,
+        "threads": torch.get_num_threads(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+    }
+    return made_with | {"auto": resolved_autos(trainer)}
 
 
 def _now() -> str:

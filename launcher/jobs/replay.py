@@ -11,8 +11,9 @@ from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.jobs.build import build_trainer
 from launcher.jobs.hydra_job import HydraJob
+from launcher.jobs.inputs import JobInputs
 from launcher.jobs.job import Job, Outcome
-from launcher.jobs.start import check_data, keep_autos, keep_global_batch, start_run
+from launcher.jobs.start import keep_autos, keep_global_batch, start_run
 from launcher.runs.folder import RunFolder
 from launcher.runs.migrate import launches_of
 from trainers.checkpoint.archive import Archive, DamagedCheckpoint
@@ -38,8 +39,9 @@ def run_replay(job: Job, step: int, world: World) -> Outcome:
         config = keep_autos(
             HydraJob(config, Path(scratch), job.overrides).resolved(), launch, world
         )
+        inputs = JobInputs(config, folder, record, world)
         trainer = build_trainer(config, world, folder.path, timeline, Path(scratch))
-        check_data(trainer, config, folder, record)
+        inputs.check(trainer)
         _go_back(trainer, config, step, launches[0].get("step"))
         log.info("Training from step %d, to reach step %d.", trainer.progress.step, step)
         found = replay(trainer, step)

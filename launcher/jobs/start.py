@@ -4,15 +4,20 @@ import logging
 from importlib import metadata
 from pathlib import Path
 
-from launcher.config.tree import Tree
+from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
-from launcher.jobs.data_files import stamp_data
-from launcher.jobs.summary import resolved_autos
+from launcher.jobs.record import launch_provenance
 from launcher.jobs.weights import origin_of_weights
-from launcher.runs.differences import DATA_PATHS, INEXACT, describe, differences, global_batch
+from launcher.runs.differences import (
+    DATA_PATHS,
+    INEXACT,
+    Differences,
+    describe,
+    differences,
+    global_batch,
+)
 from launcher.runs.folder import Record, RunFolder
 from trainers.checkpoint.store import load_newest
-from trainers.data.stamps import Stamps, describe_changed
 from trainers.duration import Interval
 from trainers.errors import InputError
 from trainers.gpus import device_name
@@ -24,6 +29,8 @@ from trainers.world import World
 log = logging.getLogger(__name__)
 
 _OWN_TO_A_NODE = (*DATA_PATHS, "output_dir", "name", "trainer.workers", "trainer.rendezvous")
+#: Entries of a launch's provenance.
+_AFFECT_ROUNDING = ("versions.", "hardware.device", "hardware.threads", "hardware.instructions")
 
 
 def start_run(trainer: Trainer, config: Tree) -> None:
@@ -84,32 +91,6 @@ def check_nodes_agree(config: Tree, world: World) -> None:
             raise ConfigError(f"The nodes were given different settings:\n{describe(changes)}")
 
 
-def check_data(
-    trainer: Trainer, config: Tree, folder: RunFolder, earlier: Record | None
-) -> dict[str, Stamps]:
-    """Refuse data that differs from the run's. Rank 0 gets the files' stamps, for the folder."""
-    if earlier and (changes := differences(earlier["fingerprint"], trainer.state.fingerprint)):
-        raise folder.refusal("its data has changed", changes)
-    stamps: dict[str, Stamps] = {}
-
-    def compare_files() -> None:
-        # Until a run has finished, nothing in it depends on the test data.
-        finished = earlier is not None and earlier["status"] == "finished"
-        splits = ("train", "val", "targets", *["test"] * finished) if earlier else ()
-        found, changed = stamp_data(trainer.task, config["dataset"], folder.path, splits)
-        # A file that stopped the run was never trained on, and its user was told to replace it.
-        error = (earlier or {}).get("error") or ""
-        if changed := [path for path in changed if path not in error]:
-            raise ConfigError(
-                f"Can't continue {folder.path}: its data has changed."
-                + describe_changed(changed, folder.path)
-            )
-        stamps.update(found)
-
-    trainer.world.on_main(compare_files)
-    return stamps
-
-
 def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Record) -> bool:
     """Returns whether there was a checkpoint to continue from."""
     if load_newest(trainer.store.directory, trainer.world, trainer.state.resume) is None:
@@ -120,9 +101,9 @@ def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Rec
             )
         log.warning("The run has no checkpoint, and starts again from its beginning.")
         return False
-    changes = differences(trainer.world.on_main(folder.read_config), config)
-    was, now = earlier["provenance"]["auto"], resolved_autos(trainer)
-    autos = {key: (was[key], now[key]) for key in was if was[key] != now.get(key, was[key])}
+    changes = differences(trainer.world.on_main(folder.recorded_config), config)
+    was, now = earlier["provenance"], launch_provenance(trainer)
+    autos = _changed(was["auto"], now["auto"])
     if autos.get("trainer.device") == ("cuda", "cpu") and config["trainer"]["device"] == "auto":
         raise ConfigError(
             "trainer.device: this run was on a GPU, and torch sees none here. "
@@ -130,12 +111,23 @@ def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Rec
         )
     step, stop_after = trainer.progress.step, config["trainer"]["stop_after"]
     log.info("Continuing from step %d.", step)
-    if inexact := {k: v for k, v in (changes | autos).items() if k in (*INEXACT, "amp")}:
-        log.warning("The run won't equal an unbroken one bit for bit:\n%s", describe(inexact))
+    machine = _changed(dict(leaves(was)), dict(leaves(now)))
+    inexact = {k: v for k, v in (changes | autos).items() if k in (*INEXACT, "amp")}
+    inexact |= {k: v for k, v in machine.items() if k.startswith(_AFFECT_ROUNDING)}
+    causes = describe(inexact).splitlines()
+    if trainer.world.device.type == "cuda" and not config["trainer"]["deterministic"]:
+        causes.append("  trainer.deterministic is false, and some CUDA kernels add up in any order")
+    if causes:
+        log.warning("The run won't equal an unbroken one bit for bit:\n%s", "\n".join(causes))
     past = Interval(stop_after, trainer.plan.timeline).past(step, trainer.progress.tokens)
     if "trainer.stop_after" in changes and past:
         log.warning("trainer.stop_after=%s is already past, so the run won't pause.", stop_after)
     return True
+
+
+def _changed(was: Tree, now: Tree) -> Differences:
+    """What only one of the two launches has recorded is unknown, and not a change."""
+    return {key: (was[key], now[key]) for key in was if key in now and was[key] != now[key]}
 
 
 def _ways_to_split(planned: int, size: int, ranks: int) -> str:
@@ -156,7 +148,7 @@ def _fork(trainer: Trainer, config: Tree, source: Path) -> None:
         )
     log.info("Forked from step %d of %s.", step, source)
     if folder := RunFolder.around(source):
-        changes = differences(folder.read_config(), config | {"output_dir": None})
+        changes = differences(folder.recorded_config(), config | {"output_dir": None})
         changes |= differences(folder.read_record()["fingerprint"], trainer.state.fingerprint)
         changes.pop("fork_from", None)
         log.info("%s", f"Changed:\n{describe(changes)}" if changes else "Nothing changed.")

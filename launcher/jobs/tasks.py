@@ -48,12 +48,14 @@ def build_task(
     like: RunFolder | None = None,
     dataset: Any = None,
     model: Any = None,
+    model_from: RunFolder | None = None,
     history: SplitHistory | None = None,
 ) -> Task:
     """What a `trained` run has saved stands in for its training data.
 
     A series has the columns of the run `like`. The data is split by `history`, which is otherwise
     the trained run's. A `dataset` or a `model` that is given takes the place of the config's.
+    The model is built from the files that the run `model_from` saved.
     """
     task_target, model_target = (Target.of(config, part) for part in ("task", "model"))
     offered = {k: x for k, x in config["eval"].items() if k not in ("every", "max_samples")}
@@ -78,7 +80,8 @@ def build_task(
         dataset.legacy = history.legacy_reader
         dataset.keep_split_of((like and like.read_metadata()) or {})
     arguments = _metadata(dataset, model_target, built_in_option("model", config["model"]))
-    build_model = partial(model_target.build, **saved, **arguments)
+    model_files = {"run_folder": model_from.path} if model_from else saved
+    build_model = partial(model_target.build, **model_files, **arguments)
     if model is not None:
         offered["model"] = model
     elif "build_model" in task_target.parameters:

@@ -1,11 +1,12 @@
-"""Prints the settings and results that differ between two runs."""
+"""Prints the settings, inputs and results that differ between two runs."""
 
 from typing import Any
 
 from launcher.config.tree import leaves, show
 from launcher.results.cells import printable
 from launcher.results.columns import Column, print_columns, wrapped
-from launcher.results.rows import Row, differing_code
+from launcher.results.inputs import differing_inputs
+from launcher.results.rows import Row
 from launcher.results.settings import differing
 
 _ABSENT = "-"
@@ -18,9 +19,10 @@ def print_diff(first: Row, second: Row) -> None:
             print(*wrapped(" ".join(error.split()), indent="   "), sep="\n")
     _, (a, b) = differing([first.config, second.config], with_implied=True)
     _print_section("settings", a, b)
+    if any(inputs := differing_inputs([first, second])):
+        _print_section("inputs", inputs[0], inputs[1])
     _print_section("results", _results(first), _results(second), with_change=True)
-    a, b = map(_environment, (first, second), differing_code([first, second]))
-    _print_section("environment", a, b)
+    _print_section("environment", _environment(first), _environment(second))
 
 
 def _results(row: Row) -> dict[str, Any]:
@@ -29,11 +31,9 @@ def _results(row: Row) -> dict[str, Any]:
     return head | dict(sorted(row.record.get("metrics", {}).items()))
 
 
-def _environment(row: Row, code: dict[str, str]) -> dict[str, Any]:
-    """Why equal settings may give other results: the code, the machine or the data."""
+def _environment(row: Row) -> dict[str, Any]:
     provenance = row.record.get("provenance")
-    parts = provenance if isinstance(provenance, dict) else {}
-    return dict(leaves(parts | {"fingerprint": row.record.get("fingerprint", {}), "code": code}))
+    return dict(leaves(provenance)) if isinstance(provenance, dict) else {}
 
 
 def _print_section(

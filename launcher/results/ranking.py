@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launcher.results.rows import Row, with_code
-from launcher.results.settings import Settings, differing, is_bookkeeping
+from launcher.results.inputs import differing_runs
+from launcher.results.rows import Row
+from launcher.results.settings import Settings, is_bookkeeping
 
 
 class Objective(NamedTuple):
@@ -44,7 +45,8 @@ class Average:
 @dataclass
 class Ranking:
     objective: Objective | None
-    keys: list[str]  # of the settings that differ
+    keys: list[str]  # of the settings and the inputs that differ
+    input_keys: list[str]
     entries: list[Entry]
 
     @property
@@ -56,7 +58,19 @@ class Ranking:
 
     @property
     def swept_keys(self) -> list[str]:
-        return [key for key in self.keys if key != "seed" and not is_bookkeeping(key)]
+        """Runs are averaged only if they agree on these."""
+        return [
+            key
+            for key in self.keys
+            if key in self.input_keys or (key != "seed" and not is_bookkeeping(key))
+        ]
+
+    @property
+    def input_note(self) -> str:
+        if not self.input_keys:
+            return ""
+        names = ", ".join(self.input_keys)
+        return f"These runs had different inputs ({names}), so they are not averaged together."
 
     @property
     def errors(self) -> list[tuple[str, str]]:
@@ -100,8 +114,8 @@ def _objective_of(row: Row) -> Objective | None:
 
 
 def _ranking(objective: Objective | None, rows: list[Row], root: str) -> Ranking:
-    (keys, settings), entries = differing(with_code(rows)), []
-    for row, values in zip(rows, settings, strict=True):
+    differing, entries = differing_runs(rows), []
+    for row, values in zip(rows, differing.values, strict=True):
         name = str(row.dir.absolute()).removeprefix(root).lstrip("/")
         final = (row.record.get("objective") or {}).get("value")
         if final is not None and row.record["status"] == "finished":
@@ -115,7 +129,7 @@ def _ranking(objective: Objective | None, rows: list[Row], root: str) -> Ranking
     for place, entry in enumerate(entries, start=1):
         if entry.is_final:
             entry.rank = places.setdefault(entry.score, place)
-    return Ranking(objective, keys, entries)
+    return Ranking(objective, differing.keys, differing.input_keys, entries)
 
 
 def _average(entries: list[Entry], keys: list[str]) -> Average | None:

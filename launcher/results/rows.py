@@ -1,19 +1,14 @@
 """Finds runs and reads them, without writing to their folders or taking their locks."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.schema.conditions import syntax_errors, unmet
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
-from launcher.runs.code import digest
-from launcher.runs.folder import Record, RunFolder, Unreadable
+from launcher.runs.folder import FAILURE_FILE, Record, RunFolder, Unreadable
 from launcher.runs.lock import may_be_locked
-from launcher.runs.migrate import completed, is_partial
 
 _RUN_PARTS = ("checkpoints", "tensorboard", "wandb")
 
@@ -46,7 +41,7 @@ def find_rows(dir: Path) -> list[Row]:
             children.clear()
             continue
         seen.add((stat.st_dev, stat.st_ino))
-        if "run.json" in files:
+        if "run.json" in files or FAILURE_FILE in files:
             rows.append(read_row(Path(folder)))
         skipped = _RUN_PARTS if "run.json" in files else ()
         children[:] = sorted(c for c in children if c not in skipped and not c.startswith("."))
@@ -71,37 +66,13 @@ def read_row(dir: Path) -> Row:
         latest = _record(folder)
         record = record | {"status": "interrupted"} if latest == record else latest
     try:
-        return Row(dir, record, folder.read_config(record, to_show=True))
+        return Row(dir, record, folder.recorded_config(record, to_show=True))
     except Unreadable as error:
         return Row(dir, record | {"error": record.get("error") or error.cause}, {})
 
 
 def _record(folder: RunFolder) -> Record:
     try:
-        return folder.read_record()
+        return folder.read_failure() or folder.read_record()
     except Unreadable as error:
         return {"status": "damaged", "error": error.cause}
-
-
-def differing_code(rows: Sequence[Row]) -> list[dict[str, str]]:
-    """For each run, a hash of its version of each module in which the runs differ."""
-
-    def varying(runs: list[dict[str, str]]) -> list[dict[str, str]]:
-        versions = Counter(file for file, _ in {pair for run in runs for pair in run.items()})
-        return [{file: x for file, x in run.items() if versions[file] > 1} for run in runs]
-
-    runs = varying([{f: x["hash"] for f, x in row.record.get("code", {}).items()} for row in rows])
-    for row, run in zip(rows, runs, strict=True):
-        for file in run:
-            with suppress(OSError):  # the files may differ in comments alone
-                run[file] = digest((row.dir / "code" / file).read_bytes())
-    return varying(runs)
-
-
-def with_code(rows: Sequence[Row]) -> list[Tree]:
-    """The configs, with the code in which they differ, so that such runs stay apart."""
-    newest = next((row.config for row in rows if row.config and not is_partial(row.config)), {})
-    configs = (completed(row.config, newest) if row.config else {} for row in rows)
-    return [
-        config and config | code for config, code in zip(configs, differing_code(rows), strict=True)
-    ]

@@ -10,9 +10,10 @@ from launcher.config.tree import show
 from launcher.csv_cells import escape_csv_formula
 from launcher.results import cells
 from launcher.results.columns import Column, print_columns, wrapped
+from launcher.results.inputs import differing_runs
 from launcher.results.ranking import Average, Entry, Ranking, rank
-from launcher.results.rows import Row, with_code
-from launcher.results.settings import Settings, differing
+from launcher.results.rows import Row
+from launcher.results.settings import Settings
 
 _CSV_FIELDS = ("rank", "dir", "status", "step", "objective", "mode", "value")
 
@@ -25,6 +26,8 @@ def print_table(rows: Sequence[Row]) -> None:
         print_columns(_run_columns(ranking))
         if any(entry.score is not None and not entry.is_final for entry in ranking.entries):
             print("(In parentheses: the latest score of an unfinished run.)")
+        if ranking.input_note:
+            print(*wrapped(ranking.input_note), sep="\n")
         if averages := ranking.averages():
             print("\nOver seeds:")
             print_columns(_average_columns(averages, ranking.swept_keys))
@@ -37,7 +40,8 @@ def print_table(rows: Sequence[Row]) -> None:
 def csv_text(rows: Sequence[Row]) -> str:
     """A line for each run, in ranked order, with the settings that differ and every metric."""
     entries = _ranked(rows)
-    keys, settings = differing(with_code([entry.row for entry in entries]))
+    differing = differing_runs([entry.row for entry in entries])
+    keys, settings = differing.keys, differing.values
     metrics = sorted({name for row in rows for name in row.record.get("metrics", {})})
     last = ["verdict", "error"] if any(row.verdict for row in rows) else ["error"]
     text = io.StringIO()

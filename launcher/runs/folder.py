@@ -17,23 +17,24 @@ import msgspec
 import yaml
 
 from launcher.config.built_in import components
-from launcher.config.tree import Tree, has, map_text, select, to_yaml, unescape
+from launcher.config.tree import META, Tree, has, map_text, select, to_yaml, unescape
 from launcher.config.yaml_files import QuickLoader
 from launcher.errors import ConfigError
 from launcher.runs.code import Code, code_to_run, read_code
 from launcher.runs.differences import (
     Differences,
-    data_moved,
     describe,
     result_changing,
     resume_rule,
 )
-from launcher.runs.migrate import FORMAT, in_terms_of, migrate_stored_config
+from launcher.runs.migrate import FORMAT, check_is_whole, in_terms_of, migrate_stored_config
 from trainers.atomic_write import replace_file
 
 Record = dict[str, Any]
 #: Not stored, so that the folder can move, --from starts a new one, and changed code stops again.
 FOR_ONE_LAUNCH = {"output_dir": None, "code": None}
+#: In the folder of a sweep's job that failed before its first step, and so has no run.json.
+FAILURE_FILE = "failure.json"
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _EVENT = msgspec.json.Decoder(dict[str, int | float | None])
@@ -66,6 +67,12 @@ class _Module(msgspec.Struct):
     origin: str
 
 
+class _Inputs(msgspec.Struct):
+    config: dict[str, Any] | str | None = None
+    files: dict[str, str] = {}
+    accepted: list[dict[str, Any]] = []
+
+
 class _Record(msgspec.Struct):
     """The fields of run.json that readers rely on."""
 
@@ -76,6 +83,9 @@ class _Record(msgspec.Struct):
     error: str | None = None
     overrides: list[str] = []
     code: dict[str, _Module] = {}
+    fingerprint: dict[str, Any] = {}
+    launches: list[dict[str, Any]] = []
+    inputs: _Inputs = msgspec.field(default_factory=_Inputs)
 
 
 class Unreadable(ConfigError):
@@ -87,6 +97,21 @@ class Unreadable(ConfigError):
 
     def __reduce__(self) -> tuple[type, tuple[str, ...]]:
         return ConfigError, tuple(self.problems)
+
+
+def for_storage(config: Tree) -> Tree:
+    """Return the config without what holds for only one launch."""
+    meta = {name: value for name, value in config[META].items() if name != "data"}
+    return config | FOR_ONE_LAUNCH | {META: meta}
+
+
+def config_for_record(config: Tree) -> Tree | str:
+    """Return the config for run.json. It is YAML text if JSON can't hold it, as with `.inf`."""
+    stored = for_storage(config)
+    with suppress(ValueError, TypeError):
+        if json.loads(json.dumps(stored, allow_nan=False)) == stored:
+            return stored
+    return to_yaml(stored)
 
 
 def new_run_path(name: str) -> Path:
@@ -128,13 +153,44 @@ class RunFolder:
         """Whether the run has, or may yet write, this file."""
         file, root = file.resolve(), self.path.resolve()
         trackers = ("trackers", "tensorboard", "wandb", "mlflow.json")
-        ours = ("run.json", ".lock", "slurm", *trackers, *_OUR_FILES)
+        ours = (
+            "run.json",
+            FAILURE_FILE,
+            "written_files.jsonl",
+            ".lock",
+            "slurm",
+            *trackers,
+            *_OUR_FILES,
+        )
         return any(file.is_relative_to(root / name) for name in ours)
 
     def read_record(self) -> Record:
-        file = self.path / "run.json"
+        return self._read_record(self.path / "run.json")
+
+    def read_failure(self) -> Record | None:
+        """Return a record of why the job failed, if it did so before it could begin its run."""
+        file = self.path / FAILURE_FILE
+        return self._read_record(file) if not self.holds_run and file.is_file() else None
+
+    def write_failure(self, config: Tree, error: str) -> None:
+        """Leave the cause for `runs` and `report`, unless the folder holds a run."""
+        if self.holds_run:
+            return
+        record = {"format": FORMAT, "name": config["name"], "status": "failed", "error": error}
+        record["inputs"] = {"config": config_for_record(config)}
+        with suppress(OSError):  # the cause may be that the folder can't be written
+            self.path.mkdir(parents=True, exist_ok=True)
+            replace_file(self.path / FAILURE_FILE, json.dumps(record, indent=2).encode() + b"\n")
+
+    def clear_failure(self) -> None:
+        with suppress(OSError):
+            (self.path / FAILURE_FILE).unlink()
+
+    def _read_record(self, file: Path) -> Record:
         fork = f"if the folder has checkpoints, add fork_from={shlex.quote(str(self.path))}"
-        remedy = f"Choose another output_dir; {fork}."
+        remedy = (
+            f"Restore it, delete the folder to start again, or choose another output_dir; {fork}."
+        )
         try:
             record = json.loads(file.read_bytes(), parse_constant=lambda _: None)
             if not isinstance(record, dict) or "format" not in record:
@@ -150,21 +206,60 @@ class RunFolder:
     def write_record(self, record: Record) -> None:
         replace_file(self.path / "run.json", json.dumps(record, indent=2).encode() + b"\n")
 
-    def read_config(self, record: Record | None = None, to_show: bool = False) -> Tree:
-        """In today's format. The `record` spares reading it again. `to_show` undoes escapes."""
-        file, config = self.path / "config.yaml", Tree()
+    def recorded_config(self, record: Record | None = None, to_show: bool = False) -> Tree:
+        """Return the config that the run was made with, in today's format.
+
+        The `record` spares reading it again. `to_show` undoes escapes.
+        """
+        record = record or self.read_record()
+        if (config := _config_in(record)) is None:
+            config = self._parse_config(record, to_show)
+        else:
+            config = map_text(config, unescape if to_show else str)
+        return migrate_stored_config(config, record.get("overrides", []))
+
+    def read_config(self, any_edit: bool = False) -> Tree:
+        """Return config.yaml, in today's format.
+
+        Unless `any_edit` is set, its user may have edited only what a resume may change.
+        """
+        record = self.read_record()
+        config = self._parse_config(record, to_show=False)
+        is_edited = _config_in(record) not in (None, config)
+        config = migrate_stored_config(config, record.get("overrides", []))
+        if any_edit or not is_edited:
+            return config
+        recorded = in_terms_of(self.recorded_config(record), config)
+        if changes := result_changing(recorded, config, select(record, "timeline.global_batch")):
+            raise ConfigError(
+                f"{self.path / 'config.yaml'} was edited, and these settings would change the "
+                f"run's results.\n{describe(changes)}\nUndo the edit. To start a new run with "
+                f"it, use: launcher --from {shlex.quote(str(self.path))}"
+            )
+        return config
+
+    def _parse_config(self, record: Record, to_show: bool) -> Tree:
+        file, config, recorded = self.path / "config.yaml", Tree(), _config_in(record)
         try:
+            text = file.read_bytes()
             # Parsing YAML is most of the cost of listing runs, which share most of their sections.
-            for section in _TOP_LEVEL_KEY.split(file.read_bytes()):
+            for section in _TOP_LEVEL_KEY.split(text):
                 config |= pickle.loads(_parse(section, to_show))
             if not config:
                 raise ValueError("it is empty")
+            check_is_whole(config, record)
+            if recorded not in (None, config):
+                whole = to_yaml(recorded or {}).encode()
+                if whole != text and whole.startswith(text):
+                    raise ValueError("it is cut short")
         except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
-            raise Unreadable(file, error, "Restore it, or choose another output_dir.") from error
-        return migrate_stored_config(config, (record or self.read_record()).get("overrides", []))
+            source = " from inputs.config in run.json" if recorded else ""
+            remedy = f"Restore it{source}, or choose another output_dir."
+            raise Unreadable(file, error, remedy) from error
+        return config
 
     def write_config(self, config: Tree) -> None:
-        replace_file(self.path / "config.yaml", to_yaml(config | FOR_ONE_LAUNCH).encode())
+        replace_file(self.path / "config.yaml", to_yaml(for_storage(config)).encode())
 
     def read_events(self, having: str = "step") -> Iterator[dict[str, Any]]:
         """Those of `metrics.jsonl` that have this name. A running job's last may be cut short."""
@@ -193,7 +288,7 @@ class RunFolder:
             self._check_is_free()
             return None
         record = self.read_record()
-        stored = in_terms_of(self.read_config(record), config)
+        stored = in_terms_of(self.recorded_config(record), config)
         planned_batch = select(record, "timeline.global_batch")
         asked = config["trainer"]["accumulate"]
         if asked == record.get("asked_accumulate"):  # the job changed it, to keep the global batch
@@ -208,27 +303,10 @@ class RunFolder:
         saved = read_code(self.path, record.get("code"))
         if config["code"] == "saved" and record and saved is None:
             raise ConfigError(f"code=saved: {self.path} has no copy of its code. Leave this out.")
-        for key, _, node in components(self.read_config(record)) if record else ():
+        for key, _, node in components(self.recorded_config(record)) if record else ():
             if config["code"] == "saved" and has(config, key) and resume_rule(key) == "fixed":
                 select(config, key)["_target_"] = node["_target_"]
         return code_to_run([config], saved, self.path, offered)
-
-    def is_done(self, record: Record | None, config: Tree) -> bool:
-        """Whether it is certain, without starting a job, that nothing is left to do."""
-        finished = record is not None and record["status"] == "finished"
-        if done := finished and not data_moved(self.read_config(record), config):
-            self.check_data()
-        return done
-
-    def check_data(self, checked: dict[bytes, list[str]] | None = None) -> None:
-        """Refuse if the files that the run has read are no longer the same."""
-        from trainers.data.stamps import changed_files, describe_changed  # imports NumPy
-
-        if changed := changed_files(self.path, checked):
-            raise ConfigError(
-                f"The result in {self.path} is out of date: its data has changed."
-                + describe_changed(changed, self.path)
-            )
 
     def refusal(self, reason: str, changes: Differences) -> ConfigError:
         fork = f"; to carry this run's state there, add fork_from={shlex.quote(str(self.path))}"
@@ -250,6 +328,11 @@ class RunFolder:
                 f"output_dir: {self.path} has no run.json, but a {found[0]} that a run would "
                 "overwrite. Choose another folder."
             )
+
+
+def _config_in(record: Record) -> Tree | None:
+    config = select(record, "inputs.config")
+    return yaml.load(config, QuickLoader) if isinstance(config, str) else config
 
 
 @lru_cache(maxsize=1024)

@@ -2,8 +2,10 @@
 
 import errno
 import fcntl
+import os
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Self
 
 from launcher.errors import ConfigError
 
@@ -11,7 +13,31 @@ from launcher.errors import ConfigError
 _SECONDS_TO_WAIT = 1
 
 
-def lock_folder(folder: Path) -> AbstractContextManager[object]:
+class FolderLock:
+    def __init__(self, folder: Path, held: AbstractContextManager[object]) -> None:
+        self._folder, self._held = folder, held
+        self._locked_file = os.stat(folder / ".lock")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.__exit__(None, None, None)
+
+    @property
+    def problem(self) -> str | None:
+        """Why nothing more may be written to the folder's path, which another run may have now."""
+        try:
+            if os.path.samestat(self._locked_file, os.stat(self._folder / ".lock")):
+                return None
+        except FileNotFoundError:
+            pass
+        except OSError:  # a file server that doesn't answer says nothing about the folder
+            return None
+        return f"{self._folder} was deleted or moved while it was in use, so this launch stops."
+
+
+def lock_folder(folder: Path) -> FolderLock:
     """Held from now until its `with` block ends, it is dropped, or this process dies."""
     from filelock import FileLock, Timeout  # slow to import, and checks don't need it
 
@@ -19,7 +45,7 @@ def lock_folder(folder: Path) -> AbstractContextManager[object]:
     lock = FileLock(folder / ".lock", thread_local=False, preserve_lock_file=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return lock.acquire(_SECONDS_TO_WAIT)
+        return FolderLock(folder, lock.acquire(_SECONDS_TO_WAIT))
     except Timeout as error:
         raise ConfigError(
             f"output_dir: {folder} is in use by a running job. Wait for it, stop it, "

@@ -5,10 +5,11 @@ the copy of the user's code and the list of launches.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -23,6 +24,9 @@ from launcher.config.targets import class_name, why_not_found
 from launcher.config.tree import META, Tree, assign, escape, has, leaves, map_text, select
 from launcher.errors import ConfigError
 from launcher.secrets import MASK, PREFIX
+
+if TYPE_CHECKING:
+    from trainers.data.stamps import Stamps
 
 FORMAT = 3
 #: In `META`: the config was stored without the user's own top-level keys.
@@ -98,6 +102,39 @@ def migrate_sweep(content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] == 1 and (search := content["command"].get("search")):
         search["axes"] = [entry for entry in search.pop("space") if "=" in entry]
     return content
+
+
+def check_is_whole(config: Tree, record: Tree) -> None:
+    """Raise ValueError for a config that has lost its end. Since format 2, `META` stands there."""
+    must_have_meta = META in config or record.get("format", 1) > 1
+    if must_have_meta and not isinstance(config.get(META), dict):
+        raise ValueError("it is cut short")
+
+
+def migrate_stamps(stamps: "Stamps", written_in: bytes) -> "Stamps":
+    """Format 2 named no format here, and of a large set of files its checksums were of samples."""
+    from trainers.data.stamps import CHECKSUM, SIZE, UNKNOWN  # imports NumPy
+
+    is_small = len(stamps.table) <= 5000 and stamps.table[:, SIZE].sum() <= 128 * 2**20
+    if written_in or stamps.files.parsed or is_small:
+        return stamps
+    table = stamps.table.copy()
+    table[:, CHECKSUM] = UNKNOWN
+    return replace(stamps, table=table)
+
+
+def with_named_labels(
+    stored: dict[str, list["Stamps"]], today: Mapping[str, Sequence[object]], record: Tree
+) -> dict[str, list["Stamps"]]:
+    """Format 2 put all that a user's data set names under "train", in the order of its keys."""
+    keys = [key for key, sets in today.items() if key.startswith("dataset.") for _ in sets]
+    is_old = not has(record, "inputs.files")
+    if not is_old or today.get("train") or len(keys) != len(stored.get("train", ())):
+        return stored
+    relabelled = {label: sets for label, sets in stored.items() if label != "train"}
+    for key, stamps in zip(keys, stored.get("train", ()), strict=True):
+        relabelled.setdefault(key, []).append(stamps)
+    return relabelled
 
 
 def launches_of(record: dict[str, Any]) -> list[dict[str, Any]]:

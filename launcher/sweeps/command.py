@@ -55,7 +55,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
     callbacks = HydraCallbacks(matrix.shared.config)
     callbacks.notify("on_multirun_start", config_name=composer.root)
     search = _describe_search(folder, matrix, configs[0]) if settings["trials"] else None
-    with lock_folder(folder.path):
+    with lock_folder(folder.path) as lock:
         folder.load()
         if "search" in folder.command and not search:
             raise ConfigError(f"output_dir: {folder.path} holds a search. Choose another folder.")
@@ -64,14 +64,15 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
         if search:
             from launcher.sweeps.search import Search
 
-            typed = [redact_override(text) for text in overrides if not text.startswith("code=")]
+            kept = (x for x in overrides if not x.startswith("code=") and x != "data=current")
+            typed = [redact_override(text) for text in kept]
             search |= {"source": asdict(source), "overrides": typed, "cwd": os.getcwd()}
             folder.command = {"search": search}
             strategy = Search(folder, matrix, configs[0], search["objective"])
         else:
             strategy = Grid(jobs := folder.enrol(points))
             folder.command = {"jobs": [*map(folder.name_of, jobs)], "parallel": parallel}
-        exit_code = Scheduler(folder, strategy, runner).run(junit)
+        exit_code = Scheduler(folder, lock, strategy, runner).run(junit, configs[0])
     callbacks.notify("on_multirun_end", config_name=composer.root)
     return exit_code
 
@@ -91,7 +92,7 @@ def resume_sweep(
         repeated = [*search["overrides"], *overrides, f"output_dir={quoted(str(path))}"]
         return sweep(source, source.composer(repeated), repeated, junit)
 
-    with lock_folder(path):
+    with lock_folder(path) as lock:
         configs, parallel = {}, folder.command["parallel"]
         search_path = Source(config_dirs, BUILT_IN_ROOT).composer(overrides).search_path
         for name in folder.command["jobs"]:
@@ -109,7 +110,8 @@ def resume_sweep(
         folder.settle_code([*configs.values()])
         jobs = [folder.add(name, x, folder.jobs[name]["overrides"]) for name, x in configs.items()]
         folder.command["parallel"] = parallel
-        return Scheduler(folder, Grid(jobs), _runner(jobs[0].config, path, parallel)).run(junit)
+        runner = _runner(jobs[0].config, path, parallel)
+        return Scheduler(folder, lock, Grid(jobs), runner).run(junit, jobs[0].config)
 
 
 def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:

@@ -15,7 +15,7 @@ from launcher.errors import ConfigError
 from launcher.jobs.job import Job
 from launcher.runs.code import Code, code_to_run, read_code, write_code
 from launcher.runs.differences import differences, identity, resume_rule
-from launcher.runs.folder import FOR_ONE_LAUNCH, RunFolder
+from launcher.runs.folder import RunFolder, for_storage
 from launcher.runs.migrate import FORMAT, in_terms_of, migrate_sweep
 from launcher.secrets import redact_override
 from launcher.sweeps.matrix import Point
@@ -114,7 +114,7 @@ class SweepFolder:
     def add(self, name: str, config: Tree, overrides: list[str]) -> Job:
         config = config | {"output_dir": None, "sweep": root_defaults()["sweep"]}
         overrides = [*map(redact_override, overrides)]
-        self.jobs[name] = {"overrides": overrides, "config": config | FOR_ONE_LAUNCH}
+        self.jobs[name] = {"overrides": overrides, "config": for_storage(config)}
         log = self.path / "logs" / f"{name.replace('/', '_')}.log"
         return Job(
             config,

@@ -35,6 +35,8 @@ def sweep_with_plugins(
         config = jobs_composer.finish(jobs_composer.draft(typed), True, hydra.job.num)
         config[META]["hydra"].pop("callbacks", None)  # Hydra's runner calls them
         outcome = launch(config | {"output_dir": folder}, own, from_server=True)
+        if outcome.error:
+            RunFolder(Path(folder)).write_failure(config, outcome.error)
         if (report(outcome) and not outcome.unmet) or not outcome.directory:
             raise TrainingError(f"{folder}: {outcome.error or outcome.status}")
         return RunFolder(outcome.directory).read_record()["objective"]["value"]

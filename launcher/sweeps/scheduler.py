@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -15,12 +15,12 @@ from launcher.jobs.job import Job, Outcome
 from launcher.results.junit import write_junit
 from launcher.results.rows import Row, read_row
 from launcher.results.table import csv_text, print_table
-from launcher.runs.folder import RunFolder
-from launcher.runs.lock import lock_folder
+from launcher.runs.folder import RunFolder, Unreadable
+from launcher.runs.inputs import InputCheck, accepts_changes
+from launcher.runs.lock import FolderLock, lock_folder
 from launcher.sweeps.folder import SweepFolder
 from launcher.sweeps.status import Status
 from trainers.atomic_write import replace_file
-from trainers.errors import InputError
 
 _SUCCESSES = ("finished", "paused", "pruned")
 
@@ -51,22 +51,22 @@ class Grid:
 
 
 class Scheduler:
-    def __init__(self, folder: SweepFolder, strategy: Strategy, runner: Runner) -> None:
-        self._folder, self._strategy, self._runner = folder, strategy, runner
+    def __init__(
+        self, folder: SweepFolder, lock: FolderLock, strategy: Strategy, runner: Runner
+    ) -> None:
+        self._folder, self._lock, self._strategy, self._runner = folder, lock, strategy, runner
         self._status = Status(strategy.total)
         self._active: dict[str, Job] = {}
         self._pruning: set[str] = set()
         self._outcomes: dict[str, Outcome] = {}  # by folder name
 
-    def run(self, junit: Path | None) -> int:
-        """Returns the exit code."""
+    def run(self, junit: Path | None, command: Tree) -> int:
+        """Return the exit code. `command` is the config of any job of this command."""
         self._folder.save()
         print(f"Sweep folder: {self._folder.path} ({self._strategy.total} jobs)", file=sys.stderr)
-        checked: dict[bytes, list[str]] = {}
-        for name in self._folder.jobs:
-            run = RunFolder(self._folder.path / name)
-            if run.holds_run and run.read_record()["status"] in ("finished", "pruned"):
-                run.check_data(checked)
+        accept = accepts_changes(command)
+        for _, error in self._changed_inputs(accept):
+            raise error
         signals: list[int] = []
         passed_on = 0
         with on_signals(signals.append), self._status:
@@ -75,14 +75,35 @@ class Scheduler:
                     passed_on += 1
                     for job in list(self._active.values()):
                         self._runner.stop(job, number)
-                for job, outcome in self._runner.poll():
+                ended = self._runner.poll()
+                if problem := self._lock.problem:
+                    raise ConfigError(problem)
+                for job, outcome in ended:
                     self._end(self._active.pop(job.id), outcome)
                 self._prune()
                 self._status.draw(self._active.values())
+            # The data may have changed while the sweep ran.
+            for name, error in self._changed_inputs(accept):
+                self._outcomes[name] = Outcome.of_exception(error)
             self._publish()
         write_junit(junit, "launcher sweep", sorted(self._outcomes.items()))
         failed = any(x.unmet or x.status not in _SUCCESSES for x in self._outcomes.values())
         return 128 + signals[0] if signals else int(failed)
+
+    def _changed_inputs(self, accept: bool) -> Iterator[tuple[str, ConfigError]]:
+        """Yield the name of each job with a result whose files have changed, and the refusal."""
+        check = InputCheck()
+        for name, job in self._folder.jobs.items():
+            run = RunFolder(self._folder.path / name)
+            try:
+                record = run.read_record()
+            except Unreadable:  # it has not begun, or else it fails alone when its turn comes
+                continue
+            try:
+                if record["status"] in _SUCCESSES:
+                    check.check(run, record, job["config"], accept)
+            except ConfigError as error:
+                yield name, error
 
     def _feed(self) -> bool:
         jobs, fresh = self._strategy.next_jobs(len(self._active)), []
@@ -98,6 +119,7 @@ class Scheduler:
             if record and is_over:
                 self._end(job, Outcome.of_record(record, job.config), "earlier")
             else:
+                run.clear_failure()
                 fresh.append(job)
         if fresh:
             self._active |= {job.id: job for job in fresh}
@@ -116,6 +138,8 @@ class Scheduler:
             outcome = Outcome("pruned")
             with lock_folder(run.path):
                 run.write_record(run.read_record() | {"status": "pruned"})
+        if outcome.error:
+            run.write_failure(job.config, outcome.error)
         self._outcomes[self._folder.name_of(job)] = outcome
         if not remark and not outcome.error:
             self._folder.adopt_code(job)
@@ -131,12 +155,6 @@ class Scheduler:
             self._status.ended(job, outcome.status, remark)
 
     def _publish(self) -> None:
-        checked: dict[bytes, list[str]] = {}
-        for name in self._folder.jobs:  # the data may have changed while the sweep ran
-            try:
-                RunFolder(self._folder.path / name).check_data(checked)
-            except InputError as error:
-                self._outcomes[name] = Outcome.of_exception(error)
         rows = [self._row(name, entry["config"]) for name, entry in self._folder.jobs.items()]
         # A search doesn't offer the trials of earlier commands again, but they are part of it.
         for name, row in zip(self._folder.jobs, rows, strict=True):
@@ -147,8 +165,8 @@ class Scheduler:
 
     def _row(self, name: str, config: Tree) -> Row:
         path, outcome = self._folder.path / name, self._outcomes.get(name)
-        has_begun = RunFolder(path).holds_run
-        row = read_row(path) if has_begun else Row(path, {"status": "pending"}, config)
+        has_run = RunFolder(path).holds_run or RunFolder(path).read_failure()
+        row = read_row(path) if has_run else Row(path, {"status": "pending"}, config)
         if outcome and outcome.error:
             return Row(path, row.record | {"status": "failed", "error": outcome.error}, config)
         if row.config:  # the conditions may have changed since the job ran

@@ -1,8 +1,12 @@
 """A search with Optuna. The study lives in the sweep's folder, and jobs know nothing of it."""
 
+import json
+import math
+import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
@@ -16,8 +20,11 @@ from launcher.secrets import redact_override
 from launcher.sweeps.axes import Axis, Span
 from launcher.sweeps.folder import SweepFolder, slug, subdir
 from launcher.sweeps.matrix import Matrix, Point
+from launcher.sweeps.pruning import Curve, is_behind, read_curve
 
 _SECONDS_BETWEEN_LOOKS = 0.1
+#: Optuna takes whole steps, and its sampler ranks pruned trials by them. Every trial has this many.
+_STUDY_STEPS = 10_000
 
 
 class Search:
@@ -30,16 +37,16 @@ class Search:
         self._parallel = settings["parallel"] or 1
         for earlier in folder.jobs.values():
             earlier["config"]["expect"] = first["expect"]
-        self._objective, mode = objective
+        self._objective, self._mode = objective
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         journal = folder.path / "study.journal"
         # We hold the folder's lock, so Optuna's can only be that of a killed sweep.
         journal.with_name(f"{journal.name}.lock").unlink(missing_ok=True)
+        _drop_torn_line(journal)
         self._study = optuna.create_study(
             study_name="sweep",
             storage=JournalStorage(JournalFileBackend(str(journal))),
-            direction="maximize" if mode == "max" else "minimize",
-            pruner=optuna.pruners.MedianPruner(),
+            direction="maximize" if self._mode == "max" else "minimize",
             load_if_exists=True,
         )
         # Failed and interrupted trials stay RUNNING in the study, so that a rerun takes them up.
@@ -49,6 +56,8 @@ class Search:
         self.total = len(self._unfinished) + self._new
         self._trials: dict[str, Trial] = {}  # by the job's id
         self._looked: dict[str, float] = {}
+        self._reported: dict[str, int] = {}  # how many scores, by the job's id
+        self._finished: dict[int, Curve] = {}  # by the trial's number
 
     def next_jobs(self, active: int) -> Sequence[Job]:
         while active < self._parallel and (self._unfinished or self._new):
@@ -63,7 +72,7 @@ class Search:
                 if not (self._new or self._folder.jobs):
                     raise ConfigError("sweep.trials: no draw was valid. Narrow the ranges.")
                 continue
-            name = f"trial-{trial.number:03d}_{subdir(point.config) or slug(point.swept)}"
+            name = _prefix(trial.number) + (subdir(point.config) or slug(point.swept))
             job = self._folder.add(name, point.config, point.overrides)
             self._folder.save()
             self._trials[job.id] = trial
@@ -74,7 +83,8 @@ class Search:
         if time.monotonic() - self._looked.get(job.id, 0) < _SECONDS_BETWEEN_LOOKS:
             return False
         self._looked[job.id] = time.monotonic()
-        return self._report_scores(job) and self._trials[job.id].should_prune()
+        curve = self._report_scores(job)
+        return bool(curve) and is_behind(curve, self._finished_curves(), self._mode)
 
     def tell(self, job: Job, status: str) -> None:
         trial = self._trials[job.id]
@@ -97,17 +107,49 @@ class Search:
         values = {axis.name: _suggest(trial, axis) for axis in self._matrix.swept}
         return self._matrix.point(values, trial.number)
 
-    def _report_scores(self, job: Job) -> bool:
-        """Pass new values of the objective to Optuna, and return whether there were any."""
+    def _report_scores(self, job: Job) -> Curve:
+        """Pass new values of the objective to Optuna. If there were any, return the job's curve."""
+        curve, reported = read_curve(job.directory, self._objective), self._reported.get(job.id, 0)
+        if len(curve) == reported:
+            return []
+        self._reported[job.id] = len(curve)
         trial = self._trials[job.id]
-        known = self._study.trials[trial.number].intermediate_values
-        events = RunFolder(job.directory).read_events(having=self._objective)
-        # The untrained score says nothing about the values being tried.
-        new = [event for event in events if event["step"] > 0 and event["step"] not in known]
-        for event in new:
-            value = event[self._objective]
-            trial.report(float("nan") if value is None else value, event["step"])
-        return bool(new)
+        known = self._study.get_trials(deepcopy=False)[trial.number].intermediate_values
+        scores = {math.ceil(share * _STUDY_STEPS): score for share, score in curve}
+        for step in sorted(scores.keys() - known.keys()):
+            trial.report(scores[step], step)
+        return curve
+
+    def _finished_curves(self) -> list[Curve]:
+        """They come from the runs' folders, since only those say how long each trial was."""
+        for trial in self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+            if trial.number not in self._finished:
+                names = [x for x in self._folder.jobs if x.startswith(_prefix(trial.number))]
+                curve = read_curve(self._folder.path / names[-1], self._objective) if names else []
+                self._finished[trial.number] = curve
+        return list(self._finished.values())
+
+
+def _prefix(number: int) -> str:
+    return f"trial-{number:03d}_"
+
+
+def _drop_torn_line(journal: Path) -> None:
+    """Remove a last line that a crash cut short. The trial that it was about is taken up again."""
+    lines = journal.read_bytes().splitlines(keepends=True) if journal.exists() else []
+    for number, line in enumerate(lines, start=1):
+        try:
+            is_whole = isinstance(json.loads(line), dict) and line.endswith(b"\n")
+        except ValueError:
+            is_whole = False
+        if is_whole:
+            continue
+        if number < len(lines):
+            raise ConfigError(
+                f"{journal}, line {number}: this line is damaged. Restore the file, or remove "
+                "the line and all that follow it."
+            )
+        os.truncate(journal, sum(map(len, lines[:-1])))
 
 
 def _suggest(trial: Trial, axis: Axis) -> object:

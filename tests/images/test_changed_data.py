@@ -15,8 +15,6 @@ from tests.images.formats import (
     write_idx,
     write_rec,
 )
-from trainers.data import stamps
-from trainers.data.file_sets import FileSet
 from trainers.errors import InputError
 
 SMALL = (
@@ -41,7 +39,7 @@ def test_a_resume_notices_one_image_of_many_and_accepts_a_copy(launcher):
     shutil.copytree(launcher.cwd / "data", launcher.cwd / "copy", copy_function=shutil.copy)
     before = run.snapshot()
     for folder in ("data", "copy"):
-        file = launcher.cwd / folder / "0/0002.bmp"  # which is not among those spread evenly
+        file = launcher.cwd / folder / "0/0002.bmp"
         times = file.stat().st_atime_ns, file.stat().st_mtime_ns
         file.write_bytes(bitmap(9))
         os.utime(file, ns=times)
@@ -103,29 +101,6 @@ def test_an_image_that_stopped_the_run_may_be_replaced(launcher):
     assert str(file) in run.record["error"]
     file.write_bytes(bitmap(0))
     launcher("resume", "run")
-
-
-def test_a_set_too_large_to_read_is_judged_by_sizes_and_times(tmp_path, monkeypatch):
-    monkeypatch.setattr(stamps, "_MAX_FILES_READ", 4)
-    monkeypatch.setattr(stamps, "_SPREAD_FILES", 2)
-    write_folder(tmp_path / "a", 10)
-    for file in tmp_path.rglob("*.bmp"):
-        os.utime(file, (1, 1))
-    first = stamps.Stamps.take(FileSet.at(tmp_path / "a"))
-    assert np.count_nonzero(first.table[:, -1] >= 0) == 2
-
-    def changed(folder):
-        found = stamps.Stamps.take(FileSet.at(tmp_path / folder), first).changed_since(first)
-        return [os.path.relpath(path, tmp_path / folder) for path in found]
-
-    for folder, copy in (("new times", shutil.copy), ("same times", shutil.copy2)):
-        shutil.copytree(tmp_path / "a", tmp_path / folder, copy_function=copy)
-        assert changed(folder) == []
-    for folder in ("a", "same times"):
-        write_files(tmp_path / folder, {"0/0002.bmp": bitmap(9)})
-        assert changed(folder) == ["0/0002.bmp"]
-    write_files(tmp_path / "new times", {"0/0000.bmp": bitmap(9), "0/0004.bmp": noise(0)})
-    assert changed("new times") == ["0/0000.bmp", "0/0004.bmp"]
 
 
 @pytest.mark.parametrize("order", [list, sorted])

@@ -107,5 +107,7 @@ def test_an_old_run_keeps_a_rate_that_its_pairs_are_too_few_for(launcher):
     config = yaml.safe_load(path.read_text())
     config["objective"]["name"], config["_meta_"]["plain"] = "val/tar_at_far_1e-4", True
     path.write_text(yaml.safe_dump(config))
+    record = {key: value for key, value in run.record.items() if key != "inputs"}
+    (run.dir / "run.json").write_text(json.dumps(record))
     launcher("resume", "run")
     assert [*run.series("val/tar_at_far_1e-4")] == [6]

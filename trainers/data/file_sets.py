@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainers.data.listing import Listing
@@ -37,10 +38,7 @@ class FileSet:
         """One file, or all that are below a folder."""
         if not path.is_dir():
             return cls.of(path.parent, [path.name])
-        names = list(Listing(path).files())
-        suffixes = sorted({re.escape(os.path.splitext(name)[1]) for name in names} - {""})
-        files = cls.of(path, names)
-        return cls(files.root, files.names, pattern="|".join(f".*{each}" for each in suffixes))
+        return replace(cls.of(path, Listing(path).files()), pattern="(?s).+")
 
     def __len__(self) -> int:
         return self.names.count(0)
@@ -56,12 +54,14 @@ class FileSet:
     def path(self, name: bytes) -> str:
         return os.path.join(self.root, os.fsdecode(name))
 
-    def newcomers(self) -> list[str]:
-        """The files that match the pattern and are not among the names, if none was removed."""
-        if not self.pattern:
-            return []
-        found = list(filter(re.compile(self.pattern).fullmatch, Listing(self.root).files()))
-        if len(found) == len(self):
-            return []
+    def with_new_files(self) -> "FileSet":
+        """Return the set with any further files that match its pattern today."""
+        found = []
+        if self.pattern:
+            with suppress(OSError):  # the folder is gone
+                found = [*filter(re.compile(self.pattern).fullmatch, Listing(self.root).files())]
+        if not found or FileSet.of(self.root, found).names == self.names:
+            return self
         known = set(os.fsdecode(self.names).split("\0"))
-        return [os.path.join(self.root, name) for name in found if name not in known]
+        new = FileSet.of(self.root, (name for name in found if name not in known))
+        return replace(self, names=self.names + new.names)

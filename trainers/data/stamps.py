@@ -1,146 +1,153 @@
-"""Notices changed data files, from a `stat` of each and the content of as many as is cheap.
+"""Notices changed files by their content, or by their times where there is too much to read.
 
 Imports no torch, so that a finished run can be checked without starting a job.
 """
 
 import hashlib
-import io
-import json
+import logging
 import os
 import stat
-import zipfile
+import uuid
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from platformdirs import user_cache_path
 
-from trainers.atomic_write import replacing
 from trainers.data.file_sets import FileSet
 from trainers.data.listing import stamp
-from trainers.errors import InputError
 
-FILE = "data_files.zip"
+log = logging.getLogger(__name__)
 
-# A set within both limits is read whole. Of a larger one, evenly spread parts are.
-_MAX_FILES_READ, _MAX_BYTES_READ = 5000, 128 * 2**20
-_SPREAD_FILES, _SPREAD_BLOCKS, _BLOCK_BYTES = 256, 64, 2**14
+#: A set within both limits is hashed whole. Of a larger one, nothing is read.
+MAX_HASHED_FILES, MAX_HASHED_BYTES = 200_000, 8 * 2**30
+#: The checksums of a smaller set are not worth a file in the user's cache.
+_MIN_CACHED_FILES, _MIN_CACHED_BYTES = 5000, 64 * 2**20
 _READ_BYTES = 2**20
-_UNKNOWN = -1
-_SIZE, _MTIME, _CTIME, _CHECKSUM = range(4)
+UNKNOWN = -1
+SIZE, MTIME, CTIME, CHECKSUM = range(4)
+
+Table = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class Stamps:
+    """The state of a set of files at one time."""
+
     files: FileSet
-    #: A row for each file, with the four columns above.
-    table: NDArray[np.int64]
+    #: A row for each file, with the four columns above. An absent file's row is all `UNKNOWN`.
+    table: Table
 
     @classmethod
-    def take(cls, files: FileSet, earlier: "Stamps | None" = None) -> "Stamps":
-        """A file that is as `earlier` found it is not read again."""
+    def of_times(cls, files: FileSet) -> "Stamps":
+        """Return the sizes and times of the files, without reading them."""
+        table, found, absent = np.full((len(files), 4), UNKNOWN), array("q"), (UNKNOWN,) * 3
         with _opened(files.root) as root:
-            stamps = cls(files, _stat_all(files, root))
-            table, whole = stamps.table, stamps.read_whole
-            wanted = table[:, _SIZE] >= 0
-            if not whole:
-                wanted &= np.arange(len(table)) % -(-len(table) // _SPREAD_FILES) == 0
-            if earlier and earlier.files == files and earlier.read_whole == whole:
-                same = (earlier.table[:, :_CHECKSUM] == table[:, :_CHECKSUM]).all(axis=1)
-                table[same], wanted[same] = earlier.table[same], False
-            if wanted.any():
-                chosen = zip(compress(files, wanted), table[wanted, _SIZE].tolist(), strict=True)
-                table[wanted, _CHECKSUM] = [_checksum(root, *each, whole) for each in chosen]
-        return stamps
+            if root is None:
+                return cls(files, table)
+            for name in files:
+                try:
+                    status = os.stat(name, dir_fd=root)
+                    found.extend(stamp(status) if stat.S_ISREG(status.st_mode) else absent)
+                except OSError:
+                    found.extend(absent)
+        table[:, :CHECKSUM] = np.frombuffer(found, np.int64).reshape(-1, 3)
+        return cls(files, table)
+
+    def hashed(self, earlier: "Stamps | None" = None) -> "Stamps":
+        """Return these stamps with checksums, if the set is small enough to read.
+
+        A file is not read again if `earlier` or the user's cache has its size and both its times.
+        """
+        table, present = self.table.copy(), self.present
+        count, size = int(present.sum()), int(table[present, SIZE].sum())
+        # A table is read whole for training anyway.
+        if not self.files.parsed and (count > MAX_HASHED_FILES or size > MAX_HASHED_BYTES):
+            return self
+        if earlier and earlier.files == self.files:
+            _copy_checksums(earlier.table, table)
+        is_large = count >= _MIN_CACHED_FILES or size >= _MIN_CACHED_BYTES
+        if is_large and (table[present, CHECKSUM] == UNKNOWN).any():
+            with suppress(OSError, ValueError, EOFError):
+                _copy_checksums(np.load(_cache_file(self.files)), table)
+        unread = present & (table[:, CHECKSUM] == UNKNOWN)
+        if unread.any():
+            if is_large:
+                log.info("Hashing %s file(s) in %s.", f"{unread.sum():,}", self.files.root)
+            with _opened(self.files.root) as root:
+                names = compress(self.files, unread)
+                table[unread, CHECKSUM] = [_checksum(root, name) for name in names]
+            if is_large:
+                _save_in_cache(self.files, table)
+        return Stamps(self.files, table)
 
     @property
-    def read_whole(self) -> bool:
-        few = len(self.table) <= _MAX_FILES_READ
-        return self.files.parsed or bool(few and self.table[:, _SIZE].sum() <= _MAX_BYTES_READ)
+    def present(self) -> Mask:
+        return self.table[:, SIZE] != UNKNOWN
 
-    def changed_since(self, earlier: "Stamps") -> list[str]:
-        """The paths of the files that differ. The set as a whole may have moved, or been copied."""
+    def without(self, left_out: Mask) -> "Stamps":
+        """Return these stamps as if the marked files were absent."""
+        return Stamps(self.files, np.where(left_out[:, None], UNKNOWN, self.table))
+
+    def digest(self) -> bytes:
+        """Return a hash that is equal for sets between which `changes_since` finds nothing."""
+        rows = self.table[self.present]
+        rows[rows[:, CHECKSUM] != UNKNOWN, MTIME:CHECKSUM] = UNKNOWN
+        digest = hashlib.sha256(rows.astype("<i8").tobytes())
+        if self.files.pattern:
+            for name in compress(self.files, self.present):
+                digest.update(name + b"\0")
+        return digest.digest()
+
+    def changes_since(self, earlier: "Stamps") -> dict[str, bool]:
+        """Return the paths of the files that differ, each with whether that is certain.
+
+        It is not certain for a file that has new times and was not hashed. The set as a whole may
+        have moved. The files of a scanned folder are matched by name, and those of a list by place.
+        """
         was, now, names = earlier.table, self.table, iter(self.files)
-        if len(was) != len(now):
-            rows = {name: row for row, name in enumerate(earlier.files)}
-            both = np.array([rows.get(name, _UNKNOWN) for name in self.files], np.int64)
-            was, now, names = was[both[both >= 0]], now[both >= 0], compress(names, both >= 0)
-        changed = was[:, _SIZE] != now[:, _SIZE]
-        if self.read_whole == earlier.read_whole:
-            read = (was[:, _CHECKSUM] >= 0) & (now[:, _CHECKSUM] >= 0)
-            changed |= read & (was[:, _CHECKSUM] != now[:, _CHECKSUM])
-        if not (self.read_whole and earlier.read_whole):
-            # A copy gives all files a new time or none, and an edit gives it to a few.
-            touched = was[:, _MTIME] != now[:, _MTIME]
-            changed |= touched & (2 * touched.sum() <= len(touched))
-        return list(map(self.files.path, compress(names, changed))) if changed.any() else []
+        by_place = len(was) == len(now) and not self.files.pattern
+        if not by_place and self.files.names != earlier.files.names:
+            rows = {name: row for row, name in enumerate(dict.fromkeys([*names, *earlier.files]))}
+            was, now, names = earlier._in_rows(rows), self._in_rows(rows), iter(rows)
+        hashed = (was[:, CHECKSUM] != UNKNOWN) & (now[:, CHECKSUM] != UNKNOWN)
+        changed = (was[:, SIZE] != now[:, SIZE]) | (hashed & (was[:, CHECKSUM] != now[:, CHECKSUM]))
+        touched = ~hashed & (was[:, MTIME:CHECKSUM] != now[:, MTIME:CHECKSUM]).any(axis=1)
+        if not (differs := changed | touched).any():
+            return {}
+        paths = map(self.files.path, compress(names, differs))
+        return dict(zip(paths, changed[differs].tolist(), strict=True))
+
+    def _in_rows(self, rows: dict[bytes, int]) -> Table:
+        table = np.full((len(rows), 4), UNKNOWN)
+        table[[rows[name] for name in self.files]] = self.table
+        return table
 
 
-def write_stamps(run: Path, stamps: Mapping[str, Stamps]) -> None:
-    if not stamps:
-        return
-    with replacing(run / FILE) as partial, zipfile.ZipFile(partial, "w") as archive:
-
-        def add(name: str, content: bytes) -> None:
-            # With no date, so that runs on the same data have the same bytes.
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
-
-        about = {k: (s.files.root, s.files.parsed, s.files.pattern) for k, s in stamps.items()}
-        add("sets.json", json.dumps(about).encode())
-        for number, each in enumerate(stamps.values()):
-            add(f"{number}.names", each.files.names)
-            add(f"{number}.int64", each.table.T.astype("<i8").tobytes())
+def _copy_checksums(known: Table, table: Table) -> None:
+    same = (known[:, :CHECKSUM] == table[:, :CHECKSUM]).all(axis=1)
+    table[same, CHECKSUM] = np.maximum(known[same, CHECKSUM], table[same, CHECKSUM])
 
 
-def read_stamps(run: Path) -> dict[str, Stamps]:
-    return _parse(run / FILE, (run / FILE).read_bytes()) if (run / FILE).is_file() else {}
+def _cache_file(files: FileSet) -> Path:
+    name = hashlib.sha256(os.fsencode(files.root) + b"\0" + files.names).hexdigest()[:32]
+    return user_cache_path("launcher") / "checksums" / f"{name}.npy"
 
 
-def changed_files(run: Path, checked: dict[bytes, list[str]] | None = None) -> list[str]:
-    """The run's data files that were changed, removed or added, at the place where it read them.
-
-    Data that is gone as a whole counts as moved, not as changed. Give the runs of a sweep one
-    `checked`, and the data that they share is looked at once.
-    """
-    if not (run / FILE).is_file():
-        return []
-    content, checked = (run / FILE).read_bytes(), {} if checked is None else checked
-    if (key := hashlib.sha256(content).digest()) not in checked:
-        found = []
-        for earlier in _parse(run / FILE, content).values():
-            now = Stamps.take(earlier.files, earlier)
-            if (now.table[:, _SIZE] >= 0).any():
-                found += now.changed_since(earlier) or earlier.files.newcomers()
-        checked[key] = list(dict.fromkeys(found))
-    return checked[key]
-
-
-def describe_changed(paths: list[str], run: Path) -> str:
-    more = f"\n  and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-    return (
-        "".join(f"\n  {path}" for path in paths[:5])
-        + f"{more}\nRestore the data, or choose a new output_dir. If the content is as it was, "
-        f"delete {run / FILE}."
-    )
-
-
-def _parse(file: Path, content: bytes) -> dict[str, Stamps]:
-    stamps = {}
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            sets = json.loads(archive.read("sets.json"))
-            for number, (key, (root, *about)) in enumerate(sets.items()):
-                files = FileSet(root, archive.read(f"{number}.names"), *about)
-                table = np.frombuffer(archive.read(f"{number}.int64"), "<i8").reshape(4, -1).T
-                stamps[key] = Stamps(files, table)
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError) as error:
-        raise InputError(f"{file} is damaged. Delete it, to go on without this check.") from error
-    return stamps
+def _save_in_cache(files: FileSet, table: Table) -> None:
+    file = _cache_file(files)
+    partial = file.with_suffix(f".{uuid.uuid4().hex}.npy")  # other jobs may be at it too
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.save(partial, table)
+        partial.replace(file)
 
 
 @contextmanager
@@ -156,31 +163,12 @@ def _opened(folder: str) -> Iterator[int | None]:
         os.close(descriptor)
 
 
-def _stat_all(files: FileSet, root: int | None) -> NDArray[np.int64]:
-    table, found, missing = np.full((len(files), 4), _UNKNOWN), array("q"), (_UNKNOWN,) * 3
-    if root is None:
-        return table
-    for name in files:
-        try:
-            status = os.stat(name, dir_fd=root)
-            found.extend(stamp(status) if stat.S_ISREG(status.st_mode) else missing)
-        except OSError:
-            found.extend(missing)
-    table[:, :_CHECKSUM] = np.frombuffer(found, np.int64).reshape(-1, 3)
-    return table
-
-
-def _checksum(root: int | None, name: bytes, size: int, whole: bool) -> int:
-    length = step = _READ_BYTES
-    if not whole and size > _SPREAD_BLOCKS * _BLOCK_BYTES:
-        length, step = _BLOCK_BYTES, size // _SPREAD_BLOCKS
+def _checksum(root: int | None, name: bytes) -> int:
+    checksum = 0
     try:
-        descriptor, checksum = os.open(name, os.O_RDONLY, dir_fd=root), 0
-        try:
-            for offset in range(0, size, step):
-                checksum = zlib.crc32(os.pread(descriptor, min(length, size), offset), checksum)
-        finally:
-            os.close(descriptor)
+        with open(os.open(name, os.O_RDONLY, dir_fd=root), "rb", buffering=0) as file:
+            while block := file.read(_READ_BYTES):
+                checksum = zlib.crc32(block, checksum)
     except OSError:
-        return _UNKNOWN
+        return UNKNOWN
     return checksum

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -26,7 +27,7 @@ class JobLog(logging.Handler):
         super().__init__()
         self._prefix, self._shown = f"[rank {rank}] " if rank else "", rank in shown_ranks
         self._file = f"train.rank{rank}.log" if rank else "train.log"
-        self._path: Path | None = None
+        self._stream: TextIO | None = None
         self._waiting: list[str] = []
         self._bar: ProgressBar | None = None
         #: The user's own handlers for the terminal. If there are any, they print the lines.
@@ -41,7 +42,11 @@ class JobLog(logging.Handler):
             logging.getLogger(package).setLevel(level.upper())
 
     def write_to(self, directory: Path) -> None:
-        self._path = directory / self._file
+        # Held open, so that no line goes to another run that has taken the folder's place.
+        self._stream = (directory / self._file).open(
+            "a", encoding="utf-8", errors="backslashreplace"
+        )
+        weakref.finalize(self, self._stream.close)
         self._write_waiting()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -103,10 +108,10 @@ class JobLog(logging.Handler):
                 self._write_waiting()
 
     def _write_waiting(self) -> None:
-        if self._path and self._waiting:
+        if self._stream and self._waiting:
             lines, self._waiting = self._waiting, []
-            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(lines)
+            self._stream.writelines(lines)
+            self._stream.flush()
 
 
 class _Tee:

@@ -1,0 +1,165 @@
+"""What a run's result belongs to: its config, data, code and starting weights.
+
+`run.json` records them. `inputs.config` is the config, `inputs.files` has a hash of the files of
+each split and of each setting that names any, `fingerprint` is the task's account of its data, and
+`code` has a hash of each of the user's modules. `inputs.accepted` lists what `data=current` let in.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.config.tree import META, Tree, select, unescape
+from launcher.errors import ConfigError
+from launcher.runs.differences import data_moved
+from launcher.runs.folder import Record, RunFolder
+from launcher.runs.lock import lock_folder
+
+if TYPE_CHECKING:
+    from launcher.runs.input_files import Changes, InputFiles
+
+#: The labels of the files that a data set or a task lists. Any other label is a setting's key.
+SPLITS = ("train", "val", "test", "targets")
+STARTING_POINTS = ("weights", "fork_from")
+_SHOWN_PATHS = 5
+
+
+def accepts_changes(config: Tree) -> bool:
+    """Return whether the command has `data=current`."""
+    return select(config, f"{META}.data") == "current"
+
+
+def versions(record: Record) -> dict[tuple[str, str], list[str]]:
+    """Return the versions of each input that the run was trained with, oldest first.
+
+    The keys are ("data", name of a fingerprint), ("files", label) and ("code", file).
+    """
+    inputs = record.get("inputs", {})
+    stages = [entry.get("before", {}) for entry in inputs.get("accepted", ())]
+    stages += [{"code": launch.get("code", {})} for launch in record.get("launches", ())]
+    code = {file: entry["hash"] for file, entry in record.get("code", {}).items()}
+    stages += [
+        {"data": record.get("fingerprint", {}), "files": inputs.get("files", {}), "code": code}
+    ]
+    found: dict[tuple[str, str], list[str]] = {}
+    for stage in stages:
+        for kind, values in stage.items():
+            for name, value in values.items():
+                history = found.setdefault((kind, name), [])
+                if history[-1:] != [value]:
+                    history.append(value)
+    return found
+
+
+def acceptance(step: int, changes: "Changes", before: Tree | None = None) -> dict[str, Any]:
+    """Return an entry of `inputs.accepted`. `before` has the hashes of what training has left."""
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    entry = {"time": time, "step": step, "paths": [*changes][:_SHOWN_PATHS], "count": len(changes)}
+    return entry | ({"before": before} if before else {})
+
+
+def refusal(run: Path, changes: Mapping[str, bool], details: str = "") -> ConfigError:
+    """`changes` has the paths that differ, each with whether that is certain."""
+    if details or any(changes.values()):
+        cause = "its inputs have changed"
+        paths = [path for path, is_certain in changes.items() if is_certain]
+        remedy = "Restore them, or choose a new output_dir. To accept the change, add data=current."
+    else:
+        cause = "these files have new times, and there is too much data to compare the content"
+        paths = list(changes)
+        remedy = "If the content is as it was, add data=current. If not, choose a new output_dir."
+    lines = [f"Can't use the run in {run}: {cause}.", *details.splitlines()]
+    lines += [f"  {path}" for path in paths[:_SHOWN_PATHS]]
+    if len(paths) > _SHOWN_PATHS:
+        lines.append(f"  and {len(paths) - _SHOWN_PATHS:,} more")
+    return ConfigError("\n".join([*lines, remedy]))
+
+
+def is_done(folder: RunFolder, record: Record | None, config: Tree) -> bool:
+    """Return whether it is certain, without starting a job, that nothing is left to do."""
+    if record is None or record["status"] != "finished":
+        return False
+    if data_moved(folder.recorded_config(record), config):
+        return False
+    try:
+        InputCheck().check(folder, record, config, accepts_changes(config))
+    except LostFileList:
+        return False
+    return True
+
+
+class LostFileList(ConfigError):
+    """Only a job can find the run's files again, and compare them with the hashes in its record."""
+
+
+class InputCheck:
+    """Compares runs' files where they were read. Files that runs share are looked at once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[object, tuple[InputFiles, Changes]] = {}
+
+    def check(self, folder: RunFolder, record: Record, config: Tree, accept: bool) -> None:
+        """Refuse a run whose files have changed, or with `accept` record that they have."""
+        from launcher.runs.input_files import write_input_files  # imports NumPy
+
+        try:
+            now, changes = self._compare(folder, record, config)
+        except LostFileList:
+            if accept:
+                return
+            raise
+        if not changes:
+            return
+        if not accept:
+            raise refusal(folder.path, changes)
+        if record["status"] in ("finished", "pruned"):  # any other run's next job records it
+            with lock_folder(folder.path):
+                record_acceptance(folder, changes)
+                write_input_files(folder.path, now)
+
+    def _compare(
+        self, folder: RunFolder, record: Record, config: Tree
+    ) -> tuple["InputFiles", "Changes"]:
+        from launcher.runs import input_files, written_files
+
+        # An unfinished run goes on from its own checkpoint, wherever its source has got to.
+        is_over = record["status"] in ("finished", "pruned")
+        starts = {key: config[key] for key in STARTING_POINTS if config[key] and is_over}
+        lists = (folder.path / input_files.FILE, folder.path / written_files.FILE)
+        content = [*map(_hash_of, lists)]
+        key = (*content, *starts.items(), is_over)
+        if key in self._seen and content[0]:
+            return self._seen[key]
+
+        earlier = input_files.read_input_files(folder.path)
+        if earlier is None or (select(record, "inputs.files") and not earlier):
+            raise LostFileList(
+                f"{lists[0]} is missing or damaged, so the run's files can't be compared. "
+                "Restore it, or add data=current."
+            )
+        if not is_over:  # nothing in it depends on the test data yet
+            earlier.pop("test", None)
+        written = written_files.WrittenFiles(config, folder.path)
+        sources = {k: input_files.starting_files(k, Path(unescape(x))) for k, x in starts.items()}
+        now = input_files.stamp_files(sources, earlier, written)
+        others = {label: sets for label, sets in earlier.items() if label not in now}
+        now |= input_files.stamp_in_place(others, written)
+        self._seen[key] = now, input_files.compare_files(earlier, now, written)
+        return self._seen[key]
+
+
+def record_acceptance(folder: RunFolder, changes: "Changes") -> None:
+    """Note `data=current` in a run that has ended. Its hashes stay those it was trained with."""
+    record = folder.read_record()
+    accepted = record.setdefault("inputs", {}).setdefault("accepted", [])
+    accepted.append(acceptance(record["step"], changes))
+    folder.write_record(record)
+
+
+def _hash_of(file: Path) -> bytes:
+    with suppress(OSError):
+        return hashlib.sha256(file.read_bytes()).digest()
+    return b""

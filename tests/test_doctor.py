@@ -18,7 +18,7 @@ def statuses(checks):
 
 def test_a_sound_machine_passes_every_check(launcher):
     report = json.loads(launcher("doctor", "--json", CUDA_VISIBLE_DEVICES="").out)
-    names = "versions,devices,cores,amp=fp32,amp=bf16,amp=fp16,head torch,head c,ranks"
+    names = "versions,devices,cores,amp=fp32,amp=bf16,amp=fp16,head torch,ranks"
     assert report["ok"]
     assert statuses(report["checks"]) == dict.fromkeys(names.split(","), "ok")
 
@@ -47,10 +47,10 @@ def test_only_what_auto_would_use_is_a_failure(monkeypatch):
         *("failed", "failed", "warning")
     ]
 
-    def mismatch(backend, device):
+    def mismatch(device):
         raise trial.Mismatch("the error in loss is 9%")
 
-    monkeypatch.setattr(probes, "_try_backend", mismatch)
+    monkeypatch.setattr(probes, "_try_head", mismatch)
     monkeypatch.setattr(probes, "_device", lambda: torch.device("cuda", 0))
     monkeypatch.setattr(probes, "triton_verdict", lambda *_, **__: Verdict("torch", "No.", True))
     assert statuses(probes.head()) == {"head torch": "failed", "head triton": "warning"}

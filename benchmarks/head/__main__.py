@@ -11,7 +11,7 @@ import torch
 from benchmarks.head.contenders import CONTENDERS, PRECISIONS, Case
 from benchmarks.head.measure import measure
 from benchmarks.head.report import HEADER, plot, table_rows
-from trainers.heads.cpu_units import bf16_units
+from trainers.heads.hardware import cpu_has_bf16_units
 
 Shape = tuple[int, int, float]  # Classes, batch, rate.
 
@@ -51,10 +51,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
-    if "numpy-floor" in (arguments.only or ()) and (
-        arguments.device != "cpu" or arguments.precision not in (None, "fp32")
-    ):
-        parser.error("numpy-floor needs --device cpu and --precision fp32")
+    in_fp32_on_cpu = arguments.device == "cpu" and arguments.precision in (None, "fp32")
+    for name in ("numpy-floor", "onednn-floor"):
+        if name in (arguments.only or ()) and not in_fp32_on_cpu:
+            parser.error(f"{name} needs --device cpu and --precision fp32")
     return arguments
 
 
@@ -63,7 +63,8 @@ def groups_to_run(arguments: argparse.Namespace) -> list[list[tuple[str, Case]]]
     suite, on_gpu = arguments.suite, arguments.device == "cuda"
     half = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     precisions = [arguments.precision or (half if on_gpu else "fp32")]
-    if suite == "speed" and not (on_gpu or arguments.precision or arguments.only) and bf16_units():
+    is_default = suite == "speed" and not (arguments.precision or arguments.only)
+    if is_default and not on_gpu and cpu_has_bf16_units():
         precisions.append("bf16")
     usual = {"fixed-sample": FIXED_SAMPLE, "classes": CLASS_COUNTS}
     shapes = arguments.case or usual.get(suite, SPEED_ON_GPU if on_gpu else SPEED)
@@ -75,9 +76,9 @@ def groups_to_run(arguments: argparse.Namespace) -> list[list[tuple[str, Case]]]
     )
     groups = []
     for precision, shape in itertools.product(precisions, shapes):
-        # The backends that `auto` may not have picked.
-        others = ["triton", "torch"] if on_gpu else ["torch"] * (suite == "speed")
-        contenders = arguments.only or SUITES[suite] + others * (precision == precisions[0])
+        contenders = arguments.only or SUITES[suite]
+        if on_gpu and not arguments.only:
+            contenders = [*contenders, "triton", "torch"]  # `auto` picks only one of them.
         group = [(contender, case(*shape, precision=precision)) for contender in contenders]
         if "baseline" in contenders and precision != "fp32" and not on_gpu:
             # On a CPU, the usual design is usually run without autocast.
@@ -89,7 +90,7 @@ def groups_to_run(arguments: argparse.Namespace) -> list[list[tuple[str, Case]]]
 def describe_hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
-    units = " and ".join(bf16_units()) or "none, so the head's products are always fp32"
+    units = "yes" if cpu_has_bf16_units() else "none, so the head's products are always fp32"
     return f"{torch.get_num_threads()} CPU threads (bf16 units: {units})"
 
 

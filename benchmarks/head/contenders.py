@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainers.heads.backends import BACKENDS
 from trainers.heads.dense import DenseHead
-from trainers.heads.memory import BACKENDS, dense_head_bytes, head_bytes, negative_count
+from trainers.heads.hardware import multiply_in_onednn
+from trainers.heads.memory import dense_head_bytes, head_bytes, negative_count
 from trainers.heads.partial_fc import PartialFC
 
 Step = Callable[[Tensor, Tensor], None]
@@ -99,6 +101,24 @@ def floor(case: Case, multiply: Callable[..., object] = torch.mm) -> Step:
     return step
 
 
+def onednn_floor(case: Case) -> Step:
+    """The same products by the library that the head uses on a CPU, on one tile again and again.
+
+    That library allocates its results, so whole products would mostly time page faults.
+    """
+    count = min(case.classes, negative_count(case.classes, case.rate) + case.batch)
+    centers, queries = torch.randn(1024, case.dimensions), torch.randn(case.batch, case.dimensions)
+
+    def step(embeddings: Tensor, labels: Tensor) -> None:
+        for start in range(0, count, len(centers)):
+            tile = centers[: count - start]
+            logits = multiply_in_onednn(tile, queries.T)
+            multiply_in_onednn(logits.T, tile)
+            multiply_in_onednn(logits, queries)
+
+    return step
+
+
 def _multiply_in_numpy(left: Tensor, right: Tensor, out: Tensor) -> None:
     np.matmul(left.numpy(), right.numpy(), out=out.numpy())
 
@@ -121,19 +141,19 @@ CONTENDERS: dict[str, Callable[[Case], Step]] = {
     "bf16": lambda case: ours(case, dtype="bf16"),
     "adam": lambda case: ours(case, rule="adam"),
     "torch": lambda case: ours(case, backend="torch"),
-    "c": lambda case: ours(case, backend="c"),
     "triton": lambda case: ours(case, backend="triton"),
     "dense": dense,
     "baseline": baseline,
     "floor": floor,
-    # A second opinion: torch's MKL doesn't get the most out of every CPU.
+    # Second opinions, since the MKL behind torch.mm doesn't get the most out of every CPU.
     "numpy-floor": lambda case: floor(case, _multiply_in_numpy),
+    "onednn-floor": onednn_floor,
 }
 
 
 def predicted_bytes(contender: str, case: Case) -> float:
     """What `launcher check` would print, or NaN for a contender that isn't one of our heads."""
-    if contender in ("baseline", "floor", "numpy-floor"):
+    if contender in ("baseline", "floor", "numpy-floor", "onednn-floor"):
         return math.nan
     if contender == "dense":
         return dense_head_bytes(
@@ -156,5 +176,4 @@ def predicted_bytes(contender: str, case: Case) -> float:
         backend=contender if contender in BACKENDS else "auto",
         workspace_mb=case.workspace_mb,
         device=case.device,
-        threads=torch.get_num_threads(),
     )

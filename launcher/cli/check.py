@@ -18,7 +18,7 @@ from launcher.execution.local import LocalRunner
 from launcher.execution.process import run_in_process
 from launcher.execution.resume_check import check_resume
 from launcher.jobs.job import Job, Outcome
-from launcher.jobs.memory import head_memory, in_units
+from launcher.jobs.memory import head_memory, in_units, rule_before_building
 from launcher.results.junit import check_junit_path, write_junit
 from launcher.sweeps.matrix import Matrix, Point
 
@@ -111,5 +111,5 @@ def _describe_head(config: Tree, built: bool) -> str:
     if not (isinstance(classes, int) and isinstance(width, int)):
         return "" if built else "; to see the head's memory, give dataset.num_classes or --build"
     device = "cuda" if config["trainer"]["device"] == "cuda" else "cpu"
-    size = head_memory(config, classes, width, device)
+    size = head_memory(config, rule_before_building(config), classes, width, device)
     return f"; head memory: {in_units(size)} per device, for {classes:,} classes" if size else ""

@@ -5,12 +5,12 @@ import torch
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
-from launcher.jobs.memory import head_memory, in_units, remedies, workspace_for
+from launcher.jobs.memory import Rule, choose_rule, head_memory, in_units, remedies, workspace_for
 from launcher.jobs.targets import Target
 from launcher.runs.differences import global_batch
 from launcher.runs.provenance import host_memory
 from trainers.heads.base import Head
-from trainers.optim.factory import OptimizerFactory
+from trainers.optim.factory import CENTERS, OptimizerFactory
 from trainers.world import World
 
 
@@ -18,16 +18,15 @@ def build_head(
     config: Tree, world: World, optimizer: OptimizerFactory, num_classes: int, embedding_size: int
 ) -> Head:
     available, settings = _device_memory(config["trainer"], world.device), config["head"]
+    rule, sizes = rule_of(optimizer), (num_classes, embedding_size, world.device.type)
     if built_in_option("head", settings) == "partial_fc" and settings["workspace_mb"] == "auto":
-        size = workspace_for(config, num_classes, embedding_size, world.device.type, available)
+        size = workspace_for(config, rule, *sizes, available)
         # The run records one size, which must fit every rank's device.
         config = config | {"head": settings | {"workspace_mb": min(world.gather(size))}}
-    needed = head_memory(config, num_classes, embedding_size, world.device.type)
+    needed = head_memory(config, rule, *sizes)
     if needed and needed > available:
-        trainer = config["trainer"] | {"batch_size": 1, "accumulate": 1}
-        least = head_memory(
-            config | {"trainer": trainer}, num_classes, embedding_size, world.device.type
-        )
+        one_sample = config | {"trainer": config["trainer"] | {"batch_size": 1, "accumulate": 1}}
+        least = head_memory(one_sample, rule, *sizes)
         if least and least < available:
             raise ConfigError(
                 f"trainer.batch_size: with a global batch of {global_batch(config):,}, the head "
@@ -37,7 +36,7 @@ def build_head(
         raise ConfigError(
             f"head: {num_classes:,} classes of {embedding_size} dimensions need "
             f"{in_units(needed)} per device, and there are {in_units(available)}. "
-            f"{remedies(config)}"
+            f"{remedies(config, rule)}"
         )
     head = Target.of(config, "head", skip=("lr_scale",)).build(
         num_classes=num_classes,
@@ -45,10 +44,18 @@ def build_head(
         margin=Target.of(config, "loss").build() if "loss" in config else None,
         seed=config["seed"],
         device=world.device,
-        **optimizer.row_rule(),
+        **rule,
     )
     head.lr_scale = config["head"].get("lr_scale", 1.0)
     return head
+
+
+def rule_of(optimizer: OptimizerFactory) -> Rule:
+    """Return the rule for the centers that is nearest to the run's optimizer."""
+    classes = type(optimizer.rest.example).__mro__
+    names = [each.__name__ for each in classes if each.__module__.startswith("torch.optim.")]
+    rule = choose_rule(names, optimizer.rest.defaults)
+    return rule | {"weight_decay": 0.0} if optimizer.skips_decay(CENTERS) else rule
 
 
 def _device_memory(settings: Tree, device: torch.device) -> float:

@@ -22,11 +22,9 @@ from torch.nn import functional as F
 from launcher.config.built_in import option_defaults
 from launcher.jobs.devices import loader_workers
 from launcher.runs.provenance import cores, provenance
-from trainers.errors import InputError
 from trainers.gpus import driver_version
 from trainers.heads import trial
 from trainers.heads.auto import triton_verdict
-from trainers.heads.backends import check_backend
 from trainers.precision import modes
 from trainers.world import World, choose_device
 
@@ -45,7 +43,8 @@ def machine() -> list[Check]:
     for name in _TOLERANCES:
         action = partial(_try_precision, name, device)
         checks.append(_check(f"amp={name}", action, needed=name in ("fp32", default)))
-        checks[-1]["detail"] += " This is amp=auto." * (name == default)
+        if name == default:
+            checks[-1]["detail"] += " This is amp=auto."
     return checks
 
 
@@ -53,15 +52,11 @@ def head() -> list[Check]:
     device = _device()
     # First, since the trial's process can't have a card in exclusive-process mode after this one.
     verdict = triton_verdict(device, anew=True) if device.type == "cuda" else None
-    checks = [_check("head torch", partial(_try_backend, "torch", device))]
+    checks = [_check("head torch", partial(_try_head, device))]
     if verdict:
         detail = f"{verdict.reason} head.backend=auto takes {verdict.backend}."
-        return [*checks, _result("head triton", "warning" if verdict.failed else "ok", detail)]
-    try:
-        check_backend("c", device)
-    except InputError as error:
-        return [*checks, _result("head c", "warning", f"{error} head.backend=auto takes torch.")]
-    return [*checks, _check("head c", partial(_try_backend, "c", device))]
+        checks.append(_result("head triton", "warning" if verdict.failed else "ok", detail))
+    return checks
 
 
 def ranks() -> list[Check]:
@@ -167,11 +162,9 @@ def _product_speed(dtype: torch.dtype, device: torch.device) -> float:
     return 2 * size**3 / min(seconds) / 1e9
 
 
-def _try_backend(backend: str, device: torch.device) -> str:
-    trial.compare_with_autograd(backend, device)
-    if backend != "torch":
-        trial.compare_with_torch(backend, device)
-    seconds = trial.step_seconds([backend], device)[backend]
+def _try_head(device: torch.device) -> str:
+    trial.compare_with_autograd(device)
+    seconds = trial.step_seconds(["torch"], device)["torch"]
     return f"It matches plain autograd, and takes {seconds * 1e3:.2f} ms for a step."
 
 

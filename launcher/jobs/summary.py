@@ -4,6 +4,7 @@ import logging
 
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.tree import Tree, show
+from launcher.jobs.heads import rule_of
 from launcher.jobs.memory import head_memory, in_units
 from trainers.data.protocols import length_of
 from trainers.loop import Trainer
@@ -43,8 +44,9 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
         head = stepper.heads["head"]
         chosen = {"backend": head.backend, "workspace_mb": head.workspace_mb}
         as_built = config | {"head": config["head"] | chosen}
+        rule = rule_of(stepper.optimizers.factory)
         size = head_memory(
-            as_built, head.num_classes, head.embedding_size, loader.world.device.type
+            as_built, rule, head.num_classes, head.embedding_size, loader.world.device.type
         )
         rows["head"] += f"; {in_units(size)} per device" if size else ""
     rows |= {

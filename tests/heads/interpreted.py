@@ -6,7 +6,6 @@ Any arguments are then run as a `launcher` command, which saves starting another
 import itertools
 import mmap
 import sys
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -25,17 +24,14 @@ from tests.heads.reference import (
     train_step,
 )
 from trainers import Margin, PartialFC
-from trainers.heads import base, checks, sampler
-from trainers.heads.batch import Batch, Scoring
-from trainers.heads.kernels import Tile, Update
+from trainers.heads import hardware, sampler
 from trainers.heads.margin import AdaFace
 from trainers.heads.ranks import Ranks
-from trainers.heads.rules import SGD, moments
-from trainers.heads.scratch import Scratch
-from trainers.heads.softmax import Softmax, Sums
+from trainers.heads.softmax import MicroBatch, Softmax, Sums
+from trainers.heads.tables import SGD, Tile, Update
 from trainers.heads.triton import sampler as fused_sampler
 from trainers.heads.triton.softmax import TritonSoftmax
-from trainers.heads.triton.tiles import TritonKernels
+from trainers.heads.triton.tables import TritonTables
 
 # The interpreter truncates to bf16, where torch and a GPU round.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.3}
@@ -49,13 +45,14 @@ def compare(rule, margin, storage, products, rate, classes=40, width=13, batch=7
         for backend in ("triton", "torch")
     )
     tolerance, rounding = TOLERANCES[products], (storage == "bf16") * 2**-7
-    with patch.object(base, "_product_dtype", lambda device: products):
+    with patch.object(hardware, "product_dtype", lambda device: products):
         before, (embeddings, labels) = snapshot(fused), make_batch(batch, classes // 4, width)
         loss, gradient = train_step(fused, embeddings, labels)
         if margin != "adaface":
             sampled = torch.arange(classes)
             if rate < 1:
-                sampled = sampled[moments(fused.rows())[0].flatten(1).any(1)]
+                moment = fused.rows().get("momentum", fused.rows().get("exp_avg"))
+                sampled = sampled[moment.flatten(1).any(1)]
             centers = before["centers"][sampled].double().requires_grad_()
             inputs = embeddings.requires_grad_(), centers, torch.searchsorted(sampled, labels)
             expected = margin_loss(*inputs, **MARGINS[margin], threshold=fused.filter_threshold)
@@ -105,7 +102,7 @@ def draw_the_same_classes():
         shard = range(100, 100 + size)
         # They repeat, and some belong to the shards on either side.
         labels = (make_batch(count, 100)[1] * 93).clamp(min=101 * (count == 1))
-        fused, plain = (m.draw_sample(labels, shard, rate, 5) for m in (fused_sampler, sampler))
+        fused, plain = (m.sample_classes(labels, shard, rate, 5) for m in (fused_sampler, sampler))
         assert_same((fused.rows, fused.live, fused.slots), (plain.rows, plain.live, plain.slots))
 
 
@@ -117,11 +114,11 @@ def combine_ranks_and_apply_margins():
     statistics, results = torch.randn(3, 2, 9) * 20, []
     statistics[:, 0, 0] = statistics[0, 0, 1] = -1e30  # Shards with no other class.
     for softmax in (fused, plain):
-        softmax.ranks, softmax.scoring = ranks, Scoring(30.0, torch.float32)
-        batch = Batch(torch.empty(9, 5), None)
+        softmax.ranks, softmax.logit_scale = ranks, 30.0
+        batch = MicroBatch(torch.empty(9, 5), None)
         sums = Sums(statistics[1, 0] - 14, None, torch.ones(9, 5))
-        scores = softmax._combine(batch, statistics, sums)
-        results.append((scores[:, 1:], batch.others[1:], sums.weighted[1:]))
+        scores = softmax._combine_shards(batch, statistics, sums)
+        results.append((scores[:, 1:], batch.log_sum[1:], sums.weighted[1:]))
         assert sums.weighted.isfinite().all()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
@@ -138,21 +135,20 @@ def reach_past_two_billion_elements():
     # Pages that are never touched take no memory.
     pages = mmap.mmap(-1, 2 * count * width, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     centers = torch.frombuffer(pages, dtype=torch.bfloat16).view(count, width)
-    scratch, scoring = Scratch(centers.device), Scoring(1.0, torch.float32)
-    kernels = TritonKernels({"centers": centers}, scratch, SimpleNamespace(), scoring)
+    tables = TritonTables({"centers": centers}, hardware.Scratch(centers.device))
     for start, rows in ((count - 1, None), (0, torch.tensor([count - 1]))):
         centers[-1] = 2
         tile = Tile(start, 1, rows, torch.empty(1, 1))
-        assert_near(kernels.unit_centers(tile), torch.full((1, width), 1 / 8))
+        assert_near(tables.unit_centers(tile, torch.float32), torch.full((1, width), 1 / 8))
         update = Update(SGD(weight_decay=1, momentum=0), 0.5, torch.ones(()), None, None)
-        kernels.update(tile, torch.zeros(1, width), update)
+        tables.update(tile, torch.zeros(1, width), update)
         assert (centers[-1] == 1).all()
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     compare("adamw", "arcface", "fp32", torch.float32, 0.002, classes=8200)
-    on_host, checks.on_host = checks.on_host, lambda tensor: False
+    on_host, hardware.on_host = hardware.on_host, lambda tensor: False
     margins, rates = itertools.cycle([*MARGINS, "adaface"]), itertools.cycle([0.6, 1.0, 0.3])
     for storage, rule in itertools.product(["fp32", "bf16"], RULES):
         rate = 1.0 if rule == "plain" else next(rates)  # No state shows its sample.
@@ -173,5 +169,5 @@ if __name__ == "__main__":
     reach_past_two_billion_elements()
     print("all match", flush=True)
     if sys.argv[1:]:
-        checks.on_host = on_host
+        hardware.on_host = on_host
         main()

@@ -49,13 +49,13 @@ def test_the_report_compares_contenders_of_one_case(other, ratios):
     assert table_rows(results).splitlines()[0] == expected
 
 
-@pytest.mark.parametrize("units", [(), ("amx",)])
+@pytest.mark.parametrize("units", [False, True])
 def test_a_cpu_with_bf16_units_also_races_bf16_against_both_baselines(units, monkeypatch):
-    monkeypatch.setattr(command, "bf16_units", lambda: units)
+    monkeypatch.setattr(command, "cpu_has_bf16_units", lambda: units)
     monkeypatch.setattr(sys, "argv", ["head", "--device", "cpu", "--case", "1e6,128,0.1"])
     exact, *halves = command.groups_to_run(command.parse_arguments())
     assert {case.precision for _, case in exact} == {"fp32"}
-    assert len(halves) == len(units)
+    assert len(halves) == (1 if units else 0)
     for group in halves:
         times = {("ours", "bf16"): 1, ("baseline", "bf16"): 9, ("baseline", "fp32"): 20}
         results = [Result(n, case, times.get((n, case.precision), 0.5), 1, 1) for n, case in group]

@@ -6,7 +6,7 @@ import torch
 from tests.fake_cuda import FakeCuda
 from tests.heads.reference import RULES
 from trainers import Margin, PartialFC
-from trainers.heads import tables
+from trainers.heads import hardware
 from trainers.heads.margin import AdaFace
 from trainers.heads.memory import auto_workspace_mb, head_bytes
 
@@ -79,8 +79,7 @@ def test_other_settings_add_no_collective_and_no_wait(monkeypatch, backend, sett
 @pytest.mark.parametrize("classes", [1000, 2_000_000])
 def test_under_graph_capture_the_device_draws_the_random_numbers(monkeypatch, backend, classes):
     # A replay runs no Python, so it would reuse whatever the host had drawn.
-    monkeypatch.setattr(tables, "_capturing", lambda device: True)
-    monkeypatch.setattr(tables, "send", None)
+    monkeypatch.setattr(hardware, "_capturing", lambda device: True)
     gpu = count_step(monkeypatch, backend, num_classes=classes, storage="bf16")
     assert sum(name in ("randint", "randperm") for name in gpu.operations) == 2
 
@@ -94,7 +93,7 @@ def test_a_cards_own_workspace_holds_the_step_in_one_tile(monkeypatch, backend, 
 
 
 def test_thirty_million_classes_in_bf16_leave_a_model_room_on_one_card():
-    job = {"batch_size": 1024, "accumulate": 1, "ranks": 1, "device": "cuda", "threads": 1}
+    job = {"batch_size": 1024, "accumulate": 1, "ranks": 1, "device": "cuda"}
     head = {"num_classes": 30_000_000, "embedding_size": 512, "sample_rate": 0.1, "dtype": "bf16"}
     size = auto_workspace_mb("cuda", 79 * 2**30 - 30e6 * 512 * 4)
     needed = head_bytes(**job, **head, rule="sgd", momentum=0.9, backend="auto", workspace_mb=size)

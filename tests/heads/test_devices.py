@@ -1,4 +1,4 @@
-"""Half-precision products, and the tests that need a GPU. test_costs.py counts a GPU's work."""
+"""Matrix products on each kind of device, and the tests that need a GPU."""
 
 import pytest
 import torch
@@ -9,12 +9,13 @@ from tests.heads.reference import (
     assert_same,
     changed_rows,
     make_batch,
+    margin_loss,
     snapshot,
     spread,
     train_step,
 )
-from trainers import PartialFC
-from trainers.heads import base
+from trainers import Margin, PartialFC
+from trainers.heads import hardware
 from trainers.heads.dense import DenseHead
 from trainers.heads.margin import cosface
 
@@ -29,14 +30,69 @@ def test_half_products_neither_overflow_nor_underflow(dtype, loss_scale, workspa
     exact, half = (PartialFC(900, 32, 0.5, workspace_mb=workspace_mb, seed=0) for _ in range(2))
     batch = make_batch(16, 900, 32)
     expected = train_step(exact, *batch)
-    monkeypatch.setattr(base, "_product_dtype", lambda device: dtype)
+    monkeypatch.setattr(hardware, "product_dtype", lambda device: dtype)
     for pair in zip(train_step(half, *batch, loss_scale=loss_scale), expected, strict=True):
         assert_near(*pair, TOLERANCES[dtype])
     assert_near(half.rows()["momentum"], exact.rows()["momentum"], TOLERANCES[dtype])
 
 
+def step_under_autocast(kind, dtype):
+    head, (embeddings, labels) = kind(50, 8, margin=Margin(16, m2=0.5), seed=0), make_batch(6, 50)
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        loss = head(embeddings.requires_grad_(), labels)
+    loss.backward()
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        head.step(0.001)
+    return loss.detach(), embeddings.grad, head.centers.detach()
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("kind", [PartialFC, DenseHead])
+def test_a_cpu_leaves_fp32_only_for_bf16_and_only_with_units_for_it(kind, monkeypatch):
+    exact = step_under_autocast(kind, torch.float32)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+        assert_same(step_under_autocast(kind, torch.bfloat16), exact)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", False)
+        assert_same(step_under_autocast(kind, torch.bfloat16), exact)
+
+    monkeypatch.setattr(hardware, "cpu_has_bf16_units", lambda: True)
+    assert_same(step_under_autocast(kind, torch.float16), exact)
+    half = step_under_autocast(kind, torch.bfloat16)
+    assert not torch.equal(half[1], exact[1])
+    for pair in zip(half, exact, strict=True):
+        assert_near(*pair, 0.03)
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize(("rate", "workspace_mb"), [(1.0, 256), (0.8, 6)])
+def test_large_products_match_autograd_and_repeat(rate, workspace_mb, onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    embeddings, labels = make_batch(600, 1701, 250)
+    settings = {"weight_decay": 0.1, "workspace_mb": workspace_mb, "seed": 0}
+    head, again = (spread(PartialFC(1701, 250, rate, **settings)) for _ in range(2))
+    before = snapshot(head)
+    for each in (again, head):
+        each.sample(labels)
+        given = embeddings.clone().requires_grad_()
+        for part in zip(given.chunk(2), labels.chunk(2), strict=True):
+            (each(*part) / 2).backward()
+        each.step(0.1)
+    assert_same(head.rows(), again.rows())
+
+    sampled = changed_rows(head, before)
+    centers = before["centers"][sampled].requires_grad_()
+    margin_loss(
+        embeddings.requires_grad_(), centers, torch.searchsorted(sampled, labels)
+    ).backward()
+    assert_near(given.grad, embeddings.grad, 1e-4)
+    assert_near(head.rows()["momentum"][sampled], centers.grad + 0.1 * centers, 1e-4)
+
+
 def test_fp16_products_keep_a_probability_of_a_hundred_millionth(monkeypatch):
-    monkeypatch.setattr(base, "_product_dtype", lambda device: torch.float16)
+    monkeypatch.setattr(hardware, "product_dtype", lambda device: torch.float16)
     head = PartialFC(3, 2, margin=cosface(18.4, 0), weight_decay=0)
     head.centers.copy_(torch.tensor([[-1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]))
     train_step(head, torch.tensor([[1.0, 0.0]]), torch.tensor([0]))

@@ -28,7 +28,7 @@ def peak_bytes(action):
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-@pytest.mark.parametrize("contender", ["torch", "c", "bf16", "adam", "dense"])
+@pytest.mark.parametrize("contender", ["torch", "bf16", "adam", "dense"])
 @pytest.mark.parametrize(
     ("batch", "rate", "workspace_mb"), [(16, 0.1, 256), (128, 1.0, 256), (128, 1.0, 4)]
 )
@@ -44,10 +44,9 @@ def test_the_estimate_is_within_a_tenth(contender, batch, rate, workspace_mb):
     assert predicted_bytes(contender, case) == pytest.approx(peak_bytes(train), rel=0.1)
 
 
-@pytest.mark.parametrize("backend", ["torch", "c"])
 @pytest.mark.parametrize(("batch", "accumulate"), [(512, 1), (64, 12)])
-def test_the_estimate_holds_where_batches_outweigh_the_tables(backend, batch, accumulate):
-    settings = {"num_classes": 500, "embedding_size": 256, "sample_rate": 0.1, "backend": backend}
+def test_the_estimate_holds_where_batches_outweigh_the_tables(batch, accumulate):
+    settings = {"num_classes": 500, "embedding_size": 256, "sample_rate": 0.1, "backend": "torch"}
     settings |= {"rule": "sgd", "momentum": 0.9, "dtype": "fp32", "workspace_mb": 256}
     labels = torch.arange(batch * accumulate) % 500
 
@@ -60,14 +59,12 @@ def test_the_estimate_holds_where_batches_outweigh_the_tables(backend, batch, ac
             head.step(0.1)
 
     job = {"batch_size": batch, "accumulate": accumulate, "ranks": 1, "device": "cpu"}
-    estimate = head_bytes(**settings, **job, threads=torch.get_num_threads())
+    estimate = head_bytes(**settings, **job)
     assert estimate == pytest.approx(peak_bytes(train), rel=0.1)
 
 
-# C fills the workspace to the brim, so the batches' own tensors show above it.
-@pytest.mark.parametrize(("backend", "batch_bytes"), [("torch", 0), ("c", 2**16)])
-def test_accumulated_steps_stay_within_the_workspace(backend, batch_bytes):
-    head = PartialFC(20_000, 32, workspace_mb=4, backend=backend)
+def test_accumulated_steps_stay_within_the_workspace():
+    head = PartialFC(20_000, 32, workspace_mb=4)
     embeddings, labels = make_batch(32, 20_000, 32)
 
     def train():
@@ -77,7 +74,7 @@ def test_accumulated_steps_stay_within_the_workspace(backend, batch_bytes):
         head.step(0.1)
 
     # All the probabilities would take 8 MB or more.
-    assert 2 * 2**20 < peak_bytes(train) < 4 * 2**20 + batch_bytes
+    assert 2 * 2**20 < peak_bytes(train) < 4 * 2**20
 
 
 def resident_bytes(batch):

@@ -19,7 +19,7 @@ from tests.heads.reference import (
 )
 from trainers import Margin, PartialFC
 
-pytestmark = pytest.mark.usefixtures("any_path")
+pytestmark = pytest.mark.usefixtures("either_path")
 
 
 # With 53 classes, the workspaces give one tile; several, of which some are kept; and none kept.

@@ -19,7 +19,6 @@ from tests.heads.reference import (
     train_step,
 )
 from trainers import Margin, PartialFC
-from trainers.heads import cpu_units
 from trainers.heads.dense import DenseHead
 from trainers.heads.margin import AdaFace
 
@@ -27,7 +26,7 @@ from trainers.heads.margin import AdaFace
 WORKSPACES = [64, 0.007, 0.001]
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize(
     ("rule", "margin", "workspace_mb"),
     [(rule, "arcface", size) for rule in RULES for size in WORKSPACES]
@@ -55,7 +54,7 @@ def test_unsampled_training_matches_autograd(rule, margin, workspace_mb):
         assert_near(head.centers - before, centers - before, 2e-4)
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("workspace_mb", WORKSPACES)
 @pytest.mark.parametrize("rule", RULES)
 def test_each_sampled_row_follows_its_own_optimizer_and_the_rest_stay(rule, workspace_mb):
@@ -87,7 +86,7 @@ def test_each_sampled_row_follows_its_own_optimizer_and_the_rest_stay(rule, work
         assert_near(head.centers, torch.stack(rows), 1e-5)
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("workspace_mb", WORKSPACES)
 @pytest.mark.parametrize("rate", [0.3, 1.0])
 def test_accumulation_equals_one_batch(rate, workspace_mb):
@@ -109,7 +108,7 @@ def test_accumulation_equals_one_batch(rate, workspace_mb):
             assert_near(split.state_dict()[name], value, 1e-4)
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("loss_scale", [2.0**-20, 2.0**16, 2.0**60])
 def test_the_loss_scale_cancels(loss_scale):
     plain, scaled = (PartialFC(50, 8, 0.5, seed=0) for _ in range(2))
@@ -118,7 +117,7 @@ def test_the_loss_scale_cancels(loss_scale):
     assert_same(scaled.rows(), plain.rows())
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 def test_only_backward_records_and_twice_counts_twice():
     once, twice = (PartialFC(50, 8, 0.5, seed=0) for _ in range(2))
     embeddings, labels = make_batch(6, 50)
@@ -135,7 +134,7 @@ def test_only_backward_records_and_twice_counts_twice():
     assert_same(twice.rows(), once.rows())
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("settings", [{}, {"sample_rate": 0.3, "rule": "adam", "dtype": "bf16"}])
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 @pytest.mark.parametrize("where", ["embedding", "gradient"])
@@ -159,7 +158,7 @@ def test_a_non_finite_step_changes_nothing(where, bad, settings):
     assert len(changed_rows(head, before))
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("kind", [PartialFC, DenseHead])
 @pytest.mark.parametrize("margin", [Margin(m2=0.5), Margin(m1=1.35), AdaFace()], ids=repr)
 def test_extreme_cosines_and_zero_vectors_stay_finite(kind, margin):
@@ -171,7 +170,7 @@ def test_extreme_cosines_and_zero_vectors_stay_finite(kind, margin):
     assert all(value.isfinite().all() for value in (loss, gradient, head.centers))
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("kind", [PartialFC, DenseHead])
 def test_the_loss_is_not_clamped_and_survives_a_large_scale(kind):
     head = kind(2, 2, margin=Margin(scale=256, m3=0.5))
@@ -180,25 +179,6 @@ def test_the_loss_is_not_clamped_and_survives_a_large_scale(kind):
     # Every logit is far below the scale, where a fixed shift would underflow.
     head.rows()["centers"].copy_(torch.tensor([[1.0, 0.0], [1.0, 0.0]]))
     assert head(torch.tensor([[-1.0, 0.0]]), torch.tensor([0])).item() == pytest.approx(256 * 0.5)
-
-
-@pytest.mark.usefixtures("any_path")
-@pytest.mark.parametrize("kind", [PartialFC, DenseHead])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_without_bf16_units_cpu_autocast_leaves_the_products_in_fp32(kind, dtype, monkeypatch):
-    monkeypatch.setattr(cpu_units, "bf16_units", tuple)
-    plain, mixed = (kind(50, 8, seed=0) for _ in range(2))
-    embeddings, labels = make_batch(6, 50)
-    embeddings = embeddings.to(dtype)
-    expected, expected_gradient = train_step(plain, embeddings.float(), labels)
-    with torch.autocast("cpu", dtype):
-        loss = mixed(embeddings.requires_grad_(), labels)
-    loss.backward()
-    with torch.autocast("cpu", dtype):
-        mixed.step(0.01)
-    assert_same(loss, expected)
-    assert_same(embeddings.grad, expected_gradient.to(dtype))
-    assert_same(mixed.rows(), plain.rows())
 
 
 @pytest.mark.parametrize("margin", MARGINS)

@@ -26,8 +26,7 @@ from trainers import Margin, PartialFC
 from trainers.checkpoint.archive import Archive, ArchiveWriter
 from trainers.checkpoint.rows import read_rows, write_rows
 from trainers.errors import InputError
-from trainers.heads import checks
-from trainers.heads.c import library
+from trainers.heads import hardware
 from trainers.heads.dense import DenseHead
 from trainers.heads.margin import AdaFace
 
@@ -133,7 +132,6 @@ def error_of(action):
 
 def run_rank(rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    library._FLAGS += " -O0"  # Each rank compiles for itself, and has little to compute.
     dist.init_process_group(
         "gloo", f"file://{folder}/store", timedelta(seconds=60), world_size=size, rank=rank
     )
@@ -146,13 +144,8 @@ def run_rank(rank, size, folder):
         "one class each": train_step(PartialFC(size, 8, seed=0), *own(make_batch(size, size)))[0],
         "sgd": train(PartialFC),
         "accumulated": train(PartialFC, 2, rule="adamw", eps=1e-3, workspace_mb=0.001),
-        "c": train(PartialFC, 2, backend="c"),
-        "one class each in c": train_step(
-            PartialFC(size, 8, seed=0, backend="c"), *own(make_batch(size, size))
-        )[0],
         "learned": train(PartialFC, margin=Learned()),
         "noisy torch": noisy_steps(workspace_mb=0.03),
-        "noisy c": noisy_steps(backend="c"),
         "saved": (str(folder), reshard(folder)),
         "dense": train(DenseHead),
         "host": sampled_step(),
@@ -164,7 +157,7 @@ def run_rank(rank, size, folder):
         "uneven later": error_of(lambda: head(*make_batch(2 + bool(rank), CLASSES))),
         "bad label": error_of(lambda: head.sample(torch.tensor([CLASSES if rank else 0]))),
     }
-    checks.on_host = lambda tensor: False
+    hardware.on_host = lambda tensor: False
     results["device"], results["noisy device"] = sampled_step(), noisy_steps()
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
@@ -188,7 +181,7 @@ def ranks(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("case", "settings"), [("sgd", {}), ("c", {}), ("accumulated", {"rule": "adamw", "eps": 1e-3})]
+    ("case", "settings"), [("sgd", {}), ("accumulated", {"rule": "adamw", "eps": 1e-3})]
 )
 def test_shards_under_ddp_train_like_one_process(ranks, case, settings):
     sharded = {f"head.{name}" for name in PartialFC(2, 8, **settings).rows()}
@@ -209,7 +202,7 @@ def test_a_users_margin_learns_as_on_the_dense_head(ranks):
         assert_near(alone[name], expected[name], 0.02)
 
 
-@pytest.mark.parametrize("path", ["torch", "c", "device"])
+@pytest.mark.parametrize("path", ["torch", "device"])
 def test_sub_centers_and_filtering_match_autograd(ranks, path):
     steps, shards, filtered = zip(*(results[f"noisy {path}"] for results in ranks), strict=True)
     first = spread(PartialFC(CLASSES, 8, seed=0, **NOISY)).centers.double()
@@ -282,7 +275,6 @@ def test_one_class_and_one_sample_on_each_rank(ranks):
     embeddings, labels = make_batch(len(ranks), len(ranks))
     expected = margin_loss(embeddings, PartialFC(len(ranks), 8, seed=0).centers, labels)
     assert_near(ranks[0]["one class each"], expected)
-    assert_near(ranks[0]["one class each in c"], expected)
 
 
 def test_mistakes_are_raised_on_every_rank(ranks):

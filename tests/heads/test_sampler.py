@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainers.heads import checks
-from trainers.heads.sampler import draw_sample
+from trainers.heads import hardware
+from trainers.heads.sampler import sample_classes
 
 
 @given(
@@ -22,8 +22,8 @@ def test_a_sample_is_the_positives_and_the_rate_in_distinct_negatives(
 ):
     labels = torch.tensor(offsets) + 100
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checks, "on_host", lambda tensor: on_host)
-        sample = draw_sample(labels, range(100, 100 + size), percent / 100, seed=size)
+        patch.setattr(hardware, "on_host", lambda tensor: on_host)
+        sample = sample_classes(labels, range(100, 100 + size), percent / 100, seed=size)
     rows = list(range(size)) if sample.rows is None else sample.rows.tolist()
     live = len(rows) if sample.live is None else min(len(rows), int(sample.live))
     positives = {offset for offset in offsets if 0 <= offset < size}
@@ -31,7 +31,7 @@ def test_a_sample_is_the_positives_and_the_rate_in_distinct_negatives(
     assert len(set(rows)) == len(rows)
     assert 0 <= min(rows) <= max(rows) < size
     assert live == min(size, len(positives) + math.ceil(Fraction(percent, 100) * size))
-    for offset, slot in zip(offsets, sample.find(labels).tolist(), strict=True):
+    for offset, slot in zip(offsets, sample.slots_of(labels).tolist(), strict=True):
         if offset in positives:
             assert rows[slot] == offset
             assert slot < min(live, sample.label_slots_end)
@@ -44,7 +44,7 @@ def test_negatives_are_uniform_and_pairwise_independent(size):
     draws, rate = 400, 0.1
     taken = torch.zeros(draws, size)
     for seed in range(draws):
-        taken[seed, draw_sample(torch.tensor([0]), range(size), rate, seed).rows] = 1
+        taken[seed, sample_classes(torch.tensor([0]), range(size), rate, seed).rows] = 1
     taken = taken[:, 1:]
 
     spread = math.sqrt(draws * rate * (1 - rate))
@@ -58,6 +58,6 @@ def test_negatives_are_uniform_and_pairwise_independent(size):
 
 def test_sampling_from_a_billion_classes_allocates_for_the_sample_only():
     with torch.profiler.profile(profile_memory=True) as profile:
-        sample = draw_sample(torch.tensor([7, 10**9 - 1]), range(10**9), 1e-6, seed=0)
+        sample = sample_classes(torch.tensor([7, 10**9 - 1]), range(10**9), 1e-6, seed=0)
     assert len(sample.rows.unique()) == 1002
     assert max(event.cpu_memory_usage for event in profile.events()) < 4 * 2**20

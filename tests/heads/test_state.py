@@ -50,7 +50,7 @@ def test_the_step_number_picks_the_negatives():
     assert samples[0] == samples[2] != samples[1]
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("rule", ["sgd", "dampened", "adamw"])
 def test_a_reloaded_head_continues_bit_for_bit(rule, dtype):
@@ -106,7 +106,7 @@ def test_a_table_on_huge_pages_trains_and_saves():
     assert torch.equal(load(save(head.state_dict()))["momentum"], head.rows()["momentum"])
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("rate", [0.3, 1.0])
 @pytest.mark.parametrize("rule", RULES)
 def test_bf16_stores_a_neighbour_of_the_fp32_result(rule, rate):
@@ -122,7 +122,7 @@ def test_bf16_stores_a_neighbour_of_the_fp32_result(rule, rate):
             assert ((stored - exact).abs() <= exact.abs() * 2**-7).all()
 
 
-@pytest.mark.usefixtures("any_path")
+@pytest.mark.usefixtures("either_path")
 def test_updates_too_small_for_bf16_add_up():
     head = PartialFC(64, 64, momentum=0, weight_decay=1.0, dtype="bf16", seed=0)
     head.centers.fill_(1)[:, ::2] = -1

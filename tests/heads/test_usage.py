@@ -1,5 +1,6 @@
 """Bad settings, bad input, misordered calls, and life inside a larger module."""
 
+import io
 import math
 
 import pytest
@@ -25,7 +26,7 @@ both_heads = pytest.mark.parametrize("kind", [PartialFC, DenseHead])
         {"margin": 0.5},
         {"rule": "lamb"},
         {"dtype": "fp16"},
-        {"backend": "cuda"},
+        *({"backend": name} for name in ("cuda", "c")),
         *({"workspace_mb": size} for size in (0, "large")),
         *({"sub_centers": count} for count in (0, 33, 1.5, True)),
         *({"filter_threshold": cosine} for cosine in (0, 1.1, math.nan)),
@@ -145,6 +146,21 @@ def test_a_cast_spares_the_head_but_a_move_takes_it_along(kind):
     head = model.to("meta", torch.float16)["head"]
     for table in [*head.rows().values(), *head.buffers()]:
         assert (table.device.type, table.dtype) == ("meta", torch.float32)
+
+
+def test_a_pickled_head_settles_on_the_device_that_it_is_loaded_onto():
+    file, (embeddings, labels) = io.BytesIO(), make_batch(4, 100)
+    torch.save(PartialFC(100, 8), file)
+    head = torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=False)
+    assert head(embeddings.to("meta"), labels).is_meta
+
+
+def test_autograd_notices_the_update():
+    head, (embeddings, labels) = PartialFC(300, 8), make_batch(9, 300)
+    stale = (embeddings.clone().requires_grad_() @ head.centers.T).sum()
+    train_step(head, embeddings, labels)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
 
 
 @pytest.mark.parametrize("announced", [False, True])

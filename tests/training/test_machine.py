@@ -97,7 +97,7 @@ def test_a_resume_and_a_replay_keep_what_auto_stood_for(launcher):
         "    print('workspace', context.task.head.workspace_mb)"
     )
     run = launcher.train("trainer.stop_after=2", "+callbacks.spy._target_=spy.Spy")
-    record, chosen = run.record, {"head.backend": "c", "head.workspace_mb": 3.5}
+    record, chosen = run.record, {"head.workspace_mb": 3.5}
     assert all(record["provenance"]["auto"][key] != value for key, value in chosen.items())
     record["provenance"]["auto"] |= chosen
     (run.dir / "run.json").write_text(json.dumps(record))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.errors import InputError
-from trainers.heads import cpu_units
+from trainers.heads import hardware
 from trainers.heads.checks import check_count, check_label_range, check_label_type
 from trainers.heads.margin import Margin, arcface
 from trainers.heads.ranks import Ranks
@@ -45,7 +45,7 @@ class Head(nn.Module):
         if not isinstance(margin, Margin | None):
             raise InputError(f"margin must be a Margin, such as Margin(m2=0.5), not {margin!r}.")
         if seed is None:
-            seed = ranks.agree(int(torch.randint(2**62, (), device="cpu")))
+            seed = ranks.broadcast(int(torch.randint(2**62, (), device="cpu")))
         elif not isinstance(seed, int) or not -(2**63) <= seed < 2**63:
             raise InputError(f"seed must be a 64-bit integer or None, not {seed!r}.")
         self.num_classes = int(num_classes)
@@ -65,15 +65,15 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def check_labels(self, labels: Tensor) -> None:
-        """Refuse bad labels. On the host this gives a plain error, which a GPU can't."""
+        """Refuse bad labels. Call this on the host, where the error can name the label."""
         check_label_type(labels)
         check_label_range(labels.long(), self.num_classes)
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """The mean cross-entropy, in fp32."""
+        """Return the mean cross-entropy, in fp32."""
         check_label_type(labels)
         self._check_embeddings(embeddings, len(labels))
-        product_dtype = _product_dtype(embeddings.device.type)
+        product_dtype = hardware.product_dtype(embeddings.device)
         with torch.autocast("cpu" if embeddings.is_cpu else "cuda", enabled=False):
             return self._loss(embeddings.float(), labels, product_dtype)
 
@@ -82,7 +82,7 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def set_momentum(self, momentum: float) -> None:
-        """For the training loop, under a scheduler that cycles the momentum."""
+        """Follow a scheduler that cycles the momentum. Only a head with its own rule has one."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the step in progress."""
@@ -90,11 +90,11 @@ class Head(nn.Module):
         self.margin.discard()
 
     def rows(self) -> dict[str, Tensor]:
-        """The live tensors that have a row for each of this rank's classes."""
+        """Return the live tensors that have a row for each of this rank's classes."""
         raise NotImplementedError
 
     def describe(self) -> str:
-        """One line for a start-up summary."""
+        """Return the head's settings in one line."""
         raise NotImplementedError
 
     def _loss(self, embeddings: Tensor, labels: Tensor, product_dtype: torch.dtype) -> Tensor:
@@ -120,10 +120,11 @@ class Head(nn.Module):
         return super()._apply(lambda tensor: tensor.to(device), recurse)
 
     def _destination(self, fn: Callable[[Tensor], Tensor]) -> torch.device:
+        """Return the device to which `Module._apply`'s function would move a tensor."""
         return fn(torch.empty(0, device=self.centers.device)).device
 
     def _plain_state(self) -> dict[str, Tensor]:
-        """What is saved besides parameters and buffers."""
+        """Return what is saved besides parameters and buffers."""
         return {name: torch.tensor(getattr(self, name), device="cpu") for name in _COUNTERS}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -160,17 +161,3 @@ class Head(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-
-
-def resolve_device(device: torch.device | str | None) -> torch.device:
-    return torch.empty(0, device=device).device
-
-
-def _product_dtype(device: str) -> torch.dtype:
-    kind = "cpu" if device == "cpu" else "cuda"
-    if not torch.is_autocast_enabled(kind):
-        return torch.float32
-    dtype = torch.get_autocast_dtype(kind)
-    # Without units for them, a CPU's half-precision products are many times slower than fp32 ones.
-    fast = kind == "cuda" or (dtype == torch.bfloat16 and cpu_units.bf16_units())
-    return dtype if fast else torch.float32

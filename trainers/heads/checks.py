@@ -8,18 +8,14 @@ import torch
 from torch import Tensor
 
 from trainers.errors import InputError
+from trainers.heads import hardware
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def on_host(tensor: Tensor) -> bool:
-    """Whether Python can read the tensor's values without waiting for a device."""
-    return tensor.is_cpu
-
-
 def require(condition: Tensor, problem: str, detail: Callable[[], str]) -> None:
     """Raise if the condition is false. On a GPU this is a device-side assertion."""
-    if not on_host(condition):
+    if not hardware.on_host(condition):
         torch._assert_async(condition, problem)
     elif not condition:
         raise InputError(f"{problem}: {detail()}")
@@ -57,6 +53,7 @@ def check_label_type(labels: Tensor) -> None:
 
 
 def check_label_range(labels: Tensor, num_classes: int, also: str = "") -> None:
+    """Refuse a label that is no class. `also` is added to the message."""
     allowed = labels.clamp(0, num_classes - 1) == labels
     require(
         allowed.all(),

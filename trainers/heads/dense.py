@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainers.heads.base import Head, resolve_device
+from trainers.heads.base import Head
+from trainers.heads.hardware import resolve_device, send
 from trainers.heads.margin import Margin
 from trainers.heads.ranks import Ranks
-from trainers.heads.tables import initial_centers, send
+from trainers.heads.tables import initial_centers
 
 
 class DenseHead(Head):
@@ -32,7 +33,7 @@ class DenseHead(Head):
         self.check_labels(labels)
 
     def step(self, lr: float, grad_scale: float = 1.0) -> None:
-        """Commit the margin's statistics. The rate and the scale are the optimizer's business."""
+        """Commit the margin's statistics. The model's optimizer updates the centers."""
         self.margin.commit(self._ranks)
         self.steps += 1
 
@@ -49,7 +50,7 @@ class DenseHead(Head):
     def _score(
         self, units: Tensor, labels: Tensor, product_dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """Per sample: the log-sum-exp of the other classes' logits, and the cosine to its own."""
+        """Return the log-sum-exp of the other classes' logits, and the cosine to the own class."""
         self.check_labels(labels)
         labels = send(labels.long(), units.device)[:, None]
         cosines = F.linear(units.to(product_dtype), F.normalize(self.centers).to(product_dtype))

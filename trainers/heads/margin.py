@@ -9,8 +9,8 @@ from trainers.heads.checks import check_number
 from trainers.heads.ranks import Ranks
 
 
-# The slope of acos is infinite at ±1.
-def _inside(cosine: Tensor) -> Tensor:
+def _clamp_for_acos(cosine: Tensor) -> Tensor:
+    """Keep a cosine away from ±1, where the slope of acos is infinite."""
     limit = 1 - torch.finfo(cosine.dtype).eps
     return cosine.clamp(-limit, limit)
 
@@ -49,9 +49,8 @@ class Margin(nn.Module):
         Returns:
             The true class's logit for each sample.
         """
-        if self.angular:
-            cosine = (self.m1 * _inside(cosine).acos() + self.m2).cos()
-        return self.scale * (cosine - self.m3)
+        target, _ = self.target_and_slope(cosine)
+        return self.scale * target
 
     @property
     def angular(self) -> bool:
@@ -59,19 +58,25 @@ class Margin(nn.Module):
         return self.m1 != 1 or self.m2 != 0
 
     def target_and_slope(self, cosine: Tensor) -> tuple[Tensor, Tensor]:
-        """Return cos(m1·θ + m2) − m3 and its derivative, in fewer operations than autograd's.
+        """Return cos(m1·θ + m2) − m3 and its derivative, which takes autograd more operations.
 
         Args:
             cosine: The values of cos θ.
         """
         if not self.angular:
             return cosine - self.m3, torch.ones_like(cosine)
-        inside = _inside(cosine)
-        angle = inside.acos()
+        clamped = _clamp_for_acos(cosine)
+        angle = clamped.acos()
+        # Each operation is a launch on a GPU, so those that would change nothing are skipped.
         widened = (angle if self.m1 == 1 else angle * self.m1) + self.m2
-        slope = widened.sin().div_(angle.sin_()).mul_(inside == cosine)
-        target = widened.cos_()
-        return target - self.m3 if self.m3 else target, slope if self.m1 == 1 else slope * self.m1
+        target = widened.cos()
+        if self.m3 != 0:
+            target = target - self.m3
+        with torch.no_grad():
+            slope = widened.sin().div_(angle.sin()).mul_(clamped == cosine)
+            if self.m1 != 1:
+                slope.mul_(self.m1)
+        return target, slope
 
     def commit(self, ranks: Ranks, finite: Tensor | None = None) -> None:
         """Fold the step's samples into running statistics. A fixed margin has none.
@@ -132,7 +137,7 @@ class AdaFace(Margin):
     def forward(self, cosine: Tensor, embeddings: Tensor) -> Tensor:
         norms = embeddings.detach().norm(dim=1).clamp(1e-3, 100)
         quality = (self.h * (norms - self.norm_mean) / (self.norm_std + 1e-3)).clamp(-1, 1)
-        angle = (_inside(cosine).acos() - self.margin * quality).clamp(1e-3, math.pi - 1e-3)
+        angle = (_clamp_for_acos(cosine).acos() - self.margin * quality).clamp(1e-3, math.pi - 1e-3)
         logit = self.scale * (angle.cos() - self.margin * (1 + quality))
         if self.training and logit.requires_grad:
             # Adding 0·gradient makes the norms NaN if the step overflows, and commit drops them.

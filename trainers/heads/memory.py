@@ -4,18 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from trainers.heads import c_layout
-
-BACKENDS = ("auto", "torch", "triton", "c")
 MAX_SUB_CENTERS = 32
-INIT_BLOCK_ROWS = 1024
-STORAGE_BYTES = {"fp32": 4, "bf16": 2}
+# From this many multiplications, a CPU's product goes to oneDNN, which compiles for each shape.
+LARGE_PRODUCT = 2**24
 
+_STORAGE_BYTES = {"fp32": 4, "bf16": 2}
 _CPU_WORKSPACE_MB = 256
 # What is taken to be free on a GPU that can't be asked, as when a config is checked.
 _NOMINAL_FREE_BYTES = 64 * 2**30
 # Elements in a tile's centers and in its logits, such that the CPU's cache holds the work.
-_CPU_CENTERS, _CPU_LOGITS = 1536 * 512, 1024 * 1024
+_CPU_CENTERS, _CPU_LOGITS = 1024 * 512, 1024 * 1024
 # Fewer rows than this make the products slow, whatever the cache.
 _CPU_MIN_ROWS = 512
 _MIN_TILE_ROWS = 16
@@ -32,26 +30,31 @@ _NEAREST_BYTES = 12
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a step spends its workspace."""
+
     tile_classes: int
     keep_bytes: int  # Room for the probabilities that the update needn't compute again.
 
 
 def negative_count(shard_size: int, sample_rate: float) -> int:
+    """Return how many negatives a step draws from a shard."""
     # Rounding first keeps 0.07 × 100 = 7.000000000000001 from becoming 8.
     return max(1, math.ceil(round(sample_rate * shard_size, 6)))
 
 
 def auto_workspace_mb(device: str, free_bytes: float | None = None) -> int:
-    """What `workspace_mb="auto"` stands for, given the memory that the tables leave free."""
+    """Return what `workspace_mb="auto"` is, given the memory that the tables leave free."""
     if device == "cpu":
         return _CPU_WORKSPACE_MB
     quarter = int((_NOMINAL_FREE_BYTES if free_bytes is None else free_bytes) / 4 / 2**20)
     # In coarse steps, so that runs on one kind of card tile alike, and so give the same bits.
-    return quarter // 1024 * 1024 or 2 ** max(0, quarter.bit_length() - 1)
+    if quarter >= 1024:
+        return quarter - quarter % 1024
+    return 2 ** max(0, quarter.bit_length() - 1)
 
 
 def plan_workspace(
-    sample_size: int,
+    sampled: int,
     sub_centers: int,
     embedding_size: int,
     batch_size: int,
@@ -65,14 +68,15 @@ def plan_workspace(
     class_bytes = int(
         4 * sub_centers * (row_buffers * embedding_size + _LOGIT_BUFFERS * batch_size)
     )
-    class_bytes += _NEAREST_BYTES * batch_size * (sub_centers > 1 and not fused)
+    if sub_centers > 1 and not fused:
+        class_bytes += _NEAREST_BYTES * batch_size
     classes = budget // 2 // class_bytes
     if device == "cpu":
         rows = max(_CPU_MIN_ROWS, min(_CPU_CENTERS // embedding_size, _CPU_LOGITS // batch_size))
         classes = min(classes, rows // sub_centers)
-    classes = min(sample_size, max(_MIN_TILE_ROWS, classes - classes % _MIN_TILE_ROWS))
-    if device != "cpu" and sample_size * (class_bytes + 4 * sub_centers * batch_size) <= budget:
-        classes = sample_size
+    classes = min(sampled, max(_MIN_TILE_ROWS, classes - classes % _MIN_TILE_ROWS))
+    if device != "cpu" and sampled * (class_bytes + 4 * sub_centers * batch_size) <= budget:
+        classes = sampled  # All fits, and one tile takes the fewest launches.
     return Tiling(classes, max(0, budget - classes * class_bytes))
 
 
@@ -85,9 +89,10 @@ def table_bytes(
     momentum: float,
     dtype: str,
 ) -> int:
-    """Bytes of one rank's centers and their optimizer state."""
-    row = sub_centers * embedding_size * STORAGE_BYTES[dtype]
-    return shard_size * ((1 + _state_tables(rule, momentum)) * row + 4 * (rule != "sgd"))
+    """Return the bytes of one rank's centers and their optimizer state."""
+    row = sub_centers * embedding_size * _STORAGE_BYTES[dtype]
+    counter = 0 if rule == "sgd" else 4
+    return shard_size * ((1 + _state_tables(rule, momentum)) * row + counter)
 
 
 def head_bytes(
@@ -104,15 +109,12 @@ def head_bytes(
     backend: str,
     workspace_mb: float | Literal["auto"],
     device: str,
-    threads: int,
     sub_centers: int = 1,
 ) -> int:
-    """Peak bytes of `PartialFC` on one device. `batch_size` is a micro-batch over all ranks."""
+    """Return `PartialFC`'s peak bytes on one device. `batch_size` spans all ranks."""
     shard = -(-num_classes // ranks)
     labels = batch_size * accumulate
-    negatives = negative_count(shard, sample_rate)
-    sample = min(shard, negatives + labels)
-    states, narrow = _state_tables(rule, momentum), dtype == "bf16"
+    sampled = min(shard, negative_count(shard, sample_rate) + labels)
     tables = table_bytes(
         shard_size=shard,
         sub_centers=sub_centers,
@@ -124,42 +126,53 @@ def head_bytes(
     if workspace_mb == "auto":
         workspace_mb = auto_workspace_mb(device, max(0, _NOMINAL_FREE_BYTES - tables))
 
-    shape = sample, sub_centers, embedding_size, batch_size
-    suits_c = c_layout.suits(negatives * sub_centers, embedding_size, device)
-    if backend == "c" or (backend == "auto" and suits_c):
-        products = c_layout.Products.on("fp32")
-        split = c_layout.plan_workspace(*shape, accumulate, workspace_mb, threads, products)
-        workspace = split.keep_bytes + split.other_bytes
-        waiting_copies, working_copies = 1, 4
+    tiling = plan_workspace(
+        sampled, sub_centers, embedding_size, batch_size, workspace_mb, device, backend
+    )
+    kept = min(tiling.keep_bytes, 4 * sampled * sub_centers * labels)
+
+    # The fp32 buffers that have a row for each center of a tile.
+    if backend == "triton":
+        row_buffers = _FUSED_ROW_BUFFERS
     else:
-        plan = plan_workspace(*shape, workspace_mb, device, backend)
-        in_place = device == "cpu" and sample_rate == 1 and not narrow
-        row_buffers = 2 + states * (not in_place) + 0.5 * narrow + 2.5 * (device != "cpu")
-        if backend == "triton":
-            row_buffers = _FUSED_ROW_BUFFERS
-        kept = min(plan.keep_bytes, 4 * sample * sub_centers * labels)
-        # On the CPU, logits that will be kept are made where they stay.
-        logit_buffers = (kept == plan.keep_bytes) if device == "cpu" else _LOGIT_BUFFERS
-        each = 4 * sub_centers * (row_buffers * embedding_size + logit_buffers * batch_size)
-        each += _NEAREST_BYTES * batch_size * (sub_centers > 1 and backend != "triton")
-        workspace = int(plan.tile_classes * each) + kept
-        waiting_copies, working_copies = 2, 6
+        row_buffers = 2  # The unit centers, and their gradient.
+        updates_in_place = device == "cpu" and sample_rate == 1 and dtype == "fp32"
+        if not updates_in_place:
+            row_buffers += _state_tables(rule, momentum)
+        if dtype == "bf16":
+            row_buffers += 0.5
+        if device != "cpu":
+            row_buffers += 2.5  # The rest of `_ROW_BUFFERS`.
+    logit_buffers = _LOGIT_BUFFERS
+    if device == "cpu":
+        # Logits that will be kept are made where they stay, so only the others need a buffer.
+        logit_buffers = 1 if kept == tiling.keep_bytes else 0
+    class_bytes = 4 * sub_centers * (row_buffers * embedding_size + logit_buffers * batch_size)
+    multiplications = tiling.tile_classes * sub_centers * embedding_size * batch_size
+    if device == "cpu" and multiplications >= LARGE_PRODUCT:
+        class_bytes += 4 * sub_centers * embedding_size  # oneDNN allocates its result.
+    if sub_centers > 1 and backend != "triton":
+        class_bytes += _NEAREST_BYTES * batch_size
+    workspace = int(tiling.tile_classes * class_bytes) + kept
+
     # The sampler's temporaries, or just the norms.
-    indices = sample * (64 if sample_rate < 1 else 4)
-    # Copies of each micro-batch await the update; the one in hand has more.
-    working_copies += 2 * (sub_centers - 1)
-    embeddings = 4 * embedding_size * (waiting_copies * labels + working_copies * batch_size)
+    indices = sampled * (64 if sample_rate < 1 else 4)
+    # Two copies of each micro-batch await the update, and the one being scored has more.
+    working_copies = 4 + 2 * sub_centers
+    embeddings = 4 * embedding_size * (2 * labels + working_copies * batch_size)
     return tables + workspace + indices + embeddings
 
 
 def dense_head_bytes(
     *, num_classes: int, embedding_size: int, batch_size: int, rule: str, momentum: float
 ) -> int:
-    """Peak bytes of `DenseHead` with its optimizer state. `batch_size` is one device's."""
+    """Return `DenseHead`'s peak bytes with its optimizer state. `batch_size` is one device's."""
     table, logits = 4 * num_classes * embedding_size, 4 * num_classes * batch_size
     # Autograd peaks either in the softmax or in the gradient of the centers' normalisation.
     return (1 + _state_tables(rule, momentum)) * table + max(table + 5 * logits, 5 * table)
 
 
 def _state_tables(rule: str, momentum: float) -> int:
-    return int(momentum > 0) if rule == "sgd" else 2
+    if rule != "sgd":
+        return 2
+    return 1 if momentum > 0 else 0

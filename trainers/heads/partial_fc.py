@@ -1,32 +1,45 @@
-"""Partial FC: class centers sharded over ranks, sampled each step, and updated row by row."""
+"""Partial FC: class centers sharded over ranks, sampled each step, and updated row by row.
+
+In a step, the ranks exchange their batches (`ranks.py`), and each draws its classes (`sampler.py`).
+Every rank scores all samples against those (`softmax.py`), and applies the margin (`margin.py`).
+`step` then updates the sampled rows (`tables.py`).
+"""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from trainers.errors import InputError
-from trainers.heads import auto, checks
-from trainers.heads.backends import check_backend, choose_backend, make_sample, make_softmax
-from trainers.heads.base import Head, resolve_device
-from trainers.heads.batch import LN2, Scoring, normalize_weights
-from trainers.heads.exchange import BatchExchange
-from trainers.heads.kernels import Update
-from trainers.heads.loss import ACCUMULATE, Step, step_loss
+from trainers.heads import auto, checks, hardware
+from trainers.heads.backends import BACKENDS, check_backend, load_backend
+from trainers.heads.base import Head
 from trainers.heads.margin import Margin
-from trainers.heads.memory import BACKENDS, MAX_SUB_CENTERS, auto_workspace_mb, negative_count
-from trainers.heads.ranks import Ranks
-from trainers.heads.rules import UPDATES, make_rule, with_momentum
-from trainers.heads.sampler import Sample
-from trainers.heads.scratch import Scratch
-from trainers.heads.tables import initial_centers, rounding_noise
-from trainers.huge_pages import allocate
+from trainers.heads.memory import MAX_SUB_CENTERS, auto_workspace_mb, plan_workspace
+from trainers.heads.ranks import BatchExchange, Ranks
+from trainers.heads.sampler import SampledClasses
+from trainers.heads.softmax import MicroBatch, Softmax, normalize_score_grads
+from trainers.heads.tables import Update, initial_centers, initial_state, make_rule, rounding_noise
 from trainers.seeds import derive_seed
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_TO_ACCUMULATE = "To accumulate, call head.sample() first, with the labels of all micro-batches."
+
+
+@dataclass
+class _Step:
+    """A step in progress."""
+
+    sampled: SampledClasses
+    accumulates: bool  # Whether `head.sample` began it, so that it takes several micro-batches.
+    softmax: Softmax | None = None  # None before the first forward pass, and after the step.
+    batches: list[MicroBatch] = field(default_factory=list)  # Those whose backward pass has run.
 
 
 class PartialFC(Head):
@@ -52,7 +65,7 @@ class PartialFC(Head):
         betas: Adam's coefficients for its running averages.
         eps: The term that Adam adds to its denominator.
         dtype: How the centers and their state are stored: "fp32" or "bf16".
-        backend: "auto", "torch", "c" (on a CPU) or "triton" (on a GPU).
+        backend: "auto", "torch", or "triton" on a GPU.
         workspace_mb: The most memory for tile buffers and kept probabilities, in MiB. "auto" is
             256 on a CPU, and on a GPU a quarter of the memory that the tables leave free.
         seed: Fixes the first centers, the negatives and the rounding. Default: drawn from torch's
@@ -94,7 +107,7 @@ class PartialFC(Head):
         device: torch.device | str | None = None,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        device, ranks = resolve_device(device), Ranks(group)
+        device, ranks = hardware.resolve_device(device), Ranks(group)
         super().__init__(num_classes, embedding_size, margin, seed, device, ranks)
         checks.check_number("sample_rate", sample_rate, "(0, 1]")
         checks.check_count("sub_centers", sub_centers)
@@ -117,12 +130,12 @@ class PartialFC(Head):
         self._summary = f"{rule}, {dtype}"
         self._shard = ranks.shard(self.num_classes)
         self.first_class = self._shard.start
-        self._step: Step | None = None
+        self._step: _Step | None = None
         # Each remembers the batch size that the ranks agreed on.
         self._exchange_batch = BatchExchange(ranks, self.num_classes)
         self._exchange_labels = BatchExchange(ranks, self.num_classes)
         self._asked_backend, self._asked_workspace_mb = backend, workspace_mb
-        if backend == "c" or (backend != "auto" and not torch.cuda.is_available()):
+        if not torch.cuda.is_available():
             # No later move to a GPU can put a wrong backend right, so refuse it now.
             check_backend(backend, device)
 
@@ -135,12 +148,7 @@ class PartialFC(Head):
         centers = initial_centers(self._shard, width, self.seed, storage, device)
         if self.sub_centers > 1:
             centers = centers.unflatten(1, (self.sub_centers, -1))
-        self._tables = {"centers": centers}
-        for name in self._rule.state:
-            layout = (
-                (centers.shape[:1], torch.int32) if name == UPDATES else (centers.shape, storage)
-            )
-            self._tables[name] = allocate(*layout, device).zero_()
+        self._tables = {"centers": centers} | initial_state(centers, self._rule)
         self._make_workspace()
 
     @property
@@ -179,7 +187,7 @@ class PartialFC(Head):
             )
         no_embeddings = self.centers.new_empty(len(labels), 0, dtype=torch.float32)
         _, labels = self._exchange_labels(no_embeddings, labels)
-        self._begin(Step(self._draw(labels), announced=True))
+        self._replace_step(_Step(self._sample_classes(labels), accumulates=True))
 
     @torch.no_grad()
     def step(self, lr: float, grad_scale: float = 1.0) -> None:
@@ -194,19 +202,19 @@ class PartialFC(Head):
         step = self._step
         if not (step and step.softmax and step.batches):
             raise RuntimeError("head.step() has no gradient to apply. Call loss.backward() first.")
-        # Every rank has every sample's weights, so all reach the same verdict.
-        divisor = grad_scale * self._ranks.size * step.softmax.scoring.factor
-        scale = normalize_weights(step.batches).div_(divisor)
+        # Every rank has the gradient of every sample's scores, so all agree on an overflow.
+        divisor = grad_scale * self._ranks.size * step.softmax.logit_scale
+        scale = normalize_score_grads(step.batches).div_(divisor)
         finite = scale < math.inf
-        if not checks.on_host(finite):
-            # Asking a GPU for the verdict would wait for it, so a bad step has no live rows.
-            live = step.sample.size if step.sample.live is None else step.sample.live
-            step.softmax.update(step.batches, self._update(lr, scale, finite * live))
+        if not hardware.on_host(finite):
+            # Reading `finite` would wait for the GPU, so an overflow updates zero slots instead.
+            live = step.sampled.size if step.sampled.live is None else step.sampled.live
+            step.softmax.update(step.batches, self._make_update(lr, scale, finite * live))
         elif finite:
-            step.softmax.update(step.batches, self._update(lr, scale, step.sample.live))
+            step.softmax.update(step.batches, self._make_update(lr, scale, step.sampled.live))
         # The margin has seen every rank's samples already.
         self.margin.commit(Ranks(alone=True), finite)
-        self._begin(None)
+        self._replace_step(None)
         self.steps += 1
 
     def set_momentum(self, momentum: float) -> None:
@@ -215,7 +223,7 @@ class PartialFC(Head):
         Args:
             momentum: SGD's momentum, unless that was 0, or the first of Adam's betas.
         """
-        self._rule = with_momentum(self._rule, momentum)
+        self._rule = self._rule.with_momentum(momentum)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the step in progress, as when the model's own step is skipped.
@@ -224,7 +232,7 @@ class PartialFC(Head):
             set_to_none: As in `torch.nn.Module.zero_grad`, for a margin that has parameters.
         """
         super().zero_grad(set_to_none)
-        self._begin(None)
+        self._replace_step(None)
 
     def rows(self) -> dict[str, Tensor]:
         """Return the live centers and their optimizer state by name. Row 0 is `first_class`."""
@@ -244,41 +252,74 @@ class PartialFC(Head):
 
     def _loss(self, embeddings: Tensor, labels: Tensor, product_dtype: torch.dtype) -> Tensor:
         step, training = self._step, torch.is_grad_enabled()
-        if step and step.batches and training and not step.announced:
-            raise RuntimeError(f"The last backward pass awaits head.step(). {ACCUMULATE}")
-        whole, labels = self._exchange_batch(embeddings, labels)
-        announced = step is not None and step.announced
-        if not (step and announced):
-            step = Step(self._draw(labels), announced=False)
-        elif not training:
-            step = Step(step.sample, announced=False)
-        slots = step.sample.find(labels, check=announced)
+        if training and step and step.batches and not step.accumulates:
+            raise RuntimeError(f"The last backward pass awaits head.step(). {_TO_ACCUMULATE}")
+        all_embeddings, labels = self._exchange_batch(embeddings, labels)
+        if step and step.accumulates:
+            slots = step.sampled.slots_of(labels)
+            if not training:
+                step = _Step(step.sampled, accumulates=False)  # Leave the open step as it is.
+        else:
+            step = _Step(self._sample_classes(labels), accumulates=False)
+            slots = step.sampled.slots_of(labels, check=False)
         if step.softmax is None:
-            factor = self.margin.scale / LN2
-            step.softmax = make_softmax(
-                self.backend,
-                self._tables,
-                self._scratch,
-                step.sample,
-                Scoring(factor, product_dtype, self.sub_centers, self.filter_threshold),
-                len(labels),
-                self.workspace_mb,
-                self._ranks,
-            )
+            step.softmax = self._make_softmax(step.sampled, len(labels), product_dtype)
         if training:
-            self._begin(step)
-        return step_loss(step, self.margin, embeddings, whole, slots)
+            self._replace_step(step)
+            if not embeddings.requires_grad:
+                # The centers must learn all the same, so the backward pass has to reach the head.
+                embeddings = embeddings.detach().requires_grad_()
+        scores = _Score.apply(embeddings, all_embeddings.detach(), slots, step, training)
+        return self._mean_loss(scores, step.softmax, all_embeddings)
 
-    def _begin(self, step: Step | None) -> None:
+    def _mean_loss(self, scores: Tensor, softmax: Softmax, all_embeddings: Tensor) -> Tensor:
+        """Return the mean loss of all ranks, with the gradient of this rank's mean, for DDP.
+
+        Every rank has every sample's scores, so this needs no collective.
+        """
+        if type(self.margin) is Margin:
+            return _PlainMarginLoss.apply(scores, softmax, self.margin)
+        losses = F.softplus(self.margin.scale * scores[0] - self.margin(scores[1], all_embeddings))
+        own_mean = self._ranks.own_part(losses).mean()
+        if self._ranks.size == 1:
+            return own_mean
+        return losses.detach().mean() + (own_mean - own_mean.detach())
+
+    def _replace_step(self, step: _Step | None) -> None:
         if self._step and self._step is not step:
-            self._step.end()
+            # A loss that the caller still holds refers to the old step, so free its tensors.
+            self._step.softmax, self._step.batches = None, []
         self._step = step
 
-    def _draw(self, labels: Tensor) -> Sample:
+    def _sample_classes(self, labels: Tensor) -> SampledClasses:
         seed = derive_seed(self.seed, "negatives", self.steps, self.first_class)
-        return make_sample(self.backend, labels, self._shard, self.sample_rate, seed)
+        backend = load_backend(self.backend, labels.device)
+        return backend.sample_classes(labels, self._shard, self.sample_rate, seed)
 
-    def _update(self, lr: float, scale: Tensor, live: Tensor | None) -> Update:
+    def _make_softmax(
+        self, sampled: SampledClasses, batch_size: int, product_dtype: torch.dtype
+    ) -> Softmax:
+        tiling = plan_workspace(
+            sampled.capacity,
+            self.sub_centers,
+            self.embedding_size,
+            batch_size,
+            self.workspace_mb,
+            self.centers.device.type,
+            self.backend,
+        )
+        backend = load_backend(self.backend, self.centers.device)
+        return backend.softmax(
+            backend.tables(self._tables, self._scratch),
+            sampled,
+            tiling,
+            self._ranks,
+            scale=self.margin.scale,
+            filter_threshold=self.filter_threshold,
+            dtype=product_dtype,
+        )
+
+    def _make_update(self, lr: float, scale: Tensor, live: Tensor | None) -> Update:
         noise = None
         if self.centers.dtype == torch.bfloat16:
             seed = derive_seed(self.seed, "rounding", self.steps)
@@ -295,12 +336,11 @@ class PartialFC(Head):
     def _choose_backend(self, device: torch.device) -> None:
         self.backend = self._asked_backend
         if self.backend == "auto":
-            negatives = negative_count(len(self._shard), self.sample_rate) * self.sub_centers
-            self.backend = choose_backend(negatives, self.embedding_size, device)
+            self.backend = auto.cuda_backend(device) if device.type == "cuda" else "torch"
 
     def _make_workspace(self) -> None:
         device, workspace_mb = self.centers.device, self._asked_workspace_mb
-        self._scratch = Scratch(device)
+        self._scratch = hardware.Scratch(device)
         if workspace_mb == "auto":
             free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
             workspace_mb = auto_workspace_mb(device.type, free)
@@ -312,9 +352,67 @@ class PartialFC(Head):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = self._destination(fn)
         if device != self.centers.device:
-            self._begin(None)
+            self._replace_step(None)
             self._choose_backend(device)
             for name in self._tables:
                 self._tables[name] = self._tables[name].to(device)
             self._make_workspace()
         return super()._apply(fn, recurse)
+
+
+class _Score(torch.autograd.Function):
+    """`Softmax.score` for autograd. The backward pass also records the batch for `head.step`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        embeddings: Tensor,
+        all_embeddings: Tensor,
+        slots: Tensor,
+        step: _Step,
+        training: bool,
+    ) -> Tensor:
+        assert step.softmax is not None
+        scores = step.softmax.score(all_embeddings, slots, training)
+        norms = step.softmax.ranks.own_part(scores.embedding_norms)
+        ctx.save_for_backward(embeddings, norms, scores.mean_centers, scores.own_centers)
+        ctx.step, ctx.batch = step, scores.batch
+        return scores.values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, score_grads: Tensor) -> tuple[Tensor | None, ...]:
+        step, batch = ctx.step, ctx.batch
+        if step.softmax is None:
+            raise RuntimeError(f"This loss belongs to a step that has ended. {_TO_ACCUMULATE}")
+        ranks = step.softmax.ranks
+        embeddings, norms, *centers = ctx.saved_tensors
+        # A rank's gradients are zero for the other ranks' samples, so their sum joins them.
+        (mean_centers, own_centers), score_grads = ranks.sum_and_scatter(centers, score_grads)
+        if any(batch is recorded for recorded in step.batches):
+            batch.score_grads = batch.score_grads + score_grads
+        else:
+            batch.score_grads = score_grads
+            step.batches.append(batch)
+        for_others, for_own = ranks.own_part(score_grads, dim=1)[:, :, None]
+        for_units = (own_centers * for_own).addcmul_(mean_centers, for_others)
+        # The backward pass of a normalisation, in one operation.
+        gradient, _ = torch.ops.aten._weight_norm_interface_backward(
+            for_units, embeddings.contiguous(), torch.ones_like(norms), norms, 0
+        )
+        return gradient, None, None, None, None
+
+
+class _PlainMarginLoss(torch.autograd.Function):
+    """The mean loss under a `Margin` that is no subclass, in far fewer operations than autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, softmax: Softmax, margin: Margin) -> Tensor:
+        losses, gradient = softmax.apply_margin(scores, margin)
+        ctx.save_for_backward(gradient)
+        return losses.mean()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * loss_grad, None, None

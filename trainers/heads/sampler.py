@@ -1,4 +1,4 @@
-"""Choose a step's classes, at a cost that follows the sample and not the class count."""
+"""Chooses a step's classes, at a cost that follows their number and not the size of the shard."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trainers.heads import checks
+from trainers.heads import checks, hardware
 from trainers.heads.memory import negative_count
-from trainers.heads.tables import draw
 
 # Up to this many classes, shuffling them all is the cheaper way.
 SHUFFLE_LIMIT = 8192
@@ -17,10 +16,10 @@ FEISTEL_ROUNDS = 4
 
 
 @dataclass(frozen=True)
-class Sample:
-    """Distinct rows of one shard: the step's own classes, then negatives, then padding.
+class SampledClasses:
+    """Distinct rows of one shard: the labels' classes, then negatives, then padding.
 
-    A position in the sample is a "slot". Only a GPU needs padding: the host doesn't know how many
+    A position in this list is a *slot*. Only a GPU needs padding: the host doesn't know how many
     distinct labels there are, so it leaves room for the most that there can be.
     """
 
@@ -29,15 +28,15 @@ class Sample:
     live: Tensor | None  # How many slots come before the padding; None if there is none.
     label_slots_end: int  # No label has a slot from here on.
     labels: Tensor  # The step's labels from all ranks, sorted.
-    slots: Tensor  # The slot of each, or −1 if another rank holds it.
+    slots: Tensor  # The slot of each label, or −1 if another rank holds its class.
 
     @property
     def size(self) -> int:
         return self.capacity if self.rows is None else len(self.rows)
 
-    def find(self, labels: Tensor, check: bool = True) -> Tensor:
-        """The slot of each label, or −1 if another rank holds it."""
-        position = _nearest(self.labels, labels)
+    def slots_of(self, labels: Tensor, check: bool = True) -> Tensor:
+        """Return the slot of each label, or −1 if another rank holds its class."""
+        position = _search(self.labels, labels)
         if check:
             known = self.labels[position] == labels
             checks.require(
@@ -48,54 +47,57 @@ class Sample:
         return self.slots[position]
 
 
-def draw_sample(labels: Tensor, shard: range, rate: float, seed: int) -> Sample:
-    """The shard's classes among `labels`, and ⌈rate × shard size⌉ others or all that remain."""
+def sample_classes(labels: Tensor, shard: range, rate: float, seed: int) -> SampledClasses:
+    """Take the shard's classes among `labels`, and ⌈rate × shard size⌉ others, if it has them."""
     labels = labels.sort().values
     rows = labels - shard.start if shard.start else labels
-    held = rows.clamp(0, len(shard) - 1) == rows
+    in_shard = rows.clamp(0, len(shard) - 1) == rows
     negatives = negative_count(len(shard), rate)
     if negatives == len(shard):
-        return Sample(len(shard), None, None, len(shard), labels, rows.where(held, -1))
+        return SampledClasses(len(shard), None, None, len(shard), labels, rows.where(in_shard, -1))
 
     size = min(len(shard), negatives + len(labels))
     candidates = _shuffled(len(shard), size, seed, labels.device)
-    free = (candidates < len(shard)) & (rows[_nearest(rows, candidates)] != candidates)
-    wanted = torch.cat([held[:1], held[1:] & (rows[1:] != rows[:-1]), free])
+    is_negative = (candidates < len(shard)) & (rows[_search(rows, candidates)] != candidates)
+    # Of equal labels, only the first is wanted.
+    wanted = torch.cat([in_shard[:1], in_shard[1:] & (rows[1:] != rows[:-1]), is_negative])
     chosen = torch.cat([rows, candidates])[wanted.nonzero_static(size=size)[:, 0]]
-    counts = wanted[: len(labels)].cumsum(0)
-    slots, live = (counts * held).sub_(1), counts[-1] + negatives
-    if not checks.on_host(live):
-        return Sample(size, chosen, live, len(labels), labels, slots)
+    positives_so_far = wanted[: len(labels)].cumsum(0)
+    slots = (positives_so_far * in_shard).sub_(1)
+    live = positives_so_far[-1] + negatives
+    if not hardware.on_host(live):
+        return SampledClasses(size, chosen, live, len(labels), labels, slots)
     # A CPU reads tables faster in order. These slots hold negatives, however many labels repeat.
     middle = chosen[len(labels) : negatives]
     middle.copy_(middle.int().sort().values)
-    return Sample(size, chosen[: int(live)], None, len(labels), labels, slots)
+    return SampledClasses(size, chosen[: int(live)], None, len(labels), labels, slots)
 
 
 def feistel_network(limit: int, count: int, seed: int, device: torch.device) -> tuple[Tensor, int]:
-    """The round functions, and how many lines of the grid yield `count` numbers below `limit`.
+    """Return random round functions, and how many lines of their grid to evaluate.
 
-    A Feistel network with random round functions permutes a side × side grid, and can be
-    evaluated for just the first cells. Few cells lie past the limit, so it takes that many more.
+    A Feistel network permutes the cells of a square grid, and can be evaluated for just the first
+    ones. The grid is a little larger than `limit`, and the lines hold enough cells that at least
+    `count` of them land below it.
     """
     side = math.isqrt(limit - 1) + 1
     make = partial(torch.randint, side, (FEISTEL_ROUNDS, side), dtype=torch.int32)
-    return draw(make, seed, device), math.ceil((count + side**2 - limit) / side)
+    return hardware.draw(make, seed, device), math.ceil((count + side**2 - limit) / side)
 
 
-def _nearest(ordered: Tensor, values: Tensor) -> Tensor:
-    """The first place of each value in `ordered`, or some valid place if it has none."""
+def _search(ordered: Tensor, values: Tensor) -> Tensor:
+    """Return the first index of each value in `ordered`, or some valid index if it is absent."""
     return torch.searchsorted(ordered[:-1], values)
 
 
 def _shuffled(limit: int, count: int, seed: int, device: torch.device) -> Tensor:
-    """Distinct numbers in random order, of which at least `count` are below `limit`."""
+    """Return distinct numbers in random order, of which at least `count` are below `limit`."""
     if limit <= SHUFFLE_LIMIT:
-        return draw(partial(torch.randperm, limit), seed, device)[:count]
-    (first, *rounds), height = feistel_network(limit, count, seed, device)
+        return hardware.draw(partial(torch.randperm, limit), seed, device)[:count]
+    (first, *rounds), lines = feistel_network(limit, count, seed, device)
     side = len(first)
     left = torch.arange(side, dtype=torch.int32, device=device)
-    right = (first + left[:height, None]).remainder_(side)
+    right = (first + left[:lines, None]).remainder_(side)
     for offsets in rounds:
         looked_up = offsets.index_select(0, right.view(-1)).view_as(right)
         left, right = right, looked_up.add_(left).remainder_(side)

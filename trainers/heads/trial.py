@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from trainers.heads.dense import DenseHead
 from trainers.heads.partial_fc import PartialFC
 
-# These fill no block of a kernel.
+# These are no multiples of a kernel's block size, so that its masks are tried too.
 _BATCH, _WIDTH = 33, 72
 _LR, _MOMENTUM, _DECAY = 0.05, 0.9, 0.05
 _SHARED: dict[str, Any] = {"embedding_size": _WIDTH, "weight_decay": _DECAY, "seed": 0}
@@ -52,6 +52,7 @@ def try_backend(backend: str, device_name: str) -> dict[str, float] | None:
 
 
 def compare_with_torch(backend: str, device: torch.device) -> None:
+    """Raise if the backend's results differ from those of the torch backend."""
     for half, settings in _CASES:
         products = _half(device) if half else torch.float32
         actual, expected = (
@@ -62,9 +63,9 @@ def compare_with_torch(backend: str, device: torch.device) -> None:
         _compare(actual, expected, _TOLERANCES[coarsest], str(settings))
 
 
-def compare_with_autograd(backend: str, device: torch.device) -> None:
-    """Against a dense parameter and `torch.optim.SGD` on the CPU, so with every class sampled."""
-    actual = _train(PartialFC(1001, **_SHARED, backend=backend, device=device), torch.float32)
+def compare_with_autograd(device: torch.device) -> None:
+    """Raise if the torch backend differs from a dense parameter under `torch.optim.SGD`."""
+    actual = _train(PartialFC(1001, **_SHARED, backend="torch", device=device), torch.float32)
     expected = _train(DenseHead(1001, _WIDTH, seed=0, device="cpu"), torch.float32)
     _compare(actual, expected, _TOLERANCES[torch.float32], "every class sampled")
 
@@ -74,7 +75,7 @@ def step_seconds(backends: list[str], device: torch.device) -> dict[str, float]:
 
 
 def _timed_steps(backend: str, device: torch.device) -> Iterator[float]:
-    """The first two compile and allocate."""
+    """Yield each step's seconds. The first two steps also compile and allocate."""
     classes, batch, steps = _TIMED[device.type]
     head = PartialFC(classes, 512, 0.2, backend=backend, seed=0, device=device)
     embeddings, labels = _batch(0, batch, head)
@@ -88,7 +89,7 @@ def _timed_steps(backend: str, device: torch.device) -> Iterator[float]:
 
 
 def _train(head: PartialFC | DenseHead, products: torch.dtype) -> Results:
-    """Two steps, so that the second meets the first one's momentum."""
+    """Take two steps, so that the second uses the first one's momentum."""
     # Drawn here, since a GPU's generator gives a head other centers than the CPU's.
     centers = head.rows()["centers"]
     drawn = torch.randn(centers.shape, generator=torch.Generator().manual_seed(0))
@@ -126,7 +127,7 @@ def _batch(seed: int, size: int, head: PartialFC | DenseHead) -> tuple[Tensor, T
 
 
 def _half(device: torch.device) -> torch.dtype:
-    """The type that `amp=auto` takes."""
+    """Return the dtype that `amp=auto` takes."""
     if device.type != "cuda":
         return torch.float32
     native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -29,8 +29,9 @@ class PartialFC(Head):
         le=1,
     )
     dtype: Literal["fp32", "bf16"] = setting("How the centers and their state are stored.")
-    backend: Literal["auto", "torch", "triton", "c"] = setting(
-        "Which kernels run the head: torch's, Triton on a GPU, or C on a CPU.", resume="inexact"
+    backend: Literal["auto", "torch", "triton"] = setting(
+        "Which code runs the head: torch's operations, or Triton kernels on a GPU.",
+        resume="inexact",
     )
     workspace_mb: float | Literal["auto"] = setting(
         "Limit on the head's scratch memory, in MiB. auto is 256 on a CPU, and on a GPU a quarter "

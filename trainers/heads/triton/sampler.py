@@ -1,4 +1,4 @@
-"""`sampler.draw_sample` in two kernels and a running count. It draws the same classes."""
+"""`sampler.sample_classes` in two kernels and a running count. It draws the same classes."""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainers.heads import sampler
 from trainers.heads.memory import negative_count
-from trainers.heads.sampler import Sample
+from trainers.heads.sampler import SampledClasses
 from trainers.heads.triton import launch
 
 _BLOCK = 512
@@ -81,13 +81,13 @@ def take_kernel(
     tl.store(live + 0 * place, slot + 1 + negatives, mask=place == label_count - 1)
 
 
-def draw_sample(labels: Tensor, shard: range, rate: float, seed: int) -> Sample:
+def sample_classes(labels: Tensor, shard: range, rate: float, seed: int) -> SampledClasses:
     negatives = negative_count(len(shard), rate)
     if negatives == len(shard) or len(shard) <= sampler.SHUFFLE_LIMIT:
-        return sampler.draw_sample(labels, shard, rate, seed)
+        return sampler.sample_classes(labels, shard, rate, seed)
     labels, size = labels.sort().values, min(len(shard), negatives + len(labels))
-    rounds, height = sampler.feistel_network(len(shard), size, seed, labels.device)
-    count = len(labels) + height * rounds.shape[1]
+    rounds, lines = sampler.feistel_network(len(shard), size, seed, labels.device)
+    count = len(labels) + lines * rounds.shape[1]
     pieces = size, len(labels), 1, count, count
     rows, slots, live, proposed, wanted = labels.new_empty(sum(pieces)).split(pieces)
     grid = (triton.cdiv(count, _BLOCK),)
@@ -116,4 +116,4 @@ def draw_sample(labels: Tensor, shard: range, rate: float, seed: int) -> Sample:
         size=size,
         **common,
     )
-    return Sample(size, rows, live[0], len(labels), labels, slots)
+    return SampledClasses(size, rows, live[0], len(labels), labels, slots)

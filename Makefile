@@ -57,9 +57,9 @@ omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_v
 	$(BIN)/python -m launcher experiment=omniglot "dataset.path=$(DATA)/omniglot_train" \
 		"eval.targets=$(DATA)/pairs.txt" "eval.images=$(DATA)/omniglot_verify" $(ARGS)
 
-accuracy: ## The same on three seeds, for our head's backends and dtypes and for the usual design
+accuracy: ## The same on three seeds, for our head's dtypes and for the usual design
 	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2 head=partial_fc,usual \
-		head.backend=torch,c head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
+		head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
 
 noisy-labels: $(VENV)/.base ## The same with 10% of the labels swapped, for sub-centers and filtering
 	rm -rf outputs/noisy-labels-data

@@ -1,5 +1,6 @@
 """The head as a job builds it from a config."""
 
+import json
 import re
 
 import pytest
@@ -18,6 +19,15 @@ class SGD(torch.optim.RMSprop):
 
 def test_the_c_backend_is_refused_with_the_fix(launcher):
     assert re.search(r"head\.backend.*auto.*torch", launcher.refused("head.backend=c"))
+
+
+def test_a_run_for_which_auto_took_the_c_backend_resumes_on_torch(launcher):
+    run = launcher.train("trainer.stop_after=2", "eval.every=null", "tracker=none")
+    record = run.record
+    record["provenance"]["auto"]["head.backend"] = "c"
+    (run.dir / "run.json").write_text(json.dumps(record))
+    assert "head.backend: was c, now torch" in launcher("resume", "run").err
+    assert run.record["status"] == "finished"
 
 
 @pytest.mark.parametrize(

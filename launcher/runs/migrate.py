@@ -91,6 +91,8 @@ def migrate_stored_config(config: Tree, overrides: Sequence[str]) -> Tree:
             if name and "." not in key and (key in COMPONENTS or key not in config):
                 config[META].setdefault("options", {}).setdefault(key, name)
     config.setdefault("tracker", {})
+    if select(config, "head.backend") == "c" and built_in_option("head", config["head"]):
+        config["head"]["backend"] = "auto"  # Formats 1 and 2 had a backend in C.
     fill_defaults(config)
     return config
 
@@ -101,6 +103,8 @@ def migrate_sweep(content: dict[str, Any]) -> dict[str, Any]:
         job["config"] = migrate_stored_config(config, job["overrides"])
     if content["format"] == 1 and (search := content["command"].get("search")):
         search["axes"] = [entry for entry in search.pop("space") if "=" in entry]
+    if typed := select(content, "command.search.overrides"):
+        typed[:] = ["head.backend=auto" if text == "head.backend=c" else text for text in typed]
     return content
 
 

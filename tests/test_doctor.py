@@ -9,7 +9,7 @@ import torch
 from launcher.cli import doctor
 from launcher.jobs import probes
 from trainers.heads import trial
-from trainers.heads.auto import Verdict
+from trainers.heads.backends import Verdict
 
 
 def statuses(checks):

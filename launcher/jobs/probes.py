@@ -24,7 +24,7 @@ from launcher.jobs.devices import loader_workers
 from launcher.runs.provenance import cores, provenance
 from trainers.gpus import driver_version
 from trainers.heads import trial
-from trainers.heads.auto import triton_verdict
+from trainers.heads.backends import triton_verdict
 from trainers.precision import modes
 from trainers.world import World, choose_device
 

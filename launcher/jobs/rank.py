@@ -38,7 +38,7 @@ from launcher.runs.lock import FolderLock, lock_folder
 from launcher.secrets import redact, redact_record
 from trainers.duration import Timeline
 from trainers.errors import TrainingError
-from trainers.heads.auto import triton_verdict
+from trainers.heads.backends import triton_verdict
 from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog
 from trainers.monitor.lines import status_line

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from trainers import PartialFC
-from trainers.heads import auto, trial
+from trainers.heads import backends, trial
 
 CARD, CPU = torch.device("cuda", 0), torch.device("cpu")
 WINS, LOSES = "return {'torch': 2, 'triton': 1}", "return {'torch': 1, 'triton': 20}"
@@ -21,7 +21,7 @@ def trials(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    monkeypatch.setattr(auto, "_TRIAL", "stand_in:run")
+    monkeypatch.setattr(backends, "_TRIAL", "stand_in:run")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: f"Card {device.index // 2}")
 
     def set_or_count(body=None):
@@ -44,7 +44,11 @@ def trials(tmp_path, monkeypatch):
 )
 def test_triton_must_pass_and_win_and_is_tried_once(trials, caplog, body, backend, warning):
     trials(body)
-    assert [auto.cuda_backend(CARD), auto.cuda_backend(CARD), trials()] == [backend, backend, 1]
+    assert [backends.cuda_backend(CARD), backends.cuda_backend(CARD), trials()] == [
+        backend,
+        backend,
+        1,
+    ]
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert [warning in text for text in warnings] == [True, True] * bool(warning)
 
@@ -52,35 +56,37 @@ def test_triton_must_pass_and_win_and_is_tried_once(trials, caplog, body, backen
 def test_a_hang_gives_torch_and_a_failure_is_tried_again_a_day_later(trials, tmp_path, monkeypatch):
     trials("import time; time.sleep(600)")
     with monkeypatch.context() as patch:
-        patch.setattr(auto, "_TRIAL_SECONDS", 0.2)
-        assert "no answer" in auto.triton_verdict(CARD).reason
+        patch.setattr(backends, "_TRIAL_SECONDS", 0.2)
+        assert "no answer" in backends.triton_verdict(CARD).reason
     trials(WINS)
-    assert auto.cuda_backend(CARD) == "torch"
+    assert backends.cuda_backend(CARD) == "torch"
     (file,) = tmp_path.rglob("*.json")
     os.utime(file, (0, file.stat().st_mtime - 25 * 3600))
-    assert auto.cuda_backend(CARD) == "triton"
+    assert backends.cuda_backend(CARD) == "triton"
 
 
 def test_another_card_driver_or_version_is_tried_anew(trials, monkeypatch):
     trials(WINS)
     with ThreadPoolExecutor() as ranks:  # two cards of each of two kinds, at once
-        assert set(ranks.map(auto.cuda_backend, [torch.device("cuda", i) for i in range(4)]))
+        assert set(ranks.map(backends.cuda_backend, [torch.device("cuda", i) for i in range(4)]))
     assert trials() == 2
-    monkeypatch.setattr(auto, "driver_version", lambda: "999.1")
-    auto.cuda_backend(CARD)
+    monkeypatch.setattr(backends, "driver_version", lambda: "999.1")
+    backends.cuda_backend(CARD)
     monkeypatch.setattr(torch, "__version__", "9.0")
-    auto.cuda_backend(CARD)
+    backends.cuda_backend(CARD)
     assert trials(LOSES) == 4
-    assert (auto.triton_verdict(CARD, anew=True).backend, auto.cuda_backend(CARD)) == ("torch",) * 2
+    assert (backends.triton_verdict(CARD, anew=True).backend, backends.cuda_backend(CARD)) == (
+        "torch",
+    ) * 2
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_trial(trials, tmp_path, monkeypatch):
     trials(WINS)
-    auto.cuda_backend(CARD)
+    backends.cuda_backend(CARD)
     next(tmp_path.rglob("*.json")).write_text('{"back')
-    assert auto.cuda_backend(CARD) == "triton"
+    assert backends.cuda_backend(CARD) == "triton"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "count"))
-    assert (auto.cuda_backend(CARD), trials()) == ("triton", 3)
+    assert (backends.cuda_backend(CARD), trials()) == ("triton", 3)
 
 
 def test_a_busy_card_is_no_verdict(trials, monkeypatch):
@@ -89,23 +95,23 @@ def test_a_busy_card_is_no_verdict(trials, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "set_device", busy)
     trials(f"return {trial.try_backend('triton', 'cuda:0')}")
-    assert "could not get the card" in auto.triton_verdict(CARD).reason
+    assert "could not get the card" in backends.triton_verdict(CARD).reason
     trials(WINS)
-    assert auto.cuda_backend(CARD) == "triton"
+    assert backends.cuda_backend(CARD) == "triton"
 
 
 #: A card in exclusive-process mode. The job takes it, asks for a backend, and ends.
 EXCLUSIVE_CARD = """
 import sys, torch
-from trainers.heads import auto
+from trainers.heads import backends
 
 def take(index):
     open("held", "w").close()
-    sys.exit(f"The head gets {auto.cuda_backend(torch.device('cuda', index))}.")
+    sys.exit(f"The head gets {backends.cuda_backend(torch.device('cuda', index))}.")
 
 torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
 torch.cuda.get_device_name, torch.cuda.set_device = lambda device: "Card", take
-auto._TRIAL = "stand_in:run"
+backends._TRIAL = "stand_in:run"
 sys.path.append(".")
 """
 
@@ -120,8 +126,8 @@ def test_a_job_makes_the_trial_before_it_takes_an_exclusive_card(launcher, trial
 
 def _agree(rank, file):
     dist.init_process_group("gloo", store=dist.FileStore(file, 2), rank=rank, world_size=2)
-    assert auto.agreed("triton", CPU) == "triton"
-    assert auto.agreed(("triton", "torch")[rank], CPU) == "torch"
+    assert backends.agree_on_backend("triton", CPU) == "triton"
+    assert backends.agree_on_backend(("triton", "torch")[rank], CPU) == "torch"
 
 
 def test_one_rank_without_triton_decides_for_all(tmp_path, monkeypatch):
@@ -154,6 +160,6 @@ def test_the_trial_notices_a_faulty_backend(fault, monkeypatch):
 
 @pytest.mark.cuda
 def test_the_kernels_pass_their_trial_on_this_card():
-    verdict = auto.triton_verdict(CARD)
+    verdict = backends.triton_verdict(CARD)
     assert not verdict.failed, verdict.reason
     assert PartialFC(100, 8, device=CARD).backend == verdict.backend

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainers.errors import InputError
-from trainers.heads import auto, checks, hardware
-from trainers.heads.backends import BACKENDS, check_backend, load_backend
+from trainers.heads import backends, checks, hardware
 from trainers.heads.base import Head
 from trainers.heads.margin import Margin
 from trainers.heads.memory import MAX_SUB_CENTERS, auto_workspace_mb, plan_workspace
@@ -117,7 +116,7 @@ class PartialFC(Head):
         if workspace_mb != "auto":
             checks.check_number("workspace_mb", workspace_mb, "(0, inf)")
         checks.check_choice("dtype", dtype, _DTYPES)
-        checks.check_choice("backend", backend, BACKENDS)
+        checks.check_choice("backend", backend, backends.BACKENDS)
         if num_classes < ranks.size:
             raise InputError(
                 f"Can't shard {num_classes} classes over {ranks.size} ranks. "
@@ -137,12 +136,12 @@ class PartialFC(Head):
         self._asked_backend, self._asked_workspace_mb = backend, workspace_mb
         if not torch.cuda.is_available():
             # No later move to a GPU can put a wrong backend right, so refuse it now.
-            check_backend(backend, device)
+            backends.check_backend(backend, device)
 
         # Before the tables, so that a trial of the kernels finds room on the GPU.
         self._choose_backend(device)
         if backend == "auto" and device.type == "cuda":
-            self.backend = auto.agreed(self.backend, device, group)
+            self.backend = backends.agree_on_backend(self.backend, device, group)
 
         storage, width = _DTYPES[dtype], self.sub_centers * self.embedding_size
         centers = initial_centers(self._shard, width, self.seed, storage, device)
@@ -293,7 +292,7 @@ class PartialFC(Head):
 
     def _sample_classes(self, labels: Tensor) -> SampledClasses:
         seed = derive_seed(self.seed, "negatives", self.steps, self.first_class)
-        backend = load_backend(self.backend, labels.device)
+        backend = backends.load_backend(self.backend, labels.device)
         return backend.sample_classes(labels, self._shard, self.sample_rate, seed)
 
     def _make_softmax(
@@ -308,7 +307,7 @@ class PartialFC(Head):
             self.centers.device.type,
             self.backend,
         )
-        backend = load_backend(self.backend, self.centers.device)
+        backend = backends.load_backend(self.backend, self.centers.device)
         return backend.softmax(
             backend.tables(self._tables, self._scratch),
             sampled,
@@ -336,7 +335,7 @@ class PartialFC(Head):
     def _choose_backend(self, device: torch.device) -> None:
         self.backend = self._asked_backend
         if self.backend == "auto":
-            self.backend = auto.cuda_backend(device) if device.type == "cuda" else "torch"
+            self.backend = backends.cuda_backend(device) if device.type == "cuda" else "torch"
 
     def _make_workspace(self) -> None:
         device, workspace_mb = self.centers.device, self._asked_workspace_mb

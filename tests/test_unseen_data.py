@@ -104,10 +104,11 @@ def test_a_paths_key_depends_on_nothing_but_the_path():
     def keys(*paths):
         return keys_of_paths(ByteStrings.of(path.encode() for path in paths)).tolist()
 
-    paths = ["a", "a/1.jpg", "a/1.jpeg", "a/1.jpeg2", "x" * 40, "x" * 39 + "y", "é/1.jpg"]
+    paths = ["a", "a/1.jpg", "a/1.2.jpg", "a.b/1", "a.b/2", "x" * 40, "x" * 39 + "y", "é/1.jpg"]
     assert keys(*paths) == [keys(path)[0] for path in paths]
     assert len(set(keys(*paths))) == len(paths)
-    assert keys("e\u0301/1.jpg") == keys("é/1.jpg")
+    assert keys("e\u0301/1.jpg") == keys("é/1.png")
+    assert keys("a/1.jpg") == keys("a/1.tiff")
     many = np.array(keys(*(f"n{number // 20}/{number % 20}.jpg" for number in range(40_000))))
     assert (many < 2**64 // 10).mean() == pytest.approx(0.1, abs=0.005)
 

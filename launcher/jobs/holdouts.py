@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from trainers.atomic_write import replace_file
 from trainers.data.holdout import NO_KEYS
-from trainers.data.migrations import SplitHistory
+from trainers.data.migrations import SplitHistory, legacy_trained_identities
 from trainers.tasks.scored import ScoredTask
 from trainers.tasks.task import Task
 
@@ -53,12 +54,18 @@ def history_for(config: Tree, directory: Path, like: RunFolder | None) -> SplitH
     if source is None or not holds_out(config):
         return replace(history, seen=NO_KEYS)
     theirs = history_of(source)
-    if theirs.legacy_holdout and like is None:
-        # It recorded no names, so only its own rule finds the samples that it has not seen.
-        before = source.read_config()
-        if holds_out(before) and select(before, "dataset.path") == select(config, "dataset.path"):
-            history = replace(history, holdout_format=theirs.holdout_format)
-    return replace(history, seen=theirs.seen)
+    if not theirs.legacy_holdout or not holds_out(before := source.read_config()):
+        return replace(history, seen=theirs.seen)
+    # An older run recorded no names. On the same data, its own rule finds what it has not seen.
+    same_path = select(before, "dataset.path") == select(config, "dataset.path")
+    holdout_format = history.holdout_format
+    if same_path and (like is None or history.legacy_holdout):
+        holdout_format = theirs.holdout_format
+    seen = NO_KEYS
+    if built_in_option("task", before["task"]) == "recognition" and not history.legacy_reader:
+        classes = source.read_record()["fingerprint"]["classes"]
+        seen = legacy_trained_identities(source.read_metadata() or {}, classes)
+    return replace(history, holdout_format=holdout_format, seen=seen)
 
 
 def write_holdout(folder: Path, task: Task) -> None:

@@ -92,7 +92,7 @@ def build_task(
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_: {task_target.name} must subclass trainers.Task.")
     if isinstance(task, ScoredTask):
-        task.split_history = history
+        history = vars(task).setdefault("split_history", history)  # its constructor may have set it
     task.data_metadata = {**task.data_metadata, **history.metadata}
     if not isinstance(dataset, Splits) and not built_in_option("dataset", config["dataset"]):
         with suppress(TypeError):  # as for an input_shape that is no list of numbers

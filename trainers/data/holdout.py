@@ -165,13 +165,17 @@ def keys_of(names: Iterable[str]) -> Keys:
 
 
 def keys_of_paths(paths: ByteStrings) -> Keys:
-    """Hash each path, eight bytes at a time for many at once, since a list may have 40 million."""
+    """Hash each path without its suffix, so that converting a file doesn't move it.
+
+    A list may have 40 million, so many are hashed at once, eight bytes at a time.
+    """
     keys = np.empty(len(paths), np.uint64)
     masks = np.array([256**count - 1 for count in range(9)], np.uint64)
     for first in range(0, len(paths), _NAMES_AT_ONCE):
         bounds = paths.bounds[first : first + _NAMES_AT_ONCE + 1]
-        starts, lengths = bounds[:-1] - bounds[0], np.diff(bounds)
-        data = np.append(paths.data[bounds[0] : bounds[-1]], np.zeros(lengths.max() + 8, np.uint8))
+        data, starts = paths.data[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0]
+        lengths = _ends_of_stems(data, starts, bounds[1:] - bounds[0]) - starts
+        data = np.append(data, np.zeros(lengths.max() + 8, np.uint8))
         words: Keys = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
         hashes, bits = derive(Stream.SPLIT, lengths), np.zeros(len(lengths), np.uint64)
         for offset in range(0, lengths.max(), 8):
@@ -180,9 +184,17 @@ def keys_of_paths(paths: ByteStrings) -> Keys:
             bits |= word
         # Paths that are not ASCII may have accents, which macOS stores decomposed.
         rows = np.flatnonzero(bits & np.uint64(0x8080808080808080)).tolist()
-        hashes[rows] = keys_of(paths[first + row].decode(errors="surrogateescape") for row in rows)
+        stems = (paths[first + row][: lengths[row]] for row in rows)
+        hashes[rows] = keys_of(stem.decode(errors="surrogateescape") for stem in stems)
         keys[first : first + len(hashes)] = hashes
     return keys
+
+
+def _ends_of_stems(data: NDArray[np.uint8], starts: Indices, ends: Indices) -> Indices:
+    """Return where each path's suffix begins, or else where the path ends."""
+    marks = np.append(-1, np.flatnonzero((data == ord(".")) | (data == ord("/"))))
+    last = marks[marks.searchsorted(ends) - 1]
+    return np.where((last > starts) & (data[last] == ord(".")), last, ends)
 
 
 def _lowest_keys(
@@ -195,15 +207,19 @@ def _lowest_keys(
     enough: int,
     unit: str,
 ) -> Mask:
-    """Choose the eligible keys that are within the share, or else the `fewest` lowest."""
+    """Choose the eligible keys that are within the share.
+
+    The next lowest take the place of those that are `seen`, and make up the `fewest`.
+    """
     bound = np.uint64((_USUAL_SHARE if asked == "auto" else asked) * 2**64)
     chosen = np.flatnonzero(eligible & (keys < bound))
-    chosen = chosen[~np.isin(keys[chosen], seen[seen < bound])]
     # Halving, unlike cutting off at the limit, lets no other take the place of one that is removed.
     while asked == "auto" and sizes[chosen].sum() > enough:
         bound >>= np.uint64(1)
         chosen = chosen[keys[chosen] < bound]
-    if len(chosen) < fewest <= np.count_nonzero(eligible):
+    wanted = max(len(chosen), fewest)
+    chosen = chosen[~np.isin(keys[chosen], seen[seen < bound])]
+    if len(chosen) < wanted and np.count_nonzero(eligible) >= fewest:
         chosen = np.flatnonzero(eligible & ~np.isin(keys, seen))
         if len(chosen) < fewest:
             raise InputError(
@@ -212,7 +228,8 @@ def _lowest_keys(
                 "or set dataset.holdout=0. If they only have the same names, export that run's "
                 "weights to a file, and start from the file."
             )
-        chosen = chosen[keys[chosen] <= np.partition(keys[chosen], fewest - 1)[fewest - 1]]
+        last = min(wanted, len(chosen)) - 1
+        chosen = chosen[keys[chosen] <= np.partition(keys[chosen], last)[last]]
     is_held = np.zeros(len(keys), bool)
     is_held[chosen] = True
     return is_held

@@ -4,13 +4,13 @@ They chose a hold-out by position. Their readers ignored a `split` column, kept 
 file, took a duration of NaN for none, and accepted some data that is now refused.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from trainers.data.holdout import NO_KEYS, Holdout, exact_share
+from trainers.data.holdout import NO_KEYS, Holdout, exact_share, keys_of
 from trainers.data.protocols import Indices, Share
 from trainers.errors import InputError
 from trainers.seeds import Keys, Stream, derive
@@ -73,6 +73,24 @@ def legacy_identities(labels: Indices, asked: Share) -> Holdout:
     if asked == "auto":
         held = held[: max(2, np.count_nonzero(np.cumsum(counts[held]) <= _ENOUGH["sample"]))]
     return _checked(np.isin(labels, held), asked)
+
+
+def legacy_trained_identities(metadata: Mapping[str, Any], classes_fingerprint: str) -> Keys:
+    """Return the keys of the identities that an older recognition run trained on.
+
+    Its fingerprint begins with their number, and it held out the others in a fixed order.
+    """
+    count = metadata.get("num_classes", 0)
+    names = metadata.get("class_names") or list(map(str, range(count)))
+    order = np.argsort(derive(Stream.SPLIT, np.arange(count)))
+    held_out = count - int(classes_fingerprint.partition(",")[0])
+    return keys_of(names[number] for number in order[held_out:].tolist())
+
+
+def holds_out_seen(holdout: Holdout, labels: Indices, names: Sequence[str], seen: Keys) -> bool:
+    """Return whether a legacy hold-out has an identity that the starting weights have learnt."""
+    held = keys_of(names[label] for label in np.unique(labels[holdout.held]).tolist())
+    return bool(np.isin(held, seen).any())
 
 
 def legacy_speakers(speakers: Indices, asked: Share) -> Holdout:

@@ -17,7 +17,7 @@ from trainers.data.images.encoded import EncodedImages
 from trainers.data.images.pairs import TemplatePairs
 from trainers.data.images.selection import Selection
 from trainers.data.images.targets import read_target
-from trainers.data.migrations import SplitHistory, legacy_identities
+from trainers.data.migrations import SplitHistory, holds_out_seen, legacy_identities
 from trainers.data.protocols import (
     HasAugment,
     HasPreprocessing,
@@ -153,13 +153,17 @@ class Recognition(ImageTask):
         share = holdout_of(self.dataset)
         if not share or self._targets or split_of(self.dataset, "val") is not None:
             return None
-        if self.split_history.legacy_holdout:
-            return legacy_identities(self._labels, share)
         names = self.class_names
         if names is None and isinstance(self.source, EncodedImages):
             names = list(map(str, range(self.source.num_classes)))  # as its files call them
         names = None if names is None else list(map(str, names))
-        return hold_out_identities(self._labels, names, share, self.split_history.seen)
+        seen = self.split_history.seen
+        if self.split_history.legacy_holdout:
+            holdout = legacy_identities(self._labels, share)
+            if names is None or not holds_out_seen(holdout, self._labels, names, seen):
+                return holdout
+            self.split_history = SplitHistory(seen=seen)  # the people differ from its source's
+        return hold_out_identities(self._labels, names, share, seen)
 
     @cached_property
     def _labels(self) -> Indices:

@@ -115,7 +115,7 @@ class AudioFiles(Clips):
         for index, name in enumerate(self.names):
             path = os.path.expanduser(name)
             path = os.path.relpath(path, root) if os.path.isabs(path) else os.path.normpath(path)
-            yield f"{path} {self._starts[index] / self._rates[index]:.3f}"
+            yield f"{os.path.splitext(path)[0]} {self._starts[index] / self._rates[index]:.3f}"
 
     def refuse_overlap(self, key: str, trained: "AudioFiles") -> None:
         """Refuse clips that share audio with a training clip, or that are mostly copies."""

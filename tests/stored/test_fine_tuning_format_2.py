@@ -1,0 +1,22 @@
+"""A new run that starts from the weights of an older one."""
+
+import json
+import shutil
+
+from tests.command import Run
+from tests.stored.inputs import RUNS, SHORT
+from tests.stored.test_format_2 import project  # noqa: F401
+
+#: The people that the release held out in the run `recognition`.
+HELD_OUT = {"person1", "person2", "person9"}
+
+
+def test_a_fine_tune_holds_out_nobody_that_an_older_run_trained_on(project, tmp_path):  # noqa: F811
+    fine_tune = (*SHORT.split(), *RUNS["recognition"].split(), "weights=finished/recognition")
+    project(*fine_tune, "output_dir=same")
+    fingerprint = Run(tmp_path / "finished/recognition").record["fingerprint"]
+    assert Run(tmp_path / "same").record["fingerprint"] == fingerprint
+    shutil.rmtree(tmp_path / "data/people/person0")
+    project(*fine_tune, "output_dir=fewer")
+    held = json.loads((tmp_path / "fewer/holdout.json").read_text())["held_out"]
+    assert set(held) <= HELD_OUT

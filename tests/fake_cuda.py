@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch._prims_common import suggest_memory_format
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -96,6 +97,8 @@ class FakeCuda(TorchDispatchMode):
             return self._collective(func, args, kwargs, tensors)
         if name in ("_to_copy", "copy_"):
             return self._copy(func, args, kwargs)
+        if name.startswith("_fused_") and any(x.is_sparse for x in tensors):
+            raise RuntimeError(f"{name} does not support sparse gradients.")
         _check_operands(func, args, kwargs, tensors)
         if not (func.is_view or torch.Tag.inplace_view in func.tags or name in _NO_KERNEL):
             self.operations.append(name)
@@ -129,7 +132,10 @@ class FakeCuda(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if not all(x.is_meta for x in tensors):
             raise RuntimeError(f"{name}: Expected all tensors to be on the same device.")
-        if not all(x.is_contiguous() or x.permute(_by_stride(x)).is_contiguous() for x in tensors):
+        # As in ProcessGroupNCCL.cpp's check_gpu_single_tensor.
+        if any(x.is_sparse for x in tensors):
+            raise ValueError(f"{name}: Tensors must be CUDA and dense.")
+        if not all(x.is_contiguous(memory_format=suggest_memory_format(x)) for x in tensors):
             raise ValueError(f"{name}: Tensors must be contiguous.")
         self.collectives.append(name)
         # The fake process group knows no meta device, and its handle is all that is needed.
@@ -206,10 +212,6 @@ def _from_ones(func, args, kwargs):
 
 def _ones(tensor):
     return torch.ones(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor
-
-
-def _by_stride(tensor):
-    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 def _cast(values, dtype):

@@ -68,12 +68,19 @@ def test_operations_and_collectives_are_counted_but_not_views():
         whole = X.new_empty(32, 4)
         dist.all_gather(list(whole.chunk(8)), X)
         dist.reduce_scatter(X.new_empty(4, 4), list(whole.chunk(8)))
-        dist.all_reduce(whole.T[:2].exp().view(2, -1) + 1)
+        dist.all_reduce(whole[:2].exp().view(4, -1) + 1)
         dist.all_reduce(ON_CPU.clone())
         assert dist.get_world_size() == 8
     assert gpu.operations == ["exp", "add"]
     assert gpu.collectives == ["allgather_", "reduce_scatter_", "allreduce_"]
     assert not dist.is_initialized()
+
+
+def test_a_collective_takes_only_the_layouts_that_nccl_does():
+    with FakeCuda(ranks=2):
+        dist.broadcast(X.new_empty(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), 0)
+        with pytest.raises(ValueError, match="must be contiguous"):
+            dist.broadcast(X.T, 0)
 
 
 def test_autocast_follows_the_rules_of_cuda():

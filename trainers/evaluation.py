@@ -13,8 +13,11 @@ from torch.utils._pytree import tree_map_only
 from trainers.data.loader import Loader
 from trainers.data.protocols import Samples
 from trainers.data.transfer import to_device
+from trainers.errors import InputError
+from trainers.metric_sync import counting_once
 from trainers.monitor.values import convert
 from trainers.offers import offers
+from trainers.parallel import state_of_main_rank
 from trainers.precision.modes import Precision
 from trainers.tasks.task import Infer, Row, Scores, Task, evaluating
 
@@ -46,7 +49,7 @@ class Evaluator:
     precision: Precision
 
     def scores(self, split: str) -> Scores:
-        return self._scored(split, lambda: self.task.evaluate(split, self._infer))
+        return self._scored(split, lambda infer: self.task.evaluate(split, infer))
 
     @property
     def final_names(self) -> list[str]:
@@ -58,15 +61,13 @@ class Evaluator:
         """The validation scores that `scores` leaves out, since they take long."""
         if not offers(task := self.task, HasFinalScores) or not task.final_names:
             return {}
-        return self._scored("val", lambda: task.evaluate_final(self._infer))
+        return self._scored("val", task.evaluate_final)
 
-    def _scored(self, split: str, evaluate: Callable[[], Scores]) -> Scores:
-        # Checkpoints hold rank 0's running statistics, so those are the ones to score.
-        for buffer in self.task.buffers():
-            self.loader.world.broadcast_(buffer)
+    def _scored(self, split: str, evaluate: Callable[[Infer], Scores]) -> Scores:
+        world, infer = self.loader.world, self._infer
         try:
-            with evaluating(self.task):
-                scores = evaluate()
+            with state_of_main_rank(self.task, world), evaluating(self.task):
+                scores = counting_once(evaluate, infer) if world.size > 1 else evaluate(infer)
         except Exception as error:
             if self.task.max_eval_samples:
                 error.add_note(_ONLY_THE_FIRST)
@@ -98,7 +99,12 @@ class Evaluator:
 def _join(outputs: list[Any]) -> Any:
     first = outputs[0]
     if isinstance(first, torch.Tensor):
-        return torch.cat(outputs)
+        if first.ndim == 0:
+            raise InputError(
+                "task: predict must give an entry for each sample, and not one number."
+            )
+        if all(output.shape[1:] == first.shape[1:] for output in outputs):
+            return torch.cat(outputs)
     if isinstance(first, Mapping):
         return {key: _join([output[key] for output in outputs]) for key in first}
     if isinstance(first, tuple):

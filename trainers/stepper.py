@@ -1,28 +1,27 @@
 """One optimisation step: accumulation, precision, the overflow decision, clipping, the update."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from trainers.data.transfer import to_device
 from trainers.errors import InputError
-from trainers.heads.base import Head
 from trainers.models.protocols import recomputes_activations
+from trainers.module_modes import enter_training_mode
+from trainers.module_state import Backup, FlatCopy, heads_in
 from trainers.optim.factory import OptimizerFactory
-from trainers.optim.freezing import Turns, enter_training_mode, freeze, requiring_grad
+from trainers.optim.freezing import Turns, freeze
 from trainers.optim.modes import in_eval_mode
 from trainers.optim.names import Names
 from trainers.optim.optimizers import Optimizers
 from trainers.optim.rates import Rates
 from trainers.optim.trainable import Trainable
-from trainers.precision.buffer_backup import BufferBackup
+from trainers.parallel import DataParallel
 from trainers.precision.modes import Precision
 from trainers.seeds import Stream, derive_seed, seed_globals
 from trainers.tasks.task import Task
@@ -54,9 +53,9 @@ class Stepper:
     ) -> None:
         self.task, self.precision, self.world = task.to(world.device), precision, world
         self._seed, self._clip_norm = seed, clip_norm
-        self.heads = {name: m for name, m in task.named_modules() if isinstance(m, Head)}
+        self.heads = heads_in(task)
         names = Names(task)
-        enter_training_mode(task.model)
+        enter_training_mode(task, task.model)
         self._turns = Turns(names, task.alternates) if task.alternates else None
         self.masters = precision.prepare(task.model)  # before freezing, as in `launcher eval`
         named = freeze(task, names, frozen)
@@ -76,9 +75,10 @@ class Stepper:
         self.rows_follow_optimizer = optimizer.rows_match or not any(
             head.sharded for head in self.heads.values()
         )
-        self._statistics = BufferBackup(task)
+        self._backup = Backup(task)
         # Recomputing activations would count each batch twice in the running statistics.
-        self._after_forward = BufferBackup(task) if recomputes_activations(task.model) else None
+        self._recomputed = [*task.model.buffers()] if recomputes_activations(task.model) else []
+        self._parallel: DataParallel | None = None
         self._replicate()
 
     @property
@@ -104,7 +104,7 @@ class Stepper:
         `sync_flags` gives the loop's own values, to be summed in the step's one all-reduce.
         `position` is the step of the schedule, where that goes by tokens.
         """
-        self._statistics.save()
+        self._backup.save()
         self.trainable.begin()
         for head in self.heads.values():
             if head.steps != number:  # after a skipped step
@@ -125,7 +125,7 @@ class Stepper:
         if applied:
             self._update(norm)
         else:
-            self._statistics.restore()
+            self._backup.restore()
             for head in self.heads.values():
                 head.zero_grad()
         self._clear_gradients()
@@ -155,12 +155,10 @@ class Stepper:
         self._clipped = [p for name, p in self.parameters.items() if name not in centers]
         self._dense_centers = [p for name, p in self.parameters.items() if name in centers]
         self._replicated = len(self.parameters)
-        tables = (m for m in self.task.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        self._gradients = _with_sparse if any(table.sparse for table in tables) else _gradients
-        self._module: nn.Module = self.task
+        if self._parallel:
+            self._parallel.close()
         if self.world.size > 1:
-            with requiring_grad(self.trainable.originals(), True):
-                self._module = _data_parallel(self.task, self.world)
+            self._parallel = DataParallel(self.task, self.trainable.originals(), self.world)
 
     def _accumulate(
         self, number: int, batches: Sequence[Any]
@@ -169,29 +167,35 @@ class Stepper:
         if self._turns:
             self.task.turn = self._turns.at(number)
         counts = [self.task.count(batch) for batch in batches]
-        (total,) = self.world.sum([sum(counts)])
+        total = self._parallel.begin_step(sum(counts)) if self._parallel else sum(counts)
         key = derive_seed(Stream.FORWARD, self._seed, number, self.world.rank)
         seed_globals(key, self.world.device)
         self.task.begin_step(batches)
         self.trainable.add_unfrozen()
         if self._replicated != len(self.parameters):
-            del self._module
-            gc.collect()  # DDP's hooks go only with it
             self._replicate()
         with self._turns.others_resting(number) if self._turns else nullcontext():
-            return self._passes(batches, [count / max(total, 1) for count in counts]), total
+            return self._passes(batches, [count / (total or 1) for count in counts]), total
 
     def _passes(self, batches: Sequence[Any], shares: Sequence[float]) -> dict[str, torch.Tensor]:
         means: dict[str, torch.Tensor] = {}
         for index, (batch, share) in enumerate(zip(batches, shares, strict=True)):
-            with self._sync_gradients(index == len(batches) - 1):
-                with self.precision.autocast():
-                    values = _named(self._module(to_device(batch, self.world.device)))
+            forward = partial(self.task, to_device(batch, self.world.device))
+            with self.precision.autocast():
+                last = index == len(batches) - 1
+                values = _named(
+                    self._parallel.forward(forward, last) if self._parallel else forward()
+                )
+            if share:
                 # DDP averages gradients, so each rank weighs in with `size` times its share.
                 self._backward(values["loss"], share * self.world.size * self.precision.scale)
+            else:
+                self._backward_without_weight(values["loss"])
             for name, value in values.items():
-                part = _times(value.detach(), share)
+                part = _times(value.detach(), share) if share else torch.zeros_like(value)
                 means[name] = means[name] + part if name in means else part
+        if self._parallel:
+            self._parallel.finish()
         return means
 
     def _backward(self, loss: torch.Tensor, weight: float) -> None:
@@ -200,19 +204,28 @@ class Stepper:
                 "task: the loss depends on no parameter that is trained. Check trainer.freeze, "
                 "and that forward doesn't detach it."
             )
-        if self._after_forward:
-            self._after_forward.save()
+        statistics = FlatCopy(self._recomputed) if self._recomputed else None
         _times(loss, weight).backward()
-        if self._after_forward:
-            self._after_forward.restore()
+        if statistics:
+            statistics.copy_to(self._recomputed)
 
-    def _sync_gradients(self, now: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if now or self.world.size == 1 else self._module.no_sync()  # type: ignore[operator]
+    def _backward_without_weight(self, loss: torch.Tensor) -> None:
+        """Give zero gradients for a micro-batch that counts nothing, and whose mean may be 0 / 0.
+
+        The pass can't be left out, since other ranks may wait for this one within it.
+        """
+        if not loss.requires_grad:
+            return
+        with ExitStack() as hooks:
+            for parameter in self.trainable.originals():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(_zeros_like))
+            self._backward(loss, 0)
 
     def _unscale(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """Returns the norm of each of the model's gradients, and of any dense centers'."""
         self.masters.take_gradients()
-        model, centers = self._gradients(self._clipped), _gradients(self._dense_centers)
+        model, centers = _gradients(self._clipped), _gradients(self._dense_centers)
         if not (gradients := model + centers):
             return (), ()
         if self.precision.scale != 1:
@@ -222,7 +235,7 @@ class Stepper:
 
     def _update(self, norm: float) -> None:
         if self._clip_norm is not None and norm > self._clip_norm:
-            torch._foreach_mul_(self._gradients(self._clipped), self._clip_norm / norm)
+            torch._foreach_mul_(_gradients(self._clipped), self._clip_norm / norm)
         for optimizer in self.optimizers.by_name.values():
             optimizer.step()
         self.masters.copy_to_model()
@@ -242,15 +255,6 @@ class Stepper:
             parameter.grad = None
 
 
-def _data_parallel(task: Task, world: World) -> nn.Module:
-    # Without find_unused_parameters DDP regroups its buckets after a process's first step, so
-    # a resumed run would sum that step's gradients in another order than an unbroken one.
-    replica = nn.Sequential(task)
-    # With it, DDP tells users to turn it off unless some parameter really is unused.
-    replica.unused = nn.Parameter(torch.zeros(1, device=world.device))
-    return DistributedDataParallel(replica, find_unused_parameters=True)
-
-
 def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if isinstance(output, torch.Tensor) and output.ndim == 0:
         return {"loss": output.float()}
@@ -268,13 +272,18 @@ def _times(value: torch.Tensor, factor: float) -> torch.Tensor:
     return value if factor == 1 else value * factor
 
 
+def _zeros_like(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
+
+
 def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
-
-
-def _with_sparse(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A sparse gradient is measured and scaled through its values."""
+    """Return the gradients that exist. A sparse one is measured and scaled through its values."""
+    gradients = []
     for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-    return [grad.values() if grad.is_sparse else grad for grad in _gradients(parameters)]
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        gradients.append(gradient)
+    return gradients

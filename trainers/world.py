@@ -68,6 +68,14 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values or None, dst=0)
+        return values
+
     def together(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank. If it fails on one, it raises that error on all."""
         outcome: T | Exception

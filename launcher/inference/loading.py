@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,15 +13,19 @@ from launcher.errors import ConfigError
 from launcher.inference.isolation import importing, leaving_no_trace, logging_kept
 from launcher.inference.run_config import compose_for_run, locate
 from launcher.jobs.hydra_job import HydraJob
+from launcher.jobs.inference import head_to_score
 from launcher.jobs.job import Inference
 from launcher.jobs.model_file import run_of
 from launcher.jobs.targets import Target
 from launcher.jobs.tasks import MODEL_ARGUMENTS, SavedDataset, build_task
 from launcher.runs.folder import RunFolder
+from trainers.checkpoint.result import Result
 from trainers.seeds import Stream, derive, seed_globals
-from trainers.state.trained import Weights, load_trained, read_trained
+from trainers.state.trained import load_trained, read_trained
 from trainers.tasks.task import Task
 from trainers.world import World
+
+_CPU = World(torch.device("cpu"))
 
 
 def load_trained_model(
@@ -33,13 +38,13 @@ def load_trained_model(
         frozen = compose_for_run(Inference("load_model"), folder, overrides, config_dirs)
         with importing(folder.code_for(frozen), frozen):
             config = HydraJob(frozen, folder.path, []).resolved()
-            weights, _ = read_trained(checkpoint or folder.path, World(torch.device("cpu")))
+            weights = read_trained(checkpoint or folder.path, _CPU)
             Target.of(config, "model")  # imports its library, which sets up its own logging
             with logging_kept(also_new=True):
                 return _trained_task(config, folder, weights).inference_model().eval()
 
 
-def _trained_task(config: Tree, folder: RunFolder, weights: Weights) -> Task:
+def _trained_task(config: Tree, folder: RunFolder, weights: Result) -> Task:
     """A user's own data set may read its files when it is built, so it is built only if needed."""
 
     def seed() -> None:
@@ -48,7 +53,8 @@ def _trained_task(config: Tree, folder: RunFolder, weights: Weights) -> Task:
 
     def whole_task(dataset: SavedDataset | None) -> Task:
         seed()
-        load_trained(task := build_task(config, None, folder, dataset=dataset), weights)
+        task = build_task(config, head_to_score(config, _CPU), folder, dataset=dataset)
+        load_trained(task, weights)
         return task
 
     metadata = folder.read_metadata() or {}
@@ -74,10 +80,11 @@ def _gives_its_model(config: Tree) -> bool:
 
 
 def _model_alone(
-    config: Tree, folder: RunFolder, weights: Weights, saved: SavedDataset | None
+    config: Tree, folder: RunFolder, weights: Result, saved: SavedDataset | None
 ) -> Task:
     arguments = saved.model_arguments if saved else {}
     task = Task(Target.of(config, "model").build(run_folder=folder.path, **arguments), None)
     own = task.model.state_dict()
-    load_trained(task, {k: x for k, x in weights.items() if k in own or not k.startswith("task.")})
+    state = {k: x for k, x in weights.state.items() if k in own or not k.startswith("task.")}
+    load_trained(task, replace(weights, state=state))
     return task

@@ -25,6 +25,7 @@ from trainers.data.protocols import damage_of
 from trainers.data.splits import Splits
 from trainers.duration import Timeline
 from trainers.evaluation import OmitsScores
+from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
 from trainers.monitor.recorder import Recorder
 from trainers.offers import offers
@@ -60,6 +61,8 @@ def build_trainer(
     if isinstance(task.dataset, Splits):
         world.on_main(task.dataset.check_unseen)
     task.max_eval_samples = config["eval"]["max_samples"]
+    task.samples_per_batch = settings["batch_size"]
+    initialize_lazy_modules(task, world, seed)
     choose_memory_format(task.model, settings, world.device)
     stepper = Stepper(
         task, optimizer, precision, world, seed, settings["clip_norm"], settings["freeze"]

@@ -1,7 +1,7 @@
 """Builds a task around a weights file or an ONNX file, without a run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,16 @@ from trainers.checkpoint.weights_file import read_weights
 from trainers.data.images.splits import ImageSplits
 from trainers.data.splits import Splits
 from trainers.export.metadata import is_onnx
+from trainers.heads.base import Head
 from trainers.state.sources import Origin, load_whole
 from trainers.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
-def task_from_file(config: Tree, request: Inference, file: ModelFile) -> Task:
+def task_from_file(
+    config: Tree, request: Inference, file: ModelFile, head: Callable[..., Head] | None
+) -> Task:
     dataset = Target.of(config, "dataset").build(run_folder=None)
     model, weights, width = None, StateDict(), None
     if is_onnx(file.path):
@@ -45,7 +48,7 @@ def task_from_file(config: Tree, request: Inference, file: ModelFile) -> Task:
         dataset.metadata = file.recipe.data
     if isinstance(dataset, Splits) and isinstance(names := file.metadata.get("classes"), list):
         dataset.metadata = dataset.metadata | {"class_names": names}
-    task = build_task(config, None, dataset=dataset, model=model)
+    task = build_task(config, head, dataset=dataset, model=model)
     if model is None:
         _load(task, weights, file, config, request)
     return task

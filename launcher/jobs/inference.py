@@ -1,7 +1,7 @@
 """What a job does for `eval`, `predict`, `export` and `audit`. It never writes to a run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,19 @@ from launcher.jobs.build import build_loader
 from launcher.jobs.data_files import changed_training_files
 from launcher.jobs.devices import choose_memory_format, compile_model, set_up
 from launcher.jobs.from_file import task_from_file
+from launcher.jobs.heads import build_head
 from launcher.jobs.hydra_job import HydraJob
 from launcher.jobs.job import Inference, Job, Outcome
 from launcher.jobs.model_file import PARTS, RECIPE, ModelFile, Recipe, thresholds_in
+from launcher.jobs.optimizers import build_optimizer
 from launcher.jobs.predictions import write_rows
+from launcher.jobs.targets import Target
 from launcher.jobs.tasks import build_task
 from launcher.runs.differences import VALIDATION_SOURCES, holds_out
 from launcher.runs.folder import RunFolder
 from trainers.evaluation import Evaluator
 from trainers.export.formats import export
+from trainers.heads.base import Head
 from trainers.monitor.events import finite_or_none
 from trainers.monitor.values import numbers_in
 from trainers.state.trained import load_trained, read_trained
@@ -37,16 +41,18 @@ def run_inference(job: Job, request: Inference, world: World) -> Outcome:
     config = HydraJob(job.config, folder.path, job.overrides).resolved()
     settings = config["trainer"]
     precision = set_up(config, world.device)
+    head = head_to_score(config, world)
     source: ModelFile | Path
     if request.file:
         source = ModelFile.read(request.file)
-        task = task_from_file(config, request, source)
+        task = task_from_file(config, request, source, head)
     else:
-        weights, source = read_trained(request.checkpoint or folder.path, world)
+        trained = read_trained(request.checkpoint or folder.path, world)
+        source = trained.source
         log.info("Using the weights in %s.", source)
-        task = build_task(config, None, folder)
-        load_trained(task, weights)
-        del weights
+        task = build_task(config, head, folder)
+        load_trained(task, trained)
+        del trained
     choose_memory_format(task.to(world.device).model, settings, world.device)
     precision.prepare(task.model)
     if settings["compile"]:
@@ -74,6 +80,16 @@ def run_inference(job: Job, request: Inference, world: World) -> Outcome:
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise ConfigError(f"{request.command}: {error.filename}: {error.strerror}.") from error
     return Outcome("finished", result={"out": str(request.out), **result})
+
+
+def head_to_score(config: Tree, world: World) -> Callable[..., Head] | None:
+    """Return the `head` for a trained task, or None if the task needs it only to train."""
+
+    def build(num_classes: int, embedding_size: int) -> Head:
+        return build_head(config, world, build_optimizer(config), num_classes, embedding_size)
+
+    constructor = Target.of(config, "task").partial.func  # type: ignore[attr-defined]
+    return build if getattr(constructor, "keeps_heads", True) else None
 
 
 def _scores(evaluator: Evaluator, request: Inference, config: Tree) -> dict[str, float]:

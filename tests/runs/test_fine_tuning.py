@@ -46,7 +46,7 @@ def test_frozen_weights_are_stored_once_and_the_run_opens_whole(launcher):
     assert_close(fork.weights, unbroken.weights, rtol=0, atol=0)
 
     shutil.rmtree(run.dir)
-    assert Archive(fork.checkpoint()).has_copy_of(fork.dir / "model.safetensors")
+    assert_close(Archive(fork.checkpoint()).read_model(), fork.weights, rtol=0, atol=0)
     start = (f"weights={fork.checkpoint()}", "trainer.duration=0steps", "seed=1")
     assert_close(launcher.train(*start, base=TUNING).weights, fork.weights, rtol=0, atol=0)
 

@@ -58,6 +58,26 @@ def test_a_finished_run_is_scored_on_its_own_hold_out(project):
     assert found == close(EXPECTED["recognition"]["scores"])
 
 
+def test_a_finished_run_is_scored_with_the_centers_and_extra_state_in_its_checkpoint(project):
+    found = json.loads(project("eval", "finished/own").out)
+    assert found == close(scores(EXPECTED["own"]["scores"], "own"))
+
+
+def test_without_its_checkpoint_it_is_refused_and_not_scored_with_new_centers(project, tmp_path):
+    shutil.rmtree(tmp_path / "finished/own/checkpoints")
+    assert (
+        "lacks the class centers of the task's head" in project("eval", "finished/own", code=2).err
+    )
+
+
+def test_a_flipped_bit_in_its_weights_is_found_by_its_checkpoint(project, tmp_path):
+    file = tmp_path / "finished/recognition/model.safetensors"
+    content = bytearray(file.read_bytes())
+    content[-3] ^= 1
+    file.write_bytes(content)
+    assert "model.safetensors is damaged" in project("eval", "finished/recognition", code=2).err
+
+
 def test_a_grid_resumes_and_is_extended(project, tmp_path):
     before = set(tmp_path.glob("grid/seed-*"))
     grid = SWEEPS["grid"].replace("0,1", "0,1,2").split()

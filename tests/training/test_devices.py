@@ -3,8 +3,11 @@
 import re
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
+from torch import nn
 from torch.nn import functional as F
 
 from launcher.config.schema import OPTIONS
@@ -12,6 +15,8 @@ from launcher.jobs.build import build_trainer
 from tests.composing import COMPOSER
 from tests.fake_cuda import FakeCuda
 from trainers.evaluation import Evaluator
+from trainers.optim.factory import OptimizerFactory
+from trainers.parallel import broadcast_buffers
 from trainers.tasks.text import TextTask
 from trainers.world import World
 
@@ -73,3 +78,18 @@ def test_a_step_waits_for_the_device_once_and_validation_runs_on_it(choices, tmp
         loader = replace(trainer.loader, batch_size=1000)
         evaluator = Evaluator(trainer.task, loader, trainer.stepper.precision)
         assert trainer.plan.objective.name in evaluator.scores("val")
+
+
+def test_a_transposed_buffer_is_broadcast_in_a_layout_that_nccl_takes():
+    with FakeCuda(ranks=2) as gpu:
+        module = nn.Module()
+        module.register_buffer("projection", torch.empty(3, 4, device=gpu.device).T)
+        broadcast_buffers(module, World(gpu.device, 0, 2))
+    assert gpu.collectives == ["broadcast_"]
+
+
+def test_sgd_is_not_fused_since_that_kernel_refuses_sparse_gradients(monkeypatch):
+    monkeypatch.setattr(nn.Parameter, "is_cuda", True, raising=False)
+    optimizer = OptimizerFactory(partial(torch.optim.SGD, lr=1))
+    table = nn.Embedding(3, 2, sparse=True)
+    assert not optimizer.main([{"params": [table.weight]}]).defaults["fused"]

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -278,17 +277,20 @@ def test_a_layer_of_the_task_may_have_the_name_of_one_in_the_model():
 
 
 def test_what_arrives_in_eval_mode_is_trained_in_training_mode():
-    class Pretrained(Network):
-        from_pretrained = Path
-
     def modes(task):
         stepper(task=task)
         return {name for name, module in task.named_modules() if not module.training}
 
     assert not modes(Fit(Network().eval(), []))
-    parts = {"tuned": Pretrained(), "teacher": Pretrained().requires_grad_(False), "own": Network()}
+    parts = {"tuned": Network(), "teacher": Network().requires_grad_(False)}
     model = nn.ModuleDict({name: part.eval() for name, part in parts.items()})
-    assert {name.split(".")[1] for name in modes(Fit(model, []))} == {"teacher", "own"}
+    task = Fit(model, [])
+    task.judge = nn.Sequential(nn.Linear(1, 1)).eval()
+    assert {".".join(name.split(".")[:2]) for name in modes(task)} == {
+        "model.teacher",
+        "judge",
+        "judge.0",
+    }
 
 
 @pytest.mark.parametrize(

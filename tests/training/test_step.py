@@ -29,6 +29,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 class Fit(Task):
+    def count(self, batch):
+        return len(batch[0])
+
     def forward(self, batch):
         return F.mse_loss(self.model(batch[0]).float(), batch[1])
 
@@ -97,7 +100,8 @@ def test_half_precision_computes_in_half_and_tracks_fp32(amp, dtype, level, devi
     model = subject.task.model
     assert model[0].weight.dtype == (dtype if level == "O2" else torch.float32)
     assert model[1].weight.dtype == torch.float32
-    full = subject.masters.state_of(model)
+    with subject.masters.in_model():
+        full = model.state_dict()
     assert_close(full, exact.state_dict(), atol=3e-3, rtol=0, check_device=False)
 
 
@@ -202,7 +206,7 @@ def test_o2_keeps_a_norm_that_has_layers_of_its_own_in_fp32():
 @pytest.mark.parametrize("lists", [{"force_half": ["0"]}, {"force_fp32": ["tanh"]}])
 def test_force_lists_that_a_recomputation_would_miss_are_refused(lists):
     model = network()
-    model.checkpointing = True
+    model.recomputes_activations = True
     with pytest.raises(InputError, match=r"model\.checkpointing"):
         stepper(model, "bf16", **lists)
 

@@ -3,59 +3,97 @@
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
+from torch import Tensor, nn
 
 from trainers.callbacks.callback import Callback, Context
-from trainers.heads.base import Head
+from trainers.module_state import EXTRA_STATE, FlatCopy, heads_in, is_dense
 
 
 class EMA(Callback):
-    """Averages the trained parameters and the running statistics, but not a head's centers."""
+    """Averages the trained parameters and the floating-point buffers in the task's state dict.
 
-    replicated = True  # ranks differ only in their statistics, and those of rank 0 are scored
+    Counters, indices, extra state and a head's centers are scored as they are.
+    """
+
+    replicated = True  # ranks differ only in their buffers, and those of rank 0 are scored
 
     def __init__(self, decay: float) -> None:
         self._decay = decay
-        self._averages: dict[str, torch.Tensor] = {}
+        self._averages: dict[str, Tensor] = {}
+        self._adds_buffers = True
 
     def on_start(self, context: Context) -> None:
-        modules = dict(context.task.named_modules())
-        self._heads = tuple(f"{k}." for k, m in modules.items() if isinstance(m, Head))
-        self._norms = {k: m for k, m in modules.items() if isinstance(m, _NormBase) and m.training}
-        self._parameters = context.parameters
+        self._task, self._parameters = context.task, context.parameters
+        self._heads = tuple(f"{name}." for name in heads_in(context.task))
+        self._names = {p: name for name, p in context.task.named_parameters()}
 
     def on_step(self, context: Context) -> None:
         if context.skipped:
             return
-        current = self._current()
-        if self._averages:
-            values = [current[name] for name in self._averages]
-            torch._foreach_lerp_([*self._averages.values()], values, 1 - self._decay)
-        # At the first step, and for weights that are unfrozen later.
-        self._averages |= {k: x.clone() for k, x in current.items() if k not in self._averages}
+        parameters, buffers = self._current()
+        self._update(parameters)
+        if kept := self._update(buffers):
+            # Averaging an infinity, such as a mask's, gives NaN.
+            averages = [self._averages[name] for name in kept]
+            mended, current = FlatCopy(averages), FlatCopy([buffers[name] for name in kept])
+            for average, value in zip(mended.flat, current.flat, strict=True):
+                average.copy_(average.where(average.isfinite(), value))
+            mended.copy_to(averages)
+        for name in self._averages.keys() - parameters.keys() - buffers.keys():
+            del self._averages[name]  # a buffer that is None again
 
-    def scored_weights(self) -> dict[str, torch.Tensor]:
+    def scored_weights(self) -> dict[str, Tensor]:
         return self._averages
 
     def state_dict(self) -> dict[str, Any]:
-        return self._averages
+        return {"averages": self._averages, "adds_buffers": self._adds_buffers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        # An average may go by its name in the state dict, or by its name among the parameters.
+        live = dict(self._task.named_parameters()) | dict(self._task.named_buffers())
+        by_tensor = {id(live[name]): x for name, x in state["averages"].items() if name in live}
+        own = self._task.state_dict(keep_vars=True)
+        saved = {name: by_tensor[id(x)] for name, x in own.items() if id(x) in by_tensor}
+        self._averages = saved = saved | state["averages"]
+        self._adds_buffers = state["adds_buffers"]
+        parameters, buffers = self._current()
         # A fork may train parameters that its source had frozen.
-        current = {name: x for name, x in self._current().items() if name in state}
-        self._averages = {k: torch.empty_like(x).copy_(state[k]) for k, x in current.items()}
-
-    def _current(self) -> dict[str, torch.Tensor]:
-        statistics = {
-            name: buffer
-            for prefix, norm in self._norms.items()
-            for name, buffer in norm.named_buffers(prefix, recurse=False)
-            if buffer.is_floating_point()
+        self._averages = {
+            name: torch.empty_like(x).copy_(saved[name])
+            for name, x in (parameters | buffers).items()
+            if name in saved and saved[name].shape == x.shape
         }
-        trained = {k: p for k, p in self._parameters.items() if not k.startswith(self._heads)}
-        # In half precision, a small share of a change would round to nothing.
-        return {name: _at_least_fp32(x) for name, x in (trained | statistics).items()}
+
+    def _update(self, current: dict[str, Tensor]) -> list[str]:
+        """Move the averages towards these values, and return the names that had an average."""
+        kept = []
+        for name, value in current.items():
+            if name in self._averages and self._averages[name].shape == value.shape:
+                kept.append(name)
+            else:  # at the first step, for a weight that is unfrozen, or a buffer that is resized
+                self._averages[name] = value.clone()
+        if kept:
+            averages, values = [self._averages[k] for k in kept], [current[k] for k in kept]
+            torch._foreach_lerp_(averages, values, 1 - self._decay)
+        return kept
+
+    def _current(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the trained parameters and the buffers. A tied one has only its first name."""
+        parameters, buffers, seen = {}, {}, set()
+        for name, value in self._task.state_dict(keep_vars=True).items():
+            if id(value) in seen or name.startswith(self._heads) or name.endswith(EXTRA_STATE):
+                continue
+            seen.add(id(value))
+            if isinstance(value, nn.Parameter):
+                if (master := self._parameters.get(self._names.get(value, name))) is not None:
+                    parameters[name] = _at_least_fp32(master)
+            elif is_dense(value) and (value.is_floating_point() or value.is_complex()):  # noqa: SIM102
+                if self._adds_buffers or name in self._averages:
+                    buffers[name] = _at_least_fp32(value)
+        return parameters, buffers
 
 
-def _at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+def _at_least_fp32(tensor: Tensor) -> Tensor:
+    """In half precision, a small share of a change would round to nothing."""
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return tensor.detach().float() if is_narrow else tensor.detach()

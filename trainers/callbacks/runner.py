@@ -8,6 +8,7 @@ import torch
 
 from trainers.callbacks.callback import Callback, Context
 from trainers.callbacks.ema import EMA
+from trainers.module_state import copy_of, state_of, update_state
 from trainers.monitor.values import Values, convert, numbers_in
 from trainers.progress import Progress
 from trainers.seeds import derive_seed, seed_globals
@@ -56,11 +57,12 @@ class Callbacks:
         offered = {k: x for each in self.named.values() for k, x in each.scored_weights().items()}
         if not offered:
             return {}
-        task, full = self._stepper.task, self._stepper.masters.of
-        own = task.state_dict(keep_vars=True)  # a wrapper may rename its parts in this
-        named = {**dict(task.named_parameters()), **dict(task.named_buffers()), **own}
+        task = self._stepper.task
+        with self._stepper.masters.in_model():
+            own = state_of(task)  # a wrapper may rename its parts in this
+            named = {**dict(task.named_parameters()), **dict(task.named_buffers()), **own}
         by_id = {id(named[name]): value for name, value in offered.items()}
-        return {name: by_id[id(x)].to(full(x)) for name, x in own.items() if id(x) in by_id}
+        return {name: by_id[id(x)].to(x) for name, x in own.items() if id(x) in by_id}
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
@@ -68,12 +70,14 @@ class Callbacks:
             yield
             return
         task, masters = self._stepper.task, self._stepper.masters
-        trained = {k: x.clone() for k, x in masters.state_of(task).items() if k in replacements}
-        masters.load_into(task, replacements)
+        with masters.in_model():
+            trained = copy_of({k: x for k, x in state_of(task).items() if k in replacements})
+            update_state(task, replacements)
         try:
             yield
         finally:
-            masters.load_into(task, trained)
+            with masters.in_model():
+                update_state(task, trained)
 
     def _call(
         self,

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from trainers.atomic_write import write_synced
-from trainers.checkpoint.migrations import MIGRATIONS
+from trainers.checkpoint.migrations import MIGRATIONS, extra_state_beside_the_model
 from trainers.checkpoint.packing import Packer, unpack
+from trainers.checkpoint.state_file import State, deserialise, serialise
 from trainers.errors import InputError
 
 FORMAT = len(MIGRATIONS) + 1
@@ -25,24 +25,18 @@ class DamagedCheckpoint(InputError):
     pass
 
 
-def serialise(tensors: Mapping[str, torch.Tensor], about: Mapping[str, str] | None = None) -> bytes:
-    # Tied weights share memory, which safetensors refuses, so repeats are copied.
-    seen, separate = set(), {}
-    for name, tensor in tensors.items():
-        memory = tensor.untyped_storage().data_ptr()
-        separate[name] = tensor.detach().to("cpu", copy=memory in seen).contiguous()
-        seen.add(memory)
-    return safetensors.torch.save(separate, metadata={**(about or {}), "format": "pt"})
-
-
 class ArchiveWriter:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self.checksums: dict[str, str] = {}
         self.frozen: list[str] = []
 
-    def write_tensors(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._write(f"{name}.safetensors", serialise(tensors))
+    def write_tensors(self, name: str, state: Mapping[str, Any]) -> None:
+        self._write(f"{name}.safetensors", serialise(state))
+
+    def write_model(self, state: Mapping[str, Any]) -> None:
+        """Write the model's file as a run's result is written, so that it can replace one."""
+        self._write("model.safetensors", serialise(state, about={}))
 
     def write_tree(self, name: str, tree: Mapping[str, Any]) -> None:
         packer = Packer()
@@ -73,7 +67,7 @@ class Archive:
             raise
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{directory / MANIFEST} is damaged.") from error
-        self._format = version
+        self.format = version
         if version > FORMAT:
             raise InputError(
                 f"{directory} has checkpoint format {version}, and this release reads up to "
@@ -84,27 +78,41 @@ class Archive:
     def files(self) -> list[str]:
         return list(self._checksums)
 
+    def read_model(self) -> State:
+        """Return the whole state of the model's file, with its frozen weights and extra state."""
+        return self._read_file("model") | extra_state_beside_the_model(self.format, self)
+
     def read_tensors(self, name: str) -> dict[str, torch.Tensor]:
         """The tensors of "model" are whole, also where the frozen ones are stored apart."""
-        if name == "model" and self._is_split:
-            frozen = {k: x for crc in self._frozen for k, x in self._read_frozen(crc).items()}
-            return frozen | self.read_tensors("trained")
-        return safetensors.torch.load(self._verified(f"{name}.safetensors"))
+        return {k: x for k, x in self._read_file(name).items() if isinstance(x, torch.Tensor)}
 
     def read_tree(self, name: str) -> dict[str, Any]:
         return unpack(json.loads(self._verified(f"{name}.json")), self.read_tensors(name))
 
     def read_state(self) -> dict[str, Any]:
         """The tree "state", in the newest format."""
-        tree = self.read_tree("state")
-        for migrate in MIGRATIONS[self._format - 1 :]:
+        return self._migrated(self.read_tree("state"))
+
+    def read_plain_state(self) -> dict[str, Any]:
+        """The tree "state" with an empty tensor in place of each, which is much less to read."""
+        packed = json.loads(self._verified("state.json"))
+        return self._migrated(unpack(packed, None))
+
+    def verify(self) -> None:
+        """Check every file of the checkpoint, one at a time."""
+        for file in self._checksums:
+            self._verified(file)
+
+    def _migrated(self, tree: dict[str, Any]) -> dict[str, Any]:
+        for migrate in MIGRATIONS[self.format - 1 :]:
             tree = migrate(tree)
         return tree
 
-    def has_copy_of(self, file: Path) -> bool:
-        if file.stem == "model" and self._is_split:
-            return serialise(self.read_tensors("model")) == file.read_bytes()
-        return self._checksums.get(file.name) == checksum(file.read_bytes())
+    def _read_file(self, name: str) -> State:
+        if name == "model" and self._is_split:
+            frozen = {k: x for crc in self._frozen for k, x in self._read_frozen(crc).items()}
+            return frozen | self._read_file("trained")
+        return deserialise(self._verified(f"{name}.safetensors"))
 
     @property
     def _is_split(self) -> bool:
@@ -149,7 +157,7 @@ def serialise_frozen(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 
 def load_frozen(data: bytes) -> dict[str, torch.Tensor]:
-    stored = safetensors.torch.load(data)
+    stored = deserialise(data)
     return {name: tensor for names, tensor in stored.items() for name in names.split(_TIED)}
 
 

@@ -4,7 +4,6 @@ Each tensor is stored once. A file is named by its checksum, is whole before any
 to it, and is never changed or removed. A tensor that changes later goes into each checkpoint.
 """
 
-import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from trainers.checkpoint.archive import (
     load_frozen,
     serialise_frozen,
 )
+from trainers.checkpoint.state_file import digest
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -25,15 +25,15 @@ Tensors = Mapping[str, torch.Tensor]
 class FrozenWeights:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._files: dict[str, dict[str, object]] | None = None  # each tensor's digest, by file
+        self._files: dict[str, Mapping[str, object]] | None = None  # each tensor's digest, by file
 
     def write_model(self, writer: ArchiveWriter, model: Tensors, frozen: Collection[str]) -> None:
         """Add the model to a checkpoint, but for those `frozen` tensors that this folder holds."""
         if not frozen:
-            writer.write_tensors("model", model)
+            writer.write_model(model)
             return
         # Compared by content, since a moving average changes weights that have no gradient.
-        digests = {name: _digest(model[name]) for name in frozen}
+        digests = {name: digest(model[name]) for name in frozen}
         files = self._find(model) if self._files is None else self._files
         files = {crc: x for crc, x in files.items() if frozen_file(self._directory, crc).is_file()}
         if new := [name for name in frozen if not any(name in each for each in files.values())]:
@@ -46,17 +46,18 @@ class FrozenWeights:
         # Under another name, so that nobody takes this file for the whole model.
         writer.write_tensors("trained", {k: x for k, x in model.items() if k not in shared})
 
-    def _find(self, model: Tensors) -> dict[str, dict[str, object]]:
+    def _find(self, model: Tensors) -> dict[str, Mapping[str, object]]:
         """What earlier launches have stored. A file that is damaged is written again."""
         for leftover in self._directory.glob(".*.partial"):
             leftover.unlink()
-        files, unclaimed = {}, set(model)
+        files: dict[str, Mapping[str, object]] = {}
+        unclaimed = set(model)
         for path in sorted(self._directory.glob("*.safetensors")):
             if checksum(data := path.read_bytes()) == path.stem:
-                stored = {name: _digest(x) for name, x in load_frozen(data).items()}
+                stored = {name: digest(x) for name, x in load_frozen(data).items()}
                 # A run that has begun again from step 0 may have another model.
                 if stored.keys() <= unclaimed and any(
-                    digest == _digest(model[name]) for name, digest in stored.items()
+                    was == digest(model[name]) for name, was in stored.items()
                 ):
                     files[path.stem] = stored
                     unclaimed -= stored.keys()
@@ -68,8 +69,3 @@ class FrozenWeights:
         sync(self._directory.parent)
         replace_file(frozen_file(self._directory, crc), data)
         return crc
-
-
-def _digest(tensor: torch.Tensor) -> object:
-    content = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return tensor.dtype, tensor.shape, zlib.crc32(content.data)

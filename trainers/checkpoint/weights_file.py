@@ -10,9 +10,9 @@ from urllib.error import URLError
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 from urllib.request import BaseHandler, Request, build_opener
 
-import safetensors.torch
 import torch
 
+from trainers.checkpoint.result import read_result
 from trainers.checkpoint.shards import files_of
 from trainers.checkpoint.torch_file import StateDict, read_torch_file
 from trainers.errors import InputError
@@ -52,11 +52,11 @@ def _read_file(path: Path) -> StateDict:
         raise InputError(f"weights: {path} can't be read: {error.strerror}.") from error
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"weights: {path} is only a Git LFS pointer. Fetch it with git lfs pull.")
+    if start[8:9] == b"{":  # the JSON header of safetensors, after that header's length
+        return StateDict(read_result(path).state)
     try:
-        if start[8:9] == b"{":  # the JSON header of safetensors, after that header's length
-            return StateDict(safetensors.torch.load_file(path))
         return read_torch_file(path)
-    except Exception as error:  # both readers raise many kinds on damaged files
+    except Exception as error:  # it raises many kinds on damaged files
         for words, kind in _UNSAFE.items():
             if words in str(error):
                 raise InputError(

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainers.atomic_write import replace_file
-from trainers.checkpoint.archive import serialise
+from trainers.checkpoint.state_file import serialise
 from trainers.export.metadata import is_onnx
 from trainers.export.tracing import traced_graph
-from trainers.state.trained import weights_in
+from trainers.state.trained import result_of
 from trainers.tasks.task import Task, evaluating
+from trainers.world import World
 
 
 def export(task: Task, path: Path, **metadata: Any) -> Mapping[str, Any]:
@@ -19,10 +22,12 @@ def export(task: Task, path: Path, **metadata: Any) -> Mapping[str, Any]:
         graph = task.graph()
         metadata = {**(graph.about if graph else {}), **metadata}
         about = {name: json.dumps(value) for name, value in metadata.items()}
-        if not is_onnx(path):
-            weights = weights_in(task, task.state_dict())
-            replace_file(path, serialise(weights, about))
-            return {"tensors": len(weights)}
-        from trainers.export.onnx_file import write_onnx
+        if is_onnx(path):
+            from trainers.export.onnx_file import write_onnx
 
-        return {"largest_difference": write_onnx(task, graph or traced_graph(task), about, path)}
+            graph = graph or traced_graph(task)
+            return {"largest_difference": write_onnx(task, graph, about, path)}
+    # Not in eval mode, in which a module may have other weights than `load_state_dict` expects.
+    state = result_of(task, World(torch.device("cpu")))
+    replace_file(path, serialise(state, about))
+    return {"tensors": len(state)}

@@ -20,7 +20,7 @@ class IResNet(nn.Module):
         self, input_shape: Sequence[int], embedding_size: int, dropout: float, checkpointing: bool
     ) -> None:
         super().__init__()
-        self.embedding_size, self.checkpointing = embedding_size, checkpointing
+        self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
         channels, height, width = input_shape
         self.conv1 = _convolution(channels, _WIDTHS[0], kernel=3, stride=1)
         self.bn1, self.prelu = nn.BatchNorm2d(_WIDTHS[0]), nn.PReLU(_WIDTHS[0])
@@ -35,7 +35,7 @@ class IResNet(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         x = self.prelu(self.bn1(self.conv1(images)))
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
-            x = run_blocks(stage, x, self.checkpointing)
+            x = run_blocks(stage, x, self.recomputes_activations)
         return self.features(self.fc(self.dropout(self.bn2(x).flatten(1))))
 
 

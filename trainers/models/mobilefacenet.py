@@ -17,7 +17,7 @@ class MobileFaceNet(nn.Module):
         self, input_shape: Sequence[int], embedding_size: int, dropout: float, checkpointing: bool
     ) -> None:
         super().__init__()
-        self.embedding_size, self.checkpointing = embedding_size, checkpointing
+        self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
         channels, height, width = input_shape
         self.blocks = nn.Sequential(
             _layer(channels, _STEM, kernel=3, stride=2), _layer(_STEM, _STEM, 3, depthwise=True)
@@ -41,7 +41,7 @@ class MobileFaceNet(nn.Module):
         )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        x = run_blocks(self.blocks, images, self.checkpointing)
+        x = run_blocks(self.blocks, images, self.recomputes_activations)
         return self.embed(self.pool(x).flatten(1))
 
 

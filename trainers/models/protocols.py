@@ -12,10 +12,10 @@ class HasEmbeddingSize(Protocol):
     embedding_size: int
 
 
-class HasCheckpointing(Protocol):
-    """Says whether it recomputes activations in the backward pass."""
+class RecomputesActivations(Protocol):
+    """Repeats forward passes in the backward pass, where its buffers must not change again."""
 
-    checkpointing: bool
+    recomputes_activations: bool
 
 
 class KeepsFp32(Protocol):
@@ -37,4 +37,4 @@ class HasVocabulary(Protocol):
 
 
 def recomputes_activations(model: object) -> bool:
-    return offers(model, HasCheckpointing) and model.checkpointing
+    return offers(model, RecomputesActivations) and model.recomputes_activations

@@ -32,7 +32,7 @@ def timm_model(
             model.set_grad_checkpointing(True)
         except (AttributeError, AssertionError) as error:
             raise InputError(f"model.checkpointing: timm's {name} doesn't have this.") from error
-    model.checkpointing = checkpointing
+    model.recomputes_activations = checkpointing
 
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(-1, 1, 1) for key in ("mean", "std"))
     if input_shape[0] != len(mean):

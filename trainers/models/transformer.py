@@ -69,7 +69,7 @@ def transformer(
         if not model.supports_gradient_checkpointing:
             raise InputError(f"model.checkpointing: {type(model).__name__} lacks it. Leave it out.")
         model.activation_checkpointing_enable({"use_reentrant": False})
-    model.checkpointing = checkpointing
+    model.recomputes_activations = checkpointing
     model.config.architectures = [type(model).__name__]
     return model.train(), words
 

@@ -54,7 +54,7 @@ class Constructor:
         parameters = [parameter for group in groups for parameter in group["params"]]
         # An optimizer that makes its own groups may expect what `model.parameters()` gives.
         is_plain = len(groups) == 1 and len(groups[0]) == 1
-        fuse = self._gains_from_fusing(parameters) and not any("dampening" in g for g in groups)
+        fuse = self._gains_from_fusing(parameters)
         given = parameters if is_plain else [dict(group) for group in groups]
         try:
             optimizer = self._build(given, **({"fused": True} if fuse else {}))
@@ -65,10 +65,6 @@ class Constructor:
                 raise
             raise self._takes_no_groups() from error
         self._check_kept(groups, optimizer)
-        for group in optimizer.param_groups if fuse and isinstance(optimizer, SGD) else ():
-            # Fused SGD fails on a parameter whose first gradient comes later than the others'.
-            for parameter in group["params"] if group["momentum"] else ():
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
 
     def _check_kept(self, groups: Sequence[ParamGroup], optimizer: Optimizer) -> None:
@@ -88,13 +84,11 @@ class Constructor:
         )
 
     def _gains_from_fusing(self, parameters: Sequence[torch.Tensor]) -> bool:
-        # On a CPU, only Adam has enough passes over the weights to gain from it.
-        on_cuda = isinstance(self.example, SGD) and all(p.is_cuda for p in parameters)
+        # Not SGD, whose fused kernel refuses sparse gradients, and which has few passes to fuse.
         return (
-            (isinstance(self.example, Adam) or on_cuda)
+            isinstance(self.example, Adam)
             and all(map(torch.is_floating_point, parameters))
             and "fused" in inspect.signature(self._build).parameters
-            and not self.defaults.get("dampening")  # its first step needs no buffer
             and all(self.defaults.get(name) is None for name in ("fused", "foreach"))
         )
 

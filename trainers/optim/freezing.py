@@ -1,30 +1,13 @@
-"""Which of a task's parameters are trained, and which of its modules are in training mode."""
+"""Which of a task's parameters are trained, and which of its norms keep their statistics."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Protocol
 
 from torch import Tensor, nn
 
 from trainers.errors import InputError
-from trainers.offers import offers
 from trainers.optim.names import Names
-
-
-class FromHuggingFace(Protocol):
-    def from_pretrained(self) -> object: ...
-
-
-def enter_training_mode(model: nn.Module) -> None:
-    """For a model that arrives in eval mode, and Hugging Face's models inside any other.
-
-    Other parts are in eval mode by their owner's choice, as is whatever has nothing to train.
-    """
-    for module in model.modules():
-        arrived = module is model or offers(type(module), FromHuggingFace)
-        if arrived and not module.training and any(p.requires_grad for p in module.parameters()):
-            module.train()
 
 
 def freeze(task: nn.Module, names: Names, globs: Sequence[str]) -> set[object]:
@@ -38,13 +21,14 @@ def freeze(task: nn.Module, names: Names, globs: Sequence[str]) -> set[object]:
         if "running_mean" in module._buffers and (module in named or (own and own <= named)):
             # Also after a later `model.train()`, as by a callback that has drawn samples.
             module.train = partial(_stay_in_eval_mode, module)  # type: ignore[method-assign]
-            module.eval()
+            module.train(module.training)
     return named
 
 
 def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
-    type(module).train(module, mode)
-    module.training = False
+    type(module).train(module, False)
+    for part in module.children():  # such as the dropout in one of timm's norms
+        part.train(mode)
     return module
 
 

@@ -45,7 +45,7 @@ class Precision:
         if self.mixed:
             self.forced.install()
         halved = self._halved_parameters(model) if self.mixed and self.level == "O2" else []
-        return MasterWeights(halved, self.dtype)
+        return MasterWeights(model, halved, self.dtype)
 
     def autocast(self) -> AbstractContextManager[None]:
         return self._autocast() if self.mixed else nullcontext()

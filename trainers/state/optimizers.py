@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from trainers.module_state import is_dense
+
 log = logging.getLogger(__name__)
 
 Group = dict[str, Any]
@@ -119,6 +121,6 @@ def _laid_out_like(parameter: torch.Tensor, value: Any) -> Any:
     # Files are contiguous, but fused optimizers need state in the parameter's memory format.
     if isinstance(value, dict):
         return {key: _laid_out_like(parameter, item) for key, item in value.items()}
-    if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.ndim > 1:
+    if is_dense(value) and value.shape == parameter.shape and value.ndim > 1:
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     return value

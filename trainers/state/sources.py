@@ -1,10 +1,10 @@
 """State that comes from outside the run: `fork_from=`, `weights=`, and a file that is scored."""
 
+import copy
 import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -13,19 +13,26 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainers.checkpoint.archive import MANIFEST, Archive, DamagedCheckpoint
+from trainers.checkpoint.archive import MANIFEST, Archive
 from trainers.checkpoint.fit import Fit, load_state, some
 from trainers.checkpoint.matching import BESIDE_THE_MODEL, Match, is_named, load_matching
-from trainers.checkpoint.rows import read_rows
-from trainers.checkpoint.store import load_from, saved_steps
+from trainers.checkpoint.result import RESULT, Result, read_result
+from trainers.checkpoint.store import load_from
 from trainers.checkpoint.torch_file import StateDict
 from trainers.checkpoint.weights_file import download, read_weights, shown_url
 from trainers.errors import InputError, suggest
 from trainers.heads.base import Head
 from trainers.models.protocols import HasEmbeddingSize
+from trainers.module_modes import enter_training_mode
 from trainers.offers import offers
-from trainers.precision.masters import MasterWeights
-from trainers.state.trained import weights_in
+from trainers.state.trained import (
+    centers_shape,
+    load_centers,
+    load_heads,
+    prefixes_of_heads,
+    weights_in,
+    without_heads,
+)
 from trainers.state.training import TrainingState
 from trainers.tasks.task import Task
 
@@ -82,30 +89,39 @@ def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ())
     """
     world, folder, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
 
-    def from_checkpoint(archive: Archive) -> None:
-        tree = archive.read_state()
-        same = tree["fingerprint"].get("classes") == state.fingerprint.get("classes")
-        saved = StateDict(archive.read_tensors("model"))
-        _start_from(state, saved, replace(origin, source=str(archive.directory)), same, skip)
+    def start(saved: StateDict, result: Result, origin: Origin, same_classes: bool) -> None:
+        _start_from(state, saved, origin, same_classes, skip)
         for name, head in state.stepper.heads.items():
-            shape = tree["heads"].get(name, {}).get("shape")
-            if shape != head.centers_shape:
+            if (shape := centers_shape(name, result)) is None:
+                log.info("Not loaded: the %s. %s holds the model alone.", name, origin)
+            elif shape != head.centers_shape:
                 log.warning("Not loaded: the %s. Its centers had shape %s.", name, shape)
-            elif not same:
+            elif not same_classes:
                 log.warning("Not loaded: the %s, which was trained for other classes.", name)
             else:
-                read_rows(archive, name, head, ["centers"])
+                load_centers(name, head, result)
                 log.info("Loaded the %s's %d centers.", name, head.num_classes)
 
-    def from_file() -> None:
-        path = download(origin.source) if is_url else folder
-        same = origin.classes in (None, state.fingerprint.get("classes", ""))
-        _start_from(state, read_weights(path), origin, same, skip)
-        for name in state.stepper.heads:
-            log.info("Not loaded: the %s. A weights file holds the model alone.", name)
+    def from_checkpoint(archive: Archive) -> None:
+        classes, result = (
+            archive.read_plain_state()["fingerprint"].get("classes"),
+            Result.of(archive),
+        )
+        same = classes == state.fingerprint.get("classes")
+        start(StateDict(result.state), result, replace(origin, source=str(result.source)), same)
 
-    checkpoints = None if is_url else world.on_main(lambda: _checkpoints_of_result(folder))
-    if not (checkpoints and load_from(checkpoints, world, from_checkpoint)):
+    def from_file() -> None:
+        if is_finished:
+            result = read_result(folder / RESULT)
+            saved = StateDict(result.state)
+        else:
+            saved = read_weights(path := download(origin.source) if is_url else folder)
+            result = Result(saved, path)
+        start(saved, result, origin, origin.classes in (None, state.fingerprint.get("classes", "")))
+
+    # A finished run's result is its weights file, which early stopping takes from the best step.
+    is_finished = not is_url and (folder / RESULT).is_file() and not (folder / MANIFEST).is_file()
+    if is_url or is_finished or not load_from(folder, world, from_checkpoint):
         # Rank 0 goes first, so that the others find the download in the cache.
         world.on_main(from_file)
         world.together(lambda: None if world.is_main else from_file())
@@ -116,6 +132,7 @@ def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str]
 
     `skip` names what the file holds besides the model. It never applies to the model's own state.
     """
+    enter_training_mode(task, task.model)  # as `load_trained` does
     own = weights_in(task, task.state_dict()).keys() | task.model.state_dict().keys()
     globs = _Globs(skip)
     match = _load(task, saved, origin, lambda name: name not in own and globs.match(name))
@@ -130,22 +147,8 @@ def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str]
             f"model: {origin} also holds {some(foreign)}. Choose the model that it was saved "
             f"from. If these are no part of it, name them, as in {_skipping(foreign)}."
         )
+    load_heads(task, Result(saved, Path(origin.source)))
     log.info("Using %s.", f"{match.prefix}* in {origin}" if match.prefix else origin)
-
-
-def _checkpoints_of_result(folder: Path) -> Path | None:
-    """A finished run's result is its weights file, which early stopping takes from the best step.
-
-    The checkpoint with those weights also has their centers.
-    """
-    if (folder / MANIFEST).is_file() or not (result := folder / "model.safetensors").is_file():
-        return folder
-    for step in saved_steps(folder / "checkpoints"):
-        with suppress(DamagedCheckpoint):
-            archive = Archive(folder / "checkpoints" / f"step-{step}")
-            if archive.has_copy_of(result):
-                return archive.directory
-    return None
 
 
 def _start_from(
@@ -158,8 +161,8 @@ def _start_from(
         log.warning("%s was trained for other classes than this run's.", origin)
         stale = {name for name in own if name.startswith(task.class_weights)}
     origin = replace(origin, same_model=origin.same_model and same_classes)
-    match = _load(task, saved, origin, lambda name: globs.match(name) or name in stale)
-    _update_masters(state.stepper.masters, task.model, match.fit)
+    with state.stepper.masters.in_model():
+        match = _load(task, saved, origin, lambda name: globs.match(name) or name in stale)
     for glob in globs.unused:
         raise InputError(
             f"weights_skip: {glob} names nothing in the model or in {origin}. "
@@ -178,7 +181,15 @@ def _start_from(
 
 def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bool]) -> Match:
     """Load the model as its own `load_state_dict` does, and then the task's other state."""
-    match = load_matching(task.model, saved, skip, origin.same_model)
+    saved = copy.copy(saved)
+    for name in saved.keys() - without_heads(saved).keys():
+        del saved[name]
+    if origin.same_model and not saved._metadata:  # a safetensors file holds no versions
+        saved._metadata = getattr(task.model.state_dict(), "_metadata", {})
+    of_heads = prefixes_of_heads(task)
+    match = load_matching(
+        task.model, saved, lambda name: name.startswith(of_heads) or skip(name), origin.same_model
+    )
     if saved.unreadable and any(name.endswith("_extra_state") for name in match.fit.missing):
         raise InputError(
             f"weights: {some(saved.unreadable)} in {origin} holds objects, and loading them could "
@@ -210,18 +221,6 @@ def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bo
         + [BESIDE_THE_MODEL + name for name in second.unexpected],
     )
     return replace(match, fit=fit)
-
-
-@torch.no_grad()
-def _update_masters(masters: MasterWeights, model: nn.Module, fit: Fit) -> None:
-    """Under O2 the model has rounded the saved weights, and its fp32 copies take them whole."""
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if (master := masters.of(parameter)) is parameter:
-            continue
-        if name in fit.loaded and fit.loaded[name].to(parameter).equal(parameter):
-            master.copy_(fit.loaded[name])
-        elif not master.to(parameter).equal(parameter):  # a load hook has written to it
-            master.copy_(parameter)
 
 
 def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[str]) -> None:

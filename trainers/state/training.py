@@ -1,7 +1,6 @@
 """What a checkpoint holds, and how it gets into and out of the live objects."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -9,21 +8,32 @@ from typing import Any
 
 from trainers.atomic_write import replace_file
 from trainers.callbacks.runner import Callbacks
-from trainers.checkpoint.archive import Archive, ArchiveWriter, DamagedCheckpoint, serialise
+from trainers.checkpoint.archive import Archive, ArchiveWriter, DamagedCheckpoint
 from trainers.checkpoint.packing import Packer
 from trainers.checkpoint.rows import read_rows, write_rows
+from trainers.checkpoint.state_file import serialise
 from trainers.checkpoint.store import CheckpointStore
 from trainers.data.loader import Loader
 from trainers.errors import InputError
 from trainers.heads.base import Head
+from trainers.module_modes import in_eval_mode, set_modes
+from trainers.module_state import State, copy_of, is_dense, load_own_state, state_of
+from trainers.offers import offers
+from trainers.optim.modes import HasModes
+from trainers.parallel import state_of_rank
 from trainers.progress import Progress
 from trainers.state.parts import Parts
-from trainers.state.trained import Weights, as_task_state, frozen_in, weights_in
+from trainers.state.trained import (
+    Weights,
+    as_task_state,
+    frozen_in,
+    model_state_in,
+    result_of,
+    weights_in,
+)
 from trainers.stepper import Stepper
 
 log = logging.getLogger(__name__)
-
-_EXTRA_STATE = "_extra_state"  # where a state dict holds what `get_extra_state` returned
 
 
 class TrainingState:
@@ -58,7 +68,7 @@ class TrainingState:
                         f"{name} has state, but appears only after training has begun, so a resume "
                         "could not restore it. Create it in its owner's constructor."
                     )
-            state = {f"task.{name}": value for name, value in self._state_without_rows().items()}
+            state = {f"task.{name}": value for name, value in self._task_state().items()}
             for parts in (self._optimizers, self._objects):
                 state |= {name: saved["state_dict"] for name, saved in parts.saved().items()}
             state["scheduler"] = self.stepper.schedule.state_dict()
@@ -73,17 +83,22 @@ class TrainingState:
         if self._stream.groups:
             about["stream"] = self._stream.merged(self._world.gather(self._stream.positions))
 
+        # What may differ between ranks, since each sees other samples.
+        own = {"objects": self._objects.saved(), "task": state_of_rank(self._task, self._world)}
+        has_own = any(self._world.gather(any(own.values())))
+        scored = self._scored_entries()
+
         def write(writer: ArchiveWriter) -> None:
-            if has_own := any((own := self._own_tree()).values()):
+            if has_own:
                 writer.write_tree(f"rank-{self._world.rank}", own)
             if self._world.is_main:
                 # Whoever reads the model's file gets the scored weights.
-                model, scored = self.model_tensors(), self._callbacks.replacements()
-                replaced = weights_in(self._task, scored)
-                frozen = [name for name in frozen_in(self._task) if name not in replaced]
-                store.frozen.write_model(writer, model | replaced, frozen)
+                state = self._task_state()
+                model, replaced = (model_state_in(self._task, x) for x in (state, scored))
+                store.frozen.write_model(writer, model | replaced, frozen_in(self._task))
                 in_model_file = as_task_state(self._task, model).keys() - scored.keys()
-                tree = self._shared_tree(in_model_file) | about
+                others = {name: x for name, x in state.items() if name not in in_model_file}
+                tree = self._shared_tree() | {"task": others} | about
                 writer.write_tree("state", tree | {"ranks": self._world.size * has_own})
             for name, head in self.stepper.heads.items():
                 if head.sharded or self._world.is_main:
@@ -103,56 +118,66 @@ class TrainingState:
         self.progress = Progress(**{k: saved.get(k, 0) for k in ("step", "samples", "tokens")})
 
     def model_tensors(self) -> Weights:
-        return weights_in(self._task, self.stepper.masters.state_of(self._task))
-
-    def load_tensors(self, weights: Weights) -> None:
-        self.stepper.masters.load_into(self._task, as_task_state(self._task, weights))
+        return {k: x.detach() for k, x in weights_in(self._task, self._task_state()).items()}
 
     def export_model(self, path: Path) -> None:
-        self._world.on_main(lambda: replace_file(path, serialise(self.model_tensors())))
+        """Write the task's state as the run's result."""
+        with self.stepper.masters.in_model():
+            result = result_of(self._task, self._world)
+        self._world.on_main(lambda: replace_file(path, serialise(result, about={})))
 
     def return_to(self, checkpoint: Path) -> bool:
         """Take a checkpoint's weights and its scores. If it is damaged, change nothing."""
+        heads = self.stepper.heads if self._task.keeps_heads else {}
         try:
             self._world.together(lambda: len(self._read(Archive(checkpoint))))
+            if heads:
+                self._world.on_main(lambda: Archive(checkpoint).verify())
         except DamagedCheckpoint as error:
             log.warning("%s Keeping the last weights instead of the best.", error)
             return False
         # An optimizer or a callback may hold the scored weights, so those go back too.
         tree = self._restore_without_rows(Archive(checkpoint), forking=False)
+        for name, head in heads.items():
+            read_rows(Archive(checkpoint), name, head, ["centers"])
         # The best step may have come before the first log line.
         logged = {k: x for k, x in self.progress.metrics.items() if not k.startswith("val/")}
         self.progress.metrics = logged | tree["progress"]["metrics"]
         return True
 
-    def _state_without_rows(self) -> dict[str, Any]:
-        rows = {f"{name}.{key}" for name, head in self.stepper.heads.items() for key in head.rows()}
-        state = self.stepper.masters.state_of(self._task)
-        return {name: value for name, value in state.items() if name not in rows}
+    def _task_state(self) -> State:
+        """Return the task's state at full precision, without the heads' tables."""
+        with self.stepper.masters.in_model():
+            return state_of(self._task)
 
-    def _shared_tree(self, elsewhere: Collection[str]) -> dict[str, Any]:
+    def _scored_entries(self) -> State:
+        """Return the entries of the task's state that are scored with other values than it has."""
+        if not any(offers(each, HasModes) for each in self.stepper.optimizers.by_name.values()):
+            return self._callbacks.replacements()
+        trained = set(self.stepper.parameters.values())
+        with self.stepper.scored_weights():
+            state = self._task_state()
+            scored = copy_of({k: x for k, x in state.items() if is_dense(x) and x in trained})
+        return scored | self._callbacks.replacements()
+
+    def _shared_tree(self) -> dict[str, Any]:
         scale = self.stepper.precision.loss_scale
         return {
             "progress": asdict(self.progress),
             "loss_scale": scale.state_dict() if scale else None,
             "heads": {name: _layout(head) for name, head in self.stepper.heads.items()},
-            "task": {k: v for k, v in self._state_without_rows().items() if k not in elsewhere},
+            "in_eval_mode": in_eval_mode(self._task),
             "optimizers": self._optimizers.saved(),
             "scheduler": self.stepper.schedule.state_dict(),
             "trainable": self.stepper.trainable.state_dict(),
         }
 
-    def _own_tree(self) -> dict[str, Any]:
-        """What may differ between ranks, since each sees other samples."""
-        extra = {k: v for k, v in self._task.state_dict().items() if k.endswith(_EXTRA_STATE)}
-        return {"objects": self._objects.saved(), "task": extra}
-
-    def _read(self, archive: Archive) -> tuple[dict[str, Any], dict[str, Any], Weights]:
+    def _read(self, archive: Archive) -> tuple[dict[str, Any], dict[str, Any], State]:
         """The shared state, this rank's own, and the model's file."""
         tree, own = archive.read_state(), dict[str, Any](objects={}, task={})
         if tree["ranks"]:
             own = archive.read_tree(f"rank-{self._world.rank % tree['ranks']}")
-        return tree, own, as_task_state(self._task, archive.read_tensors("model"))
+        return tree, own, as_task_state(self._task, archive.read_model())
 
     def _restore(self, archive: Archive, forking: bool) -> dict[str, Any]:
         self._callbacks.start()  # first, or it would undo what is loaded
@@ -168,6 +193,9 @@ class TrainingState:
 
     def _restore_without_rows(self, archive: Archive, forking: bool) -> dict[str, Any]:
         tree, own, model = self._read(archive)
+        # A task or a callback may have changed modes. A fork has those of its own settings.
+        if not forking and tree["in_eval_mode"] is not None:
+            set_modes(self._task, tree["in_eval_mode"])
         self._load_task(model | tree["task"] | own["task"], archive.directory)
         self.stepper.trainable.load_state_dict(tree["trainable"])
         schedule = self.stepper.schedule
@@ -178,17 +206,15 @@ class TrainingState:
         return tree
 
     def _load_task(self, saved: dict[str, Any], source: Path) -> None:
-        own = self._state_without_rows()
         # A fork may change the loss, and with it the statistics that a head keeps.
-        optional = tuple(f"{name}." for name in self.stepper.heads)
-        for name in sorted(own.keys() | saved.keys()):
-            was, now = (_shape_in(state, name) for state in (saved, own))
-            if was != now and not name.startswith(optional) and not name.endswith(_EXTRA_STATE):
-                raise InputError(
-                    f"{source} is of another model: {name} was {was}, and is now {now}. "
-                    "Use weights= to load the parts that fit."
-                )
-        self.stepper.masters.load_into(self._task, {k: v for k, v in saved.items() if k in own})
+        optional = [f"{name}." for name in self.stepper.heads]
+        with self.stepper.masters.in_model():
+            fit = load_own_state(self._task, saved, optional)
+        if fit.problem:
+            raise InputError(
+                f"{source} is of another model, since {fit.problem}. "
+                "Use weights= to load the parts that fit."
+            )
 
     def _load_head(self, archive: Archive, name: str, head: Head, tree: dict[str, Any]) -> None:
         own, saved = _layout(head), tree["heads"].get(name, {"shape": None})
@@ -205,7 +231,3 @@ class TrainingState:
 
 def _layout(head: Head) -> dict[str, Any]:
     return {"shape": head.centers_shape, "tables": sorted(head.rows())}
-
-
-def _shape_in(state: dict[str, Any], name: str) -> str:
-    return f"of shape {tuple(getattr(state[name], 'shape', ()))}" if name in state else "absent"

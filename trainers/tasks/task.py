@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from PIL.Image import Image
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from trainers.data.protocols import HasFingerprint, Samples, length_of
 from trainers.data.splits import Splits, training_split
 from trainers.errors import InputError
+from trainers.module_modes import in_eval_mode, set_modes
 from trainers.monitor.values import Loggable
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
@@ -45,6 +45,9 @@ class Task(nn.Module):
             get no gradient in that step.
         turn: The entry of `alternates` that this step trains.
         max_eval_samples: The value of `eval.max_samples`, during training.
+        samples_per_batch: The number of samples that the loader draws for a training micro-batch.
+        keeps_heads: Whether the task needs the centers of its `PartialFC` to score or predict. They
+            are then part of the run's `model.safetensors`. Unset it if only the loss uses them.
         train_data: The samples to train on. By default this is `dataset`.
 
     Example::
@@ -60,6 +63,8 @@ class Task(nn.Module):
     alternates: Sequence[str] = ()
     turn: str
     max_eval_samples: int | None = None
+    samples_per_batch: int = 1
+    keeps_heads: bool = True
     #: Prefixes of the saved weights that suit only these classes. For the built-in tasks.
     class_weights: tuple[str, ...] = ("task.classifier.",)
 
@@ -95,7 +100,8 @@ class Task(nn.Module):
             split: "val" or "test".
             infer: `infer(data)` runs `predict` on every sample exactly once, shared among the
                 devices, and returns the joined outputs in order, on the CPU. With
-                `max_eval_samples`, it stops after the batches that hold that many.
+                `max_eval_samples`, it stops after the batches that hold that many. Tensors whose
+                shapes differ from batch to batch come as a list, with one tensor for each sample.
 
         Returns:
             Numbers and PIL images by name, or nothing if there is no data for this split.
@@ -144,12 +150,10 @@ class Task(nn.Module):
 
         Returns:
             How many things the loss is a mean over, such as samples or tokens. By default this
-            is the length of the batch's first tensor.
+            is the number of samples that were given to `collate`. A batch with 0 weighs nothing,
+            even if its loss is NaN.
         """
-        for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch):
-            if isinstance(leaf, torch.Tensor):
-                return len(leaf)
-        raise InputError(f"task: its batches hold no tensor. Give {type(self).__name__} a count.")
+        return self.samples_per_batch
 
     def begin_step(self, batches: Sequence[Any]) -> None:
         """Prepare for a step, before its first `forward`.
@@ -206,14 +210,14 @@ class Task(nn.Module):
 
 @contextmanager
 def evaluating(task: Task) -> Iterator[None]:
-    modes = {module: module.training for module in task.modules()}
+    """Within this, the task is in eval mode and computes no gradients."""
+    before = in_eval_mode(task)
     task.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        set_modes(task, before)
 
 
 def fingerprint_of(data: Samples) -> str:

@@ -1,0 +1,68 @@
+"""Gives lazy modules their parameters, which optimizers and DDP need before the first step."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from trainers.data.loader import Request, read_batch
+from trainers.data.protocols import length_of
+from trainers.data.transfer import to_device
+from trainers.errors import InputError
+from trainers.module_modes import enter_training_mode
+from trainers.module_state import Backup, State, copy_of, heads_in, state_of, update_state
+from trainers.seeds import Stream, derive, seed_globals
+from trainers.tasks.task import Task
+from trainers.world import World
+
+
+def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
+    """Run the task on one batch if it has lazy modules, and undo all else that this changes."""
+    if not (lazy := _lazy_modules(task)):
+        return
+    enter_training_mode(task.to(world.device), task.model)
+    first: dict[nn.Module, State] = {}
+
+    def keep_first_state(module: nn.Module, _inputs: Any) -> None:
+        first.setdefault(module, copy_of(state_of(module)))
+
+    backup = Backup(task)
+    backup.save()
+    batch = _example_batch(task)
+    seed_globals(derive(Stream.WEIGHTS, seed, 1)[0], world.device)
+    with ExitStack() as hooks:
+        for module in lazy.values():
+            # This runs after the module's own hook has initialised it.
+            hooks.enter_context(module.register_forward_pre_hook(keep_first_state))
+        for turn in task.alternates or [""]:
+            if turn:
+                task.turn = turn
+            task.begin_step([batch])
+            task(to_device(batch, world.device))
+            for head in heads_in(task).values():
+                head.zero_grad()
+    for name in _lazy_modules(task):
+        raise InputError(
+            f"model: the lazy module {name} got no input from the first batch, so its size is "
+            "unknown. Give it its size, or call it once in the constructor."
+        )
+    backup.restore()
+    for module, state in first.items():
+        update_state(module, state)
+
+
+def _lazy_modules(task: Task) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in task.named_modules()
+        if any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
+    }
+
+
+def _example_batch(task: Task) -> Any:
+    data, indices = task.train_data, np.arange(task.samples_per_batch)
+    if size := length_of(data):
+        indices %= size
+    return read_batch(data, Request(indices, derive(Stream.SAMPLE, indices)), task.collate)

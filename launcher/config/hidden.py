@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from launcher.config.tree import META, Tree, assign, has, map_text, select, show
+from launcher.config.tree import META, Tree, map_text, show
 from launcher.secrets import MASK, is_secret_name, without_secrets
 
 _HASH = "scrypt:"
@@ -35,15 +35,15 @@ def salted_hash(key: str, text: str) -> str:
 def hashed_settings(config: Tree) -> dict[str, str]:
     """Return each setting that has a hash, as its interpolation followed by the hash."""
     return {
-        key: f"{show(select(config, _place(key)))} ({text})"
+        key: f"{show(value_of(config, key))} ({text})"
         for key, text in hidden_in(config).items()
-        if text.startswith(_HASH) and has(config, _place(key))
+        if text.startswith(_HASH) and _has(config, key)
     }
 
 
 def has_same_value(key: str, first: Tree, second: Tree) -> bool:
     """Return whether the values are equal but for secrets, though either may be hidden."""
-    if not (has(first, _place(key)) and has(second, _place(key))):
+    if not (_has(first, key) and _has(second, key)):
         return False
     one, other = _compared_text(first, key), _compared_text(second, key)
     if one.startswith(_HASH) == other.startswith(_HASH):
@@ -54,7 +54,8 @@ def has_same_value(key: str, first: Tree, second: Tree) -> bool:
 
 def copy_setting(key: str, source: Tree, target: Tree) -> None:
     """Give `target` the setting as `source` has it, hidden or written out."""
-    assign(target, _place(key), select(source, _place(key)))
+    section, name = _locate(target, key)
+    section[name] = value_of(source, key)
     hidden = target[META].setdefault("hidden", {})
     hidden.pop(key, None)
     if key in hidden_in(source):
@@ -70,7 +71,7 @@ def spelled_alike(configs: Sequence[Tree]) -> list[Tree]:
     copies = [map_text(config, str) for config in configs] if keys else list(configs)
     for key in keys:
         distinct: list[Tree] = []
-        for config in (config for config in copies if has(config, _place(key))):
+        for config in (config for config in copies if _has(config, key)):
             if same := next((each for each in distinct if has_same_value(key, each, config)), None):
                 copy_setting(key, same, config)
             else:
@@ -81,10 +82,30 @@ def spelled_alike(configs: Sequence[Tree]) -> list[Tree]:
 def _compared_text(config: Tree, key: str) -> str:
     if key in hidden_in(config):
         return hidden_in(config)[key]
-    value = select(config, _place(key))
+    value = value_of(config, key)
     return MASK if value is None and is_secret_name(key) else as_text(without_secrets(key, value))
 
 
-def _place(key: str) -> str:
-    """A frozen config keeps Hydra's settings in its `META` section."""
-    return f"{META}.{key}" if key.startswith("hydra.") else key
+def value_of(config: Tree, key: str) -> Any:
+    """Return a setting as it is stored, or None if the config lacks it."""
+    section, name = _locate(config, key)
+    return section.get(name)
+
+
+def _has(config: Tree, key: str) -> bool:
+    section, name = _locate(config, key)
+    return name in section
+
+
+def _locate(config: Tree, key: str) -> tuple[dict[Any, Any], Any]:
+    """Return a setting's section and its name there, which may be a number or contain dots."""
+    if key.startswith("hydra.") and META in config:  # where a frozen config keeps Hydra's settings
+        return _locate(config[META], key)
+    for name, value in config.items():
+        if str(name) == key:
+            return config, name
+        if isinstance(value, dict) and key.startswith(f"{name}."):
+            section, inner = _locate(value, key.removeprefix(f"{name}."))
+            if inner in section:
+                return section, inner
+    return {}, key

@@ -80,7 +80,7 @@ class Resolver:
             try:
                 value = reduce(getitem, path, self._config)
                 if OmegaConf.is_config(value) and not read:  # each item is judged by its own key
-                    return self.resolve(OmegaConf.to_container(value), path)
+                    return self._resolve_section(value, path)
                 value = _stored(value)
             except _NotStorable:
                 self.hidden_values.note_object(raw, path, read)
@@ -95,6 +95,13 @@ class Resolver:
                 cause = f"{type(error).__name__}, with the hidden value of {names}"
                 raise OmegaConfBaseException(cause) from None
         return self.hidden_values.freeze(raw, path, value, read)
+
+    def _resolve_section(self, section: Any, path: KeyPath) -> Any:
+        """For an interpolation that refers to a whole mapping or list."""
+        above = (reduce(getitem, path[:depth], self._config) for depth in range(len(path)))
+        if any(parent is section for parent in above):
+            raise RecursionError("these sections refer to each other")
+        return self.resolve(OmegaConf.to_container(section), path)
 
 
 def _key(name: Any) -> Any:

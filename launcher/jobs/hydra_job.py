@@ -17,13 +17,13 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.hidden import has_same_value, hidden_in
+from launcher.config.hidden import has_same_value, hidden_in, value_of
 from launcher.config.hydra_settings import describe_job
 from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
 from launcher.config.project import extend_import_path
 from launcher.config.search_path import JOB_NAME
-from launcher.config.tree import META, Tree, escape, has, map_text, select, to_tree, without_meta
+from launcher.config.tree import META, Tree, escape, map_text, select, to_tree, without_meta
 from launcher.errors import ConfigError
 from launcher.secrets import redact, redact_record
 from trainers.monitor.console import JobLog
@@ -46,8 +46,8 @@ def mask_hidden_values(frozen: Tree) -> list[str]:
     return [
         key
         for key in hidden_in(frozen)
-        if has(raw, key) and key not in resolver.problems and not key.startswith("hydra.")
-        if not re.search(r"\$\{(?!oc\.(env|decode):)", str(select(raw, key)))
+        if value_of(frozen, key) and key not in resolver.problems and not key.startswith("hydra.")
+        if not re.search(r"\$\{(?!oc\.(env|decode):)", str(value_of(frozen, key)))
         if not has_same_value(key, frozen, now)
     ]
 

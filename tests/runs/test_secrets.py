@@ -168,12 +168,14 @@ def test_numbers_booleans_paths_and_our_own_keys_are_written_out(run, launcher):
 
 
 def test_a_changed_variable_refuses_a_resume_but_a_new_password_does_not(run, launcher):
-    add_settings(launcher, "dsn: ${oc.env:CONNECTION}", "cache: ${oc.env:CACHE}")
+    by_number = "shards: {1: '${oc.env:CONNECTION}'}"
+    add_settings(launcher, "dsn: ${oc.env:CONNECTION}", "cache: ${oc.env:CACHE}", by_number)
     command, cache = (*QUIET, "output_dir=out/run"), {"CACHE": str(launcher.cwd / "cache")}
     run(*command, "trainer.stop_after=1", **cache)
     moved = {"CONNECTION": CONNECTION.replace("db-", "other-")}
     for again in (command, ("resume", "out/run"), ("eval", "out/run")):
-        assert "model.dsn: " in run(*again, code=2, **cache, **moved).err
+        message = run(*again, code=2, **cache, **moved).err
+        assert all(f"model.{key}: " in message for key in ("dsn", "shards.1"))
     (launcher.cwd / "cache").mkdir()  # from now on, this path is written out
     run(*command, CONNECTION=f"{CONNECTION}-renewed", **cache)
     assert Run(launcher.cwd / "out/run").record["status"] == "finished"

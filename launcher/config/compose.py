@@ -131,7 +131,7 @@ class Composer:
         """Freeze and validate. `to_show` writes out the run's folder, where that is known."""
         self.notes |= dict.fromkeys(draft.notes)
         config, resolver = freeze(draft, job_number, to_show)
-        if hidden := ", ".join(dict.fromkeys(resolver.hidden)):
+        if hidden := ", ".join(dict.fromkeys(resolver.hidden_values.moved)):
             self.notes[f"{hidden}: a secret is not saved, so a resume needs it again."] = None
         fill_defaults(config)
         found = Validation(config, skipped=resolver.problems | resolver.waiting)

@@ -50,8 +50,6 @@ class Resolver:
         #: The keys that refer to a `???`, and what to say if it is never given.
         self.waiting: dict[str, str] = {}
         self.hidden_values = HiddenValues(config, meta or {})
-        #: The keys in which a secret was written out.
-        self.hidden = self.hidden_values.moved
 
     def resolve(self, raw: Any, path: KeyPath = ()) -> Any:
         """`raw` is the part of the config at `path`, as plain containers and unresolved."""

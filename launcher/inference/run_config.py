@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from launcher.config.hidden import has_same_value, hidden_in
+from launcher.config.hidden import has_same_value, hidden_in, value_of
 from launcher.config.overrides import Override, split_items
 from launcher.config.schema import SETTINGS
 from launcher.config.schema.base import INFERENCE_COMMANDS
@@ -74,11 +74,11 @@ def compose_for_run(
 def _changed_variables(saved: Tree, config: Tree, given: Mapping[str, str]) -> list[str]:
     """A hidden value is read again from the environment, and must be what it was in training."""
     return [
-        f"{key}: {show(select(saved, key))} has another value than in training. Set the variable "
+        f"{key}: {show(value_of(saved, key))} has another value than in training. Set the variable "
         f"as it was. If the change is meant, add {key}=VALUE."
         for key in hidden_in(saved)
         if key.startswith(("task.", "dataset.", "model.")) and key not in given
-        if has(config, key) and not has_same_value(key, saved, config)
+        if value_of(config, key) is not None and not has_same_value(key, saved, config)
     ]
 
 

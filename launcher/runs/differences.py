@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from launcher.config.built_in import comparable, components
+from launcher.config.hidden import spelled_alike
 from launcher.config.schema import SETTINGS
 from launcher.config.schema.base import Resume, members_of
 from launcher.config.schema.optimization import follows_scores
@@ -33,7 +34,7 @@ def global_batch(config: Tree) -> int:
 
 
 def differences(before: Tree, after: Tree) -> Differences:
-    old, new = comparable(before), comparable(after)
+    old, new = map(comparable, spelled_alike([before, after]))
     pairs = {key: (old.get(key, "not set"), new.get(key, "not set")) for key in old | new}
     changed = {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
     # Another option has other keys, which needn't be listed one by one.

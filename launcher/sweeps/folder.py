@@ -98,7 +98,9 @@ class SweepFolder:
         keys = [identity(point.config, also) for point in points]
         # A job's class may have moved since, or its config be of an older format.
         unclaimed: dict[str, list[str]] = {}
-        for name in sorted(self.jobs.keys() - {known.get(key) for key in keys}):
+        claimed = {known.get(key) for key in keys}
+        # In their first order, which is all that tells jobs apart if they differ only in secrets.
+        for name in (name for name in self.jobs if name not in claimed):
             unclaimed.setdefault(_numbers(self.jobs[name]["config"]), []).append(name)
         jobs = []
         for point, key in zip(points, keys, strict=True):

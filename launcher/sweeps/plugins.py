@@ -16,6 +16,7 @@ from launcher.jobs.job import Outcome
 from launcher.results.junit import check_junit_path, write_junit
 from launcher.results.rows import find_rows
 from launcher.runs.folder import RunFolder
+from launcher.secrets import redact_override
 from launcher.source import Source
 from trainers.errors import TrainingError
 
@@ -41,8 +42,10 @@ def sweep_with_plugins(
             raise TrainingError(f"{folder}: {outcome.error or outcome.status}")
         return RunFolder(outcome.directory).read_record()["objective"]["value"]
 
-    arguments = [text for text in overrides if not text.startswith("output_dir=")]
+    # Hydra saves its arguments, and the values of env_copy, which jobs inherit anyway.
+    arguments = [redact_override(text) for text in overrides if not text.startswith("output_dir=")]
     arguments += [f"hydra.sweep.dir={quoted(folder)}", "hydra.job.chdir=false"]
+    arguments.append("hydra.job.env_copy=[]")
     code = 0
     try:
         composer.search_path.run_main(composer.root, ["--multirun", *arguments], run_job)

@@ -147,6 +147,18 @@ def test_a_hydra_callbacks_value_is_masked_in_a_sweep(run, launcher):
     assert "posting to ${oc.env:SLACK_WEBHOOK_URL}" in log.read_text()
 
 
+def test_hydras_own_files_under_a_third_party_sweeper(run, launcher):
+    typed = (f"+model.password={MARK}-typed", "hydra.job.env_copy=[CONNECTION]")
+    run(*QUIET, *typed, "-m", "hydra/sweeper=climber", "output_dir=out")
+    assert given(launcher) == {"hook": HOOK, "password": f"{MARK}-typed"}
+    assert "LAUNCHER_SECRET" in (launcher.cwd / "out/0/.hydra/overrides.yaml").read_text()
+
+
+def test_a_fork_reports_no_change_of_a_hidden_value(run):
+    run(*QUIET, "trainer.stop_after=1", "output_dir=out/a")
+    assert "model.hook" not in run(*QUIET, "fork_from=out/a", "output_dir=out/b").err
+
+
 def test_numbers_booleans_paths_and_our_own_keys_are_written_out(run, launcher):
     add_settings(
         launcher,

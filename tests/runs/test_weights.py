@@ -50,6 +50,17 @@ def test_a_file_gives_the_model_that_load_state_dict_makes_of_it(launcher, loade
     assert json.loads(launcher("eval", "old.pt", *USERS).out)["val/mse"] == error
 
 
+def test_our_own_files_are_not_converted_again(launcher, loaders):
+    torch.save(loaders.old().state_dict(), launcher.cwd / "old.pt")
+    error = launcher.train("weights=old.pt", base=(*USERS, *START)).series("val/mse")[0]
+    launcher("export", "run", "--out", "exported.safetensors")
+    for number, source in enumerate(("run", "exported.safetensors")):
+        other_data = (f"weights={source}", "++dataset.size=32", "seed=1")
+        run = launcher.train(*other_data, base=(*USERS, *START), into=str(number))
+        assert run.series("val/mse")[0] == error
+    assert json.loads(launcher("eval", "exported.safetensors", *USERS).out)["val/mse"] == error
+
+
 def test_converted_weights_keep_their_precision_under_o2(launcher, loaders):
     old, expected = loaders.old(), loaders.new()
     torch.save(old.state_dict(), launcher.cwd / "old.pt")

@@ -48,7 +48,7 @@ class Match:
 
 
 def load_matching(
-    model: nn.Module, saved: StateDict, skip: Callable[[str], bool], resize_buffers: bool = False
+    model: nn.Module, saved: StateDict, skip: Callable[[str], bool], same_model: bool = False
 ) -> Match:
     """Load the part of a file that has the most of the model's names.
 
@@ -59,7 +59,7 @@ def load_matching(
         model: What to load into.
         saved: The file's content, from `read_weights`.
         skip: Whether to leave out a name of the file's or of the model's.
-        resize_buffers: As for `load_state`.
+        same_model: This very model saved the file, so buffers take their saved shapes.
     """
     own = model.state_dict()
     names = [name for name in saved if not skip(name)]
@@ -71,7 +71,9 @@ def load_matching(
 
     def load(prefixes: _Prefixes) -> Match:
         state = _renamed(saved, prefixes, own, skip)
-        fit = load_state(model, state, skip, resize_buffers)
+        if saved.is_ours or same_model:  # or a module would convert it as an old layout
+            state._metadata = getattr(own, "_metadata", {})
+        fit = load_state(model, state, skip, resize_buffers=same_model)
         values = {name: state[name] for name in fit.loaded if name in state}
         # What lies below the chosen prefix is part of that state dict, and no second model.
         others = (x for x in pairings if not x.file.startswith(prefixes.file))

@@ -26,10 +26,12 @@ class Result:
     Attributes:
         state: The model's state under its own names, and the task's other state under `task.`.
         source: The file or the checkpoint that it was read from.
+        is_ours: Whether a run or an export wrote it.
     """
 
     state: State
     source: Path
+    is_ours: bool = True
 
     @classmethod
     def of(cls, checkpoint: Archive) -> "Result":
@@ -58,6 +60,7 @@ def read_result(path: Path) -> Result:
     result = Result(state, path)
     if CHECKSUM in metadata:
         return result
+    result.is_ours = path.name == RESULT and (folder / "run.json").is_file()
     # Without a checksum, only a checkpoint can vouch for a run's file, and give its extra state.
     for archive in _checkpoints_with_final_scores(path):
         if result.checkpoint:

@@ -19,8 +19,10 @@ _UNREADABLE = object()
 class StateDict(dict[str, Any]):
     """Tensors and extra state by dotted names, with the versions that `load_state_dict` reads."""
 
-    def __init__(self, *state: Mapping[str, Any]) -> None:
+    def __init__(self, *state: Mapping[str, Any], is_ours: bool = False) -> None:
         super().__init__(*state)
+        #: A run or an export wrote it, and so it has no versions but is of the current ones.
+        self.is_ours = is_ours
         self._metadata: dict[str, dict[str, Any]] = {}
         #: The names of extra state that is left out, since only the file's code could rebuild it.
         self.unreadable: list[str] = []

@@ -36,6 +36,7 @@ def read_weights(path: Path) -> StateDict:
         state.update(shard)
         state._metadata.update(shard._metadata)
         state.unreadable += shard.unreadable
+        state.is_ours = shard.is_ours
     if not any(isinstance(value, torch.Tensor) for value in state.values()):
         raise InputError(
             f"weights: {path} holds no dense tensors. Other objects are not loaded, since that "
@@ -53,7 +54,8 @@ def _read_file(path: Path) -> StateDict:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"weights: {path} is only a Git LFS pointer. Fetch it with git lfs pull.")
     if start[8:9] == b"{":  # the JSON header of safetensors, after that header's length
-        return StateDict(read_result(path).state)
+        result = read_result(path)
+        return StateDict(result.state, is_ours=result.is_ours)
     try:
         return read_torch_file(path)
     except Exception as error:  # it raises many kinds on damaged files

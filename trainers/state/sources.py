@@ -108,12 +108,17 @@ def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ())
             Result.of(archive),
         )
         same = classes == state.fingerprint.get("classes")
-        start(StateDict(result.state), result, replace(origin, source=str(result.source)), same)
+        start(
+            StateDict(result.state, is_ours=True),
+            result,
+            replace(origin, source=str(result.source)),
+            same,
+        )
 
     def from_file() -> None:
         if is_finished:
             result = read_result(folder / RESULT)
-            saved = StateDict(result.state)
+            saved = StateDict(result.state, is_ours=True)
         else:
             saved = read_weights(path := download(origin.source) if is_url else folder)
             result = Result(saved, path)
@@ -184,8 +189,6 @@ def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bo
     saved = copy.copy(saved)
     for name in saved.keys() - without_heads(saved).keys():
         del saved[name]
-    if origin.same_model and not saved._metadata:  # a safetensors file holds no versions
-        saved._metadata = getattr(task.model.state_dict(), "_metadata", {})
     of_heads = prefixes_of_heads(task)
     match = load_matching(
         task.model, saved, lambda name: name.startswith(of_heads) or skip(name), origin.same_model

@@ -222,12 +222,22 @@ def _cast(values, dtype):
     return tree_map_only(torch.Tensor, cast, values)
 
 
+def _pinned(tensor):
+    """As in ATen's `_pin_memory`, which copies into a tensor of the same strides."""
+    if any(size > 1 and not tensor.stride(axis) for axis, size in enumerate(tensor.shape)):
+        raise RuntimeError(
+            "pin_memory: more than one element of the written-to tensor refers to a single "
+            "memory location."
+        )
+    return tensor
+
+
 def _stream(device=None):
     return SimpleNamespace(record_event=object, wait_event=lambda event: None)
 
 
 def _patches(functions):
-    """Autocast for "meta" is CUDA's. Streams and pinned memory do nothing."""
+    """Autocast for "meta" is CUDA's. Streams do nothing, and pinning only checks its tensor."""
 
     def as_cuda(function):
         return lambda kind="cuda": function("cuda" if kind == "meta" else kind)
@@ -250,7 +260,7 @@ def _patches(functions):
         patch.object(torch.autocast, "__init__", start_autocast),
         patch.object(torch, "is_autocast_enabled", as_cuda(torch.is_autocast_enabled)),
         patch.object(torch, "get_autocast_dtype", as_cuda(torch.get_autocast_dtype)),
-        patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
+        patch.object(torch.Tensor, "pin_memory", _pinned),
         patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
         patch.multiple(torch.cuda, current_stream=_stream, stream=nullcontext),
         patch("trainers.data.transfer._side_stream", _stream),

@@ -55,15 +55,10 @@ def test_a_generator_in_dataset_transform_differs_between_workers(launcher):
     for number in range(8):
         (folder := launcher.cwd / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8), number).save(folder / f"{number}.png")
-    base = (
-        "task=classification",
-        "dataset=image_folder",
-        "dataset.path=images",
-        "dataset.holdout=0",
-    )
-    base += ("dataset.image_size=8", "model=mlp", "trainer.batch_size=4", "tracker=none")
+    base = ("task=classification", "model=mlp", "trainer.batch_size=4", "tracker=none")
+    base += ("dataset=image_folder", "dataset.path=images", "dataset.image_size=8")
     given = ("+dataset.transform._target_=own_data.Speckle", "trainer.duration=4steps")
-    launcher.train(*given, "trainer.workers=2", base=base, SEEN="seen")
+    launcher.train(*given, "dataset.holdout=0", "trainer.workers=2", base=base, SEEN="seen")
     assert len(seen(launcher)) == len(set(seen(launcher))) == 16
 
 
@@ -300,7 +295,8 @@ def test_a_batch_with_expanded_tensors_can_be_pinned():
         return positions, UserDict(positions=positions)
 
     with FakeCuda() as gpu:
+        with pytest.raises(RuntimeError, match="single memory location"):
+            pin_memory(collate(range(4)))
         (batch,) = batches(range(4), 1, collate=collate, device=gpu.device)
         alone, within = pin_memory(batch)
-    assert alone.is_contiguous()
     assert alone.tolist() == within["positions"].tolist() == [[0, 1, 2]] * 4

@@ -18,7 +18,7 @@ from launcher.execution.signals import on_signals
 from launcher.extras import require_extra
 from launcher.jobs.job import Job, Outcome
 from launcher.runs.differences import describe, differences
-from launcher.runs.folder import FOR_ONE_LAUNCH
+from launcher.runs.folder import for_storage
 from trainers.atomic_write import replace_file
 from trainers.duration import Duration
 
@@ -219,7 +219,7 @@ def sbatch_settings(config: Tree) -> dict[str, Any]:
 
 
 def _as_json(config: Tree) -> Tree:
-    return json.loads(json.dumps(config | FOR_ONE_LAUNCH))
+    return json.loads(json.dumps(for_storage(config)))
 
 
 def _result(paths: JobPaths) -> Outcome | None:

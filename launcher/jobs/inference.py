@@ -11,11 +11,11 @@ from launcher.config.tree import Tree, has, select
 from launcher.errors import ConfigError
 from launcher.jobs.audit import audit
 from launcher.jobs.build import build_loader
-from launcher.jobs.data_files import changed_training_files
 from launcher.jobs.devices import choose_memory_format, compile_model, set_up
 from launcher.jobs.from_file import task_from_file
 from launcher.jobs.heads import build_head
 from launcher.jobs.hydra_job import HydraJob
+from launcher.jobs.inputs import changed_training_files
 from launcher.jobs.job import Inference, Job, Outcome
 from launcher.jobs.model_file import PARTS, RECIPE, ModelFile, Recipe, thresholds_in
 from launcher.jobs.optimizers import build_optimizer
@@ -24,6 +24,7 @@ from launcher.jobs.targets import Target
 from launcher.jobs.tasks import build_task
 from launcher.runs.differences import VALIDATION_SOURCES, holds_out
 from launcher.runs.folder import RunFolder
+from launcher.runs.inputs import accepts_changes
 from trainers.evaluation import Evaluator
 from trainers.export.formats import export
 from trainers.heads.base import Head
@@ -141,14 +142,18 @@ def _recorded(weights: Path, config: Tree) -> dict[str, float]:
 
 def _check_training_data(task: Task, config: Tree, folder: RunFolder) -> None:
     """From other data, the hold-out would take samples that the run has trained on."""
-    if changed := changed_training_files(task, config["dataset"], folder.path):
+    if accepts_changes(config):
+        return
+    if changes := changed_training_files(task, config, folder.path):
+        path = max(changes, key=changes.__getitem__)
+        has = "has" if changes[path] else "may have"
         raise ConfigError(
-            f"eval: this run validates on a hold-out of its training data, in which {changed[0]} "
-            "has changed. Restore it, or give other data as dataset.val_path."
+            f"eval: this run validates on a hold-out of its training data, in which {path} {has} "
+            "changed. Restore it, give other data as dataset.val_path, or add data=current."
         )
     was = folder.read_record()["fingerprint"].get("training data")
     if was != (now := task.fingerprint().get("training data")):
         raise ConfigError(
             f"eval: this run validates on a hold-out of its training data, which was {was}, and "
-            f"is now {now}. Restore it, or give other data as dataset.val_path."
+            f"is now {now}. Restore it, give other data as dataset.val_path, or add data=current."
         )

@@ -279,7 +279,8 @@ class Config(Section):
     )
     code: Literal["saved", "current"] | None = setting(
         "What to run if your code has changed since the run began: the copy in its folder, or "
-        "the current code. Default: stop, and name the files.",
+        "the current code. Default: stop, and name the files. Its twin on the command line, "
+        "data=current, accepts data or starting weights that have changed.",
         resume="free",
         inference="export",
     )

@@ -10,6 +10,8 @@ from trainers.errors import nearest
 
 def explain_unknown(config: Tree, key: str) -> str:
     section, _, rest = key.partition(".")
+    if key == "data":
+        return "data: this takes only data=current. To choose a data set, use dataset=NAME."
     if inner := [name for name in SETTINGS if name.startswith(f"{key}.")]:
         return f"{key}: this is a section. Set one of its keys, such as {inner[0]}."
     if key in SETTINGS and section in ("cluster", "tracker"):

@@ -111,18 +111,23 @@ def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Rec
         )
     step, stop_after = trainer.progress.step, config["trainer"]["stop_after"]
     log.info("Continuing from step %d.", step)
-    machine = _changed(dict(leaves(was)), dict(leaves(now)))
-    inexact = {k: v for k, v in (changes | autos).items() if k in (*INEXACT, "amp")}
-    inexact |= {k: v for k, v in machine.items() if k.startswith(_AFFECT_ROUNDING)}
-    causes = describe(inexact).splitlines()
-    if trainer.world.device.type == "cuda" and not config["trainer"]["deterministic"]:
-        causes.append("  trainer.deterministic is false, and some CUDA kernels add up in any order")
-    if causes:
+    if causes := why_inexact(config, changes | autos, was, now):
         log.warning("The run won't equal an unbroken one bit for bit:\n%s", "\n".join(causes))
     past = Interval(stop_after, trainer.plan.timeline).past(step, trainer.progress.tokens)
     if "trainer.stop_after" in changes and past:
         log.warning("trainer.stop_after=%s is already past, so the run won't pause.", stop_after)
     return True
+
+
+def why_inexact(config: Tree, changes: Differences, was: Tree, now: Tree) -> list[str]:
+    """Return a line for each cause. `was` and `now` are the provenance of the two launches."""
+    machine = _changed(dict(leaves(was)), dict(leaves(now)))
+    inexact = {key: x for key, x in changes.items() if key in (*INEXACT, "amp")}
+    inexact |= {key: x for key, x in machine.items() if key.startswith(_AFFECT_ROUNDING)}
+    causes = describe(inexact).splitlines()
+    if now["auto"]["trainer.device"] == "cuda" and not config["trainer"]["deterministic"]:
+        causes.append("  trainer.deterministic is false, and some CUDA kernels add up in any order")
+    return causes
 
 
 def _changed(was: Tree, now: Tree) -> Differences:

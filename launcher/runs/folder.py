@@ -32,7 +32,7 @@ from trainers.atomic_write import replace_file
 
 Record = dict[str, Any]
 #: Not stored, so that the folder can move, --from starts a new one, and changed code stops again.
-FOR_ONE_LAUNCH = {"output_dir": None, "code": None}
+_FOR_ONE_LAUNCH = {"output_dir": None, "code": None}
 #: In the folder of a sweep's job that failed before its first step, and so has no run.json.
 FAILURE_FILE = "failure.json"
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
@@ -102,7 +102,7 @@ class Unreadable(ConfigError):
 def for_storage(config: Tree) -> Tree:
     """Return the config without what holds for only one launch."""
     meta = {name: value for name, value in config[META].items() if name != "data"}
-    return config | FOR_ONE_LAUNCH | {META: meta}
+    return config | _FOR_ONE_LAUNCH | {META: meta}
 
 
 def config_for_record(config: Tree) -> Tree | str:

@@ -62,9 +62,24 @@ def test_a_finished_run_does_not_answer_for_other_data(launcher):
         assert str(file) in launcher.refused("resume", "run")
         if name == "data/1/0001.bmp":
             assert str(file) in launcher.refused("eval", "run")
+            launcher("eval", "run", "data=current")
         file.write_bytes(original) if original else file.unlink()
     write_files(data, {"notes.txt": b"", "0/.DS_Store": b""})
     assert launcher("resume", "run").out == run.result.out
+
+
+def test_data_current_trains_on_with_more_images_but_not_with_other_classes(launcher):
+    write_folder(launcher.cwd / "data", 20)
+    run = launcher.train("trainer.stop_after=1", base=FOLDER)
+    write_files(launcher.cwd, {"data/2/new.bmp": bitmap(9)})
+    assert "other classes" in launcher.refused("resume", "run", "data=current")
+    shutil.rmtree(launcher.cwd / "data/2")
+    write_files(launcher.cwd, {"data/1/new.bmp": bitmap(9)})
+    assert "data=current" in launcher.refused("resume", "run")
+    launcher("resume", "run", "data=current")
+    (accepted,) = run.record["inputs"]["accepted"]
+    assert accepted["paths"] == [str(launcher.cwd / "data/1/new.bmp")]
+    assert accepted["before"]["files"]["train"] != run.record["inputs"]["files"]["train"]
 
 
 def test_a_sweep_is_not_extended_on_other_data(launcher):

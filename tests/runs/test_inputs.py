@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from launcher.jobs.start import why_inexact
 from tests.command import Run, assert_same_run, wait_until
 
 BRIEF = ("-cd", "conf", "task=regression", "trainer.duration=4steps", "tracker=none")
@@ -135,6 +136,15 @@ def test_what_jobs_write_is_no_input(own):
         assert str(file) in own.refused(*sweep)
 
 
+def test_a_run_that_lost_its_list_of_files_is_judged_by_its_record(own):
+    (file := own.cwd / "rows.txt").write_text("1")
+    run = own.train("dataset._target_=own.line", "+dataset.path=rows.txt", base=BRIEF)
+    (run.dir / "data_files.zip").unlink()
+    own("resume", "run")
+    file.write_text("2")
+    assert str(file) in own.refused("resume", "run")
+
+
 def test_an_edit_in_a_large_file_is_noticed_and_a_copy_is_not_one(own):
     with (file := own.cwd / "big.bin").open("wb") as stream:
         stream.truncate(130 * 2**20)
@@ -242,6 +252,13 @@ def test_a_resume_says_why_it_is_inexact(launcher):
     message = launcher("resume", "run").err
     assert "threads: was 7, now 1" in message
     assert "torch: was 2.0" in message
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_on_cuda_it_is_exact_only_with_deterministic_kernels(deterministic):
+    launch = {"auto": {"trainer.device": "cuda"}}
+    causes = why_inexact({"trainer": {"deterministic": deterministic}}, {}, launch, launch)
+    assert ("trainer.deterministic" in "".join(causes)) != deterministic
 
 
 def test_jobs_that_fail_before_their_first_step_are_listed(launcher):

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -44,6 +44,18 @@ _OWN_SEARCH = (
 _SUFFIXES = (".yaml", ".yml")
 # Hydra builds plugins itself, and copies them, so this is how they find their search path.
 _active: ContextVar["SearchPath"] = ContextVar("search_path")
+
+
+def allowing_targets() -> AbstractContextManager[Any]:
+    """Let Hydra 1.4 build any `_target_`, as Hydra 1.3 does.
+
+    A job's config is its user's program. A list of its own targets would not do, since Hydra also
+    wants the class of whatever a factory function returns on that list.
+    """
+    if hydra.__version__ < "1.4":
+        return nullcontext()
+    utils: Any = hydra.utils
+    return utils.execution_whitelist(utils.UNSAFE_DISABLE_EXECUTION_CHECKS)
 
 
 class SearchPath:
@@ -118,6 +130,7 @@ class SearchPath:
 
         with (
             self.active() as instance,
+            allowing_targets(),
             patch("sys.argv", ["launcher", "--config-name", root, *arguments]),
             patch.dict(os.environ, HYDRA_FULL_ERROR="1"),  # to raise, not to print and exit
             # Python 3.14 checks help texts, and refuses one in Hydra's own parser.

@@ -22,7 +22,7 @@ from launcher.config.hydra_settings import describe_job
 from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
 from launcher.config.project import extend_import_path
-from launcher.config.search_path import JOB_NAME
+from launcher.config.search_path import JOB_NAME, allowing_targets
 from launcher.config.tree import META, Tree, escape, map_text, select, to_tree, without_meta
 from launcher.errors import ConfigError
 from launcher.secrets import redact, redact_record
@@ -128,7 +128,7 @@ class HydraJob:
         hydra, is_own = self._config.hydra, "job_logging" in self._meta["hydra"]
         handlers, only_levels = logging.root.handlers[:], OmegaConf.create({"root": None})
         # What these handlers print is in train.log already.
-        with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__):
+        with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__), allowing_targets():
             configure_log(hydra.job_logging if is_own else only_levels, hydra.verbose)
         for name in hydra.job_logging.get("loggers", ()) if is_own else ():
             for handler in logging.getLogger(name).handlers:
@@ -148,7 +148,8 @@ class HydraCallbacks:
 
     def __init__(self, config: DictConfig) -> None:
         self._config = config
-        self._callbacks = [instantiate(node) for node in config.hydra.callbacks.values()]
+        with allowing_targets():
+            self._callbacks = [instantiate(node) for node in config.hydra.callbacks.values()]
 
     def notify(self, event: str, **arguments: Any) -> None:
         for callback in self._callbacks[:: -1 if event.endswith("_end") else 1]:

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.built_in import built_in_option
+from launcher.config.search_path import allowing_targets
 from launcher.config.tree import META, Tree, escape, map_text, select
 from launcher.errors import ConfigError
 from launcher.runs.migrate import began_in_format_1
@@ -40,7 +41,8 @@ class Target:
         # Hydra 1.3 resolves a node twice, and would take this text for an interpolation.
         text = {k: settings.pop(k) for k, v in [*settings.items()] if type(v) is str and "${" in v}
         try:
-            partial = instantiate(_node(config, key, settings), _partial_=True)
+            with allowing_targets():
+                partial = instantiate(_node(config, key, settings), _partial_=True)
             partial.keywords.update(text)
         except (InstantiationException, OmegaConfBaseException) as error:
             cause: BaseException = error

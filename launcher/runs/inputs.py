@@ -103,6 +103,8 @@ class InputCheck:
 
     def check(self, folder: RunFolder, record: Record, config: Tree, accept: bool) -> None:
         """Refuse a run whose files have changed, or with `accept` record that they have."""
+        if select(record, "inputs.files") == {} and not (folder.path / "data_files.zip").exists():
+            return
         from launcher.runs.input_files import write_input_files  # imports NumPy
 
         try:

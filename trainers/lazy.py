@@ -1,5 +1,6 @@
 """Gives lazy modules their parameters, which optimizers and DDP need before the first step."""
 
+import copy
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainers.errors import InputError
 from trainers.module_modes import enter_training_mode
 from trainers.module_state import Backup, State, copy_of, heads_in, state_of, update_state
 from trainers.seeds import Stream, derive, seed_globals
+from trainers.state.objects import stateful_in
 from trainers.tasks.task import Task
 from trainers.world import World
 
@@ -30,6 +32,7 @@ def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
 
     backup = Backup(task)
     backup.save()
+    objects = [(each, copy.deepcopy(each.state_dict())) for each in stateful_in(task).values()]
     batch = _example_batch(task)
     seed_globals(derive(Stream.WEIGHTS, seed, 1)[0], world.device)
     with ExitStack() as hooks:
@@ -49,6 +52,8 @@ def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
             "unknown. Give it its size, or call it once in the constructor."
         )
     backup.restore()
+    for each, state in objects:
+        each.load_state_dict(state)
     for module, state in first.items():
         update_state(module, state)
 

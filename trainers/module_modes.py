@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torch import nn
 
 
-def in_eval_mode(module: nn.Module) -> list[str]:
+def names_in_eval_mode(module: nn.Module) -> list[str]:
     """Return the names of the parts that are in eval mode."""
     return [name for name, part in module.named_modules() if not part.training]
 

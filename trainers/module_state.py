@@ -89,7 +89,6 @@ class FlatCopy:
         flat: The values of each dtype and device, joined into one contiguous tensor.
     """
 
-    @torch.no_grad()
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._shapes = [tensor.shape for tensor in tensors]
         groups: dict[object, list[int]] = {}
@@ -98,7 +97,7 @@ class FlatCopy:
         self._groups = list(groups.values())
         self.flat: list[Tensor] = []
         for places in self._groups:
-            flat = _flatten_dense_tensors([tensors[place] for place in places])
+            flat = _flatten_dense_tensors([tensors[place] for place in places]).detach()
             self.flat.append(flat if len(places) > 1 else flat.clone())  # one alone is only viewed
 
     def tensors(self) -> list[Tensor]:
@@ -138,12 +137,12 @@ class Backup:
             state: State = {}
             self._states.append(state)
             for name, value in owner.state_dict(keep_vars=True).items():
-                if isinstance(value, nn.Parameter) or is_lazy(value) or name in rows:
+                if type(value) is nn.Parameter or name in rows:  # quicker than isinstance
                     continue
-                if is_dense(value):
+                if type(value) is Tensor and value.layout is torch.strided:
                     self._places.append((state, name))
                     tensors.append(value)
-                else:
+                elif not (isinstance(value, nn.Parameter) or is_lazy(value)):
                     state |= copy_of({name: value})
         self._tensors = FlatCopy(tensors)
 

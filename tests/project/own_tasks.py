@@ -102,6 +102,23 @@ class Identify(Task):
         return Nearest(self.model, self.head)
 
 
+class Classifier(nn.Linear):
+    """A model that holds its head."""
+
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.head = PartialFC(5, out_features, backend="torch")
+
+
+class IdentifyByModel(Identify):
+    def __init__(self, model, dataset):
+        Task.__init__(self, model, dataset)
+
+    @property
+    def head(self):
+        return self.model.head
+
+
 class IdentifyByConfig(Identify):
     def __init__(self, model, dataset, head):
         Task.__init__(self, model, dataset)

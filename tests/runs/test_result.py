@@ -47,11 +47,21 @@ def test_the_centers_of_the_best_step_are_scored_predicted_exported_and_loaded(
     assert torch.equal(load_model("run").head.centers, centers)
 
 
-def test_a_head_from_the_config_is_built_again_to_score(launcher):
-    settings = ("task._target_=own_tasks.IdentifyByConfig", "+head=partial_fc")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("task._target_=own_tasks.IdentifyByConfig", "+head=partial_fc"),
+        ("task._target_=own_tasks.IdentifyByModel", "model._target_=own_tasks.Classifier"),
+    ],
+)
+def test_a_head_from_the_config_or_within_the_model_is_kept_too(launcher, settings):
     run = launcher.train(*settings, base=IDENTIFY, **SCORES)
-    found = json.loads(launcher("eval", "run", **SCORES).out)
-    assert found["val/centers"] == pytest.approx(run.rows()["centers"].sum().item())
+    expected = pytest.approx(run.record["metrics"]["val/centers"])
+    assert expected != run.series("val/centers")[0]
+    assert json.loads(launcher("eval", "run", **SCORES).out)["val/centers"] == expected
+    tuning = ("weights=run", "trainer.duration=0steps")
+    tuned = launcher.train(*settings, *tuning, base=IDENTIFY, into="tuned", **SCORES)
+    assert tuned.record["metrics"]["val/centers"] == expected
 
 
 def test_the_recognition_task_keeps_its_centers_in_checkpoints_alone(launcher):

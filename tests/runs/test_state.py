@@ -74,6 +74,7 @@ def test_under_early_stopping_the_weights_and_all_scores_are_of_the_best_step(la
         "objective.name=val/loss",
         "objective.mode=max",
         "eval.every=2",
+        "optimizer.lr=5e-3",
     )
     run = launcher.train("task=classification", *settings, "trainer.duration=40steps")
     metrics, best = run.record["metrics"], run.record["step"] - 2

@@ -238,7 +238,7 @@ def test_a_micro_batch_a_rank_or_a_step_without_targets_weighs_nothing(launcher,
 def test_torchmetrics_counts_each_sample_once_and_outputs_may_differ_in_length(launcher):
     run = launcher.train(
         *("objective.name=val/local", "trainer.devices=2"),
-        base=command([], "task._target_=own_tasks.Counting"),
+        base=command(["lazy"], "task._target_=own_tasks.Counting"),
     )
     counts = [
         run.record["metrics"][f"val/{x}"] for x in ("predicted", "joined", "local", "trained")

@@ -8,7 +8,7 @@ import torch
 
 from trainers.callbacks.callback import Callback, Context
 from trainers.callbacks.ema import EMA
-from trainers.module_state import copy_of, state_of, update_state
+from trainers.module_state import copy_of, update_state
 from trainers.monitor.values import Values, convert, numbers_in
 from trainers.progress import Progress
 from trainers.seeds import derive_seed, seed_globals
@@ -59,7 +59,7 @@ class Callbacks:
             return {}
         task = self._stepper.task
         with self._stepper.masters.in_model():
-            own = state_of(task)  # a wrapper may rename its parts in this
+            own = task.state_dict(keep_vars=True)  # a wrapper may rename its parts in this
             named = {**dict(task.named_parameters()), **dict(task.named_buffers()), **own}
         by_id = {id(named[name]): value for name, value in offered.items()}
         return {name: by_id[id(x)].to(x) for name, x in own.items() if id(x) in by_id}
@@ -71,7 +71,7 @@ class Callbacks:
             return
         task, masters = self._stepper.task, self._stepper.masters
         with masters.in_model():
-            trained = copy_of({k: x for k, x in state_of(task).items() if k in replacements})
+            trained = copy_of({k: x for k, x in task.state_dict().items() if k in replacements})
             update_state(task, replacements)
         try:
             yield

@@ -16,7 +16,7 @@ from trainers.checkpoint.store import CheckpointStore
 from trainers.data.loader import Loader
 from trainers.errors import InputError
 from trainers.heads.base import Head
-from trainers.module_modes import in_eval_mode, set_modes
+from trainers.module_modes import names_in_eval_mode, set_modes
 from trainers.module_state import State, copy_of, is_dense, load_own_state, state_of
 from trainers.offers import offers
 from trainers.optim.modes import HasModes
@@ -24,12 +24,10 @@ from trainers.parallel import state_of_rank
 from trainers.progress import Progress
 from trainers.state.parts import Parts
 from trainers.state.trained import (
-    Weights,
     as_task_state,
     frozen_in,
     model_state_in,
     result_of,
-    weights_in,
 )
 from trainers.stepper import Stepper
 
@@ -117,9 +115,6 @@ class TrainingState:
             head.seed = seed
         self.progress = Progress(**{k: saved.get(k, 0) for k in ("step", "samples", "tokens")})
 
-    def model_tensors(self) -> Weights:
-        return {k: x.detach() for k, x in weights_in(self._task, self._task_state()).items()}
-
     def export_model(self, path: Path) -> None:
         """Write the task's state as the run's result."""
         with self.stepper.masters.in_model():
@@ -166,7 +161,7 @@ class TrainingState:
             "progress": asdict(self.progress),
             "loss_scale": scale.state_dict() if scale else None,
             "heads": {name: _layout(head) for name, head in self.stepper.heads.items()},
-            "in_eval_mode": in_eval_mode(self._task),
+            "in_eval_mode": names_in_eval_mode(self._task),
             "optimizers": self._optimizers.saved(),
             "scheduler": self.stepper.schedule.state_dict(),
             "trainable": self.stepper.trainable.state_dict(),

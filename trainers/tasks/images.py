@@ -49,8 +49,6 @@ class ImageTask(ScoredTask):
     A user's input may also be a dict or a tuple of tensors, which the model gets as one argument.
     """
 
-    keeps_heads = False  # recognition scores embeddings, and its centers may take many gigabytes
-
     def __init__(self, model: torch.nn.Module, dataset: Any) -> None:
         if not isinstance(dataset, Splits):
             check_data_set(dataset)

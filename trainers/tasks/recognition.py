@@ -49,6 +49,8 @@ log = logging.getLogger(__name__)
 
 
 class Recognition(ImageTask):
+    keeps_heads = False  # it scores embeddings, and the centers may take many gigabytes
+
     def __init__(
         self,
         model: nn.Module,

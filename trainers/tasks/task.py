@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from trainers.data.protocols import HasFingerprint, Samples, length_of
 from trainers.data.splits import Splits, training_split
 from trainers.errors import InputError
-from trainers.module_modes import in_eval_mode, set_modes
+from trainers.module_modes import names_in_eval_mode, set_modes
 from trainers.monitor.values import Loggable
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
@@ -211,7 +211,7 @@ class Task(nn.Module):
 @contextmanager
 def evaluating(task: Task) -> Iterator[None]:
     """Within this, the task is in eval mode and computes no gradients."""
-    before = in_eval_mode(task)
+    before = names_in_eval_mode(task)
     task.eval()
     try:
         with torch.no_grad():

@@ -8,13 +8,15 @@ from typing import Any
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
+from launcher.jobs.holdouts import history_of
 from launcher.jobs.job import Inference
-from launcher.jobs.model_file import ModelFile
+from launcher.jobs.model_file import ModelFile, run_of
 from launcher.jobs.targets import Target
 from launcher.jobs.tasks import build_task
 from trainers.checkpoint.torch_file import StateDict
 from trainers.checkpoint.weights_file import read_weights
 from trainers.data.images.splits import ImageSplits
+from trainers.data.migrations import SplitHistory
 from trainers.data.splits import Splits
 from trainers.export.metadata import is_onnx
 from trainers.heads.base import Head
@@ -48,10 +50,17 @@ def task_from_file(
         dataset.metadata = file.recipe.data
     if isinstance(dataset, Splits) and isinstance(names := file.metadata.get("classes"), list):
         dataset.metadata = dataset.metadata | {"class_names": names}
-    task = build_task(config, head, dataset=dataset, model=model)
+    task = build_task(config, head, dataset=dataset, model=model, history=_history(file))
     if model is None:
         _load(task, weights, file, config, request)
     return task
+
+
+def _history(file: ModelFile) -> SplitHistory:
+    """A hold-out of dataset.path is chosen as it was for the run that the file comes from."""
+    if run := run_of(file.path):
+        return history_of(run)
+    return SplitHistory.of(file.recipe.data) if file.recipe.options else SplitHistory()
 
 
 def _take_input_shape(

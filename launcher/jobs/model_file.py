@@ -37,7 +37,7 @@ class Recipe(msgspec.Struct):
         if has(config, "dataset.path"):  # there it is only a check of the training data
             settings.pop("dataset.num_classes", None)
         if options["task"] == "recognition":  # its classes are people's names, and of no use
-            data = {}
+            data = {key: value for key, value in data.items() if key != "class_names"}
         return cls(options, settings, data).checked()
 
     def checked(self) -> "Recipe":

@@ -1,4 +1,4 @@
-"""A new run that starts from the weights of an older one."""
+"""The weights of an older run are not scored on the people that it trained on."""
 
 import json
 import shutil
@@ -20,3 +20,10 @@ def test_a_fine_tune_holds_out_nobody_that_an_older_run_trained_on(project, tmp_
     project(*fine_tune, "output_dir=fewer")
     held = json.loads((tmp_path / "fewer/holdout.json").read_text())["held_out"]
     assert set(held) <= HELD_OUT
+
+
+def test_an_older_runs_weights_are_scored_on_its_own_hold_out(project):  # noqa: F811
+    expected = json.loads(project("eval", "finished/recognition").out)
+    project("export", "finished/recognition", "--out", "m.safetensors")
+    for file in ("m.safetensors", "finished/recognition/model.safetensors"):
+        assert json.loads(project("eval", file, "dataset.path=data/people").out) == expected

@@ -33,7 +33,7 @@ from trainers.heads.base import Head
 from trainers.monitor.values import numbers_in
 from trainers.offers import offers
 from trainers.tasks.graph import Graph
-from trainers.tasks.images import Batch, ImageTask, are_images, labels_of, scaled
+from trainers.tasks.images import Batch, ImageTask, are_images, class_names_of, labels_of, scaled
 from trainers.tasks.task import (
     Infer,
     Row,
@@ -155,7 +155,7 @@ class Recognition(ImageTask):
         share = holdout_of(self.dataset)
         if not share or self._targets or split_of(self.dataset, "val") is not None:
             return None
-        names = self.class_names
+        names = class_names_of(self.source)
         if names is None and isinstance(self.source, EncodedImages):
             names = list(map(str, range(self.source.num_classes)))  # as its files call them
         names = None if names is None else list(map(str, names))

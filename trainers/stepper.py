@@ -72,9 +72,6 @@ class Stepper:
         self.schedule = Rates(self.optimizers)
         #: The learning rates of the last step, by the names that they are logged under.
         self.rates: dict[str, float] = {}
-        self.rows_follow_optimizer = optimizer.rows_match or not any(
-            head.sharded for head in self.heads.values()
-        )
         self._backup = Backup(task)
         # Recomputing activations would count each batch twice in the running statistics.
         self._recomputed = [*task.model.buffers()] if recomputes_activations(task.model) else []

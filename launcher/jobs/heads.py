@@ -1,6 +1,7 @@
 """Builds a config's head, if it fits the device."""
 
 import torch
+from torch.optim import SGD, Adam, AdamW
 
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
@@ -56,6 +57,12 @@ def rule_of(optimizer: OptimizerFactory) -> Rule:
     names = [each.__name__ for each in classes if each.__module__.startswith("torch.optim.")]
     rule = choose_rule(names, optimizer.rest.defaults)
     return rule | {"weight_decay": 0.0} if optimizer.skips_decay(CENTERS) else rule
+
+
+def rule_is_exact(optimizer: OptimizerFactory) -> bool:
+    """Return whether Partial FC has this very optimizer's rule, and not just the nearest one."""
+    is_torchs = type(optimizer.rest.example) in (SGD, Adam, AdamW)
+    return is_torchs and not optimizer.rest.defaults.get("amsgrad")
 
 
 def _device_memory(settings: Tree, device: torch.device) -> float:

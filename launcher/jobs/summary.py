@@ -4,7 +4,7 @@ import logging
 
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.tree import Tree, show
-from launcher.jobs.heads import rule_of
+from launcher.jobs.heads import rule_is_exact, rule_of
 from launcher.jobs.memory import head_memory, in_units
 from trainers.data.protocols import length_of
 from trainers.loop import Trainer
@@ -52,8 +52,10 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
     rows |= {
         p: _with_settings(config, p) for p in ("loss", "optimizer", "scheduler") if p in config
     }
-    if not stepper.rows_follow_optimizer:
-        rows["optimizer"] += "; the centers use the Adam rule"
+    optimizer = stepper.optimizers.factory
+    if any(head.sharded for head in stepper.heads.values()) and not rule_is_exact(optimizer):
+        name = "SGD" if rule_of(optimizer)["rule"] == "sgd" else "Adam"
+        rows["optimizer"] += f"; the centers use the {name} rule"
     rows["precision"] = precision.name + (f", level {precision.level}" if precision.mixed else "")
     rows["batch"] = (
         f"{loader.global_batch} = {loader.batch_size} × {loader.accumulate} accumulated × "

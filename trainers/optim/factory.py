@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import Adam, Optimizer
 
 from trainers.errors import InputError, suggest
 
@@ -135,22 +135,3 @@ class OptimizerFactory:
 
     def skips_decay(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.no_decay)
-
-    def row_rule(self) -> dict[str, Any]:
-        """PartialFC's arguments for the rule that is nearest to this optimizer."""
-        settings = self.rest.defaults
-        decay = 0.0 if self.skips_decay(CENTERS) else settings.get("weight_decay", 0.0)
-        if isinstance(self.rest.example, SGD):
-            momentum = {name: settings[name] for name in ("momentum", "dampening", "nesterov")}
-            return {"rule": "sgd", "weight_decay": decay, **momentum}
-        if isinstance(self.rest.example, Adam):
-            rule = "adamw" if settings["decoupled_weight_decay"] else "adam"
-            betas = tuple(settings["betas"])
-            return {"rule": rule, "weight_decay": decay, "betas": betas, "eps": settings["eps"]}
-        return {"rule": "adamw", "weight_decay": decay}
-
-    @property
-    def rows_match(self) -> bool:
-        """Whether `row_rule` is this very optimizer."""
-        is_torchs = type(self.rest.example) in (SGD, Adam, torch.optim.AdamW)
-        return is_torchs and not self.rest.defaults.get("amsgrad")

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trainers.tasks.audit import compare_with_classes
+from trainers.domains.images.audit import compare_with_classes
 
 _BATCH = 4096
 

@@ -18,7 +18,7 @@ import torch
 from benchmarks.head.contenders import Case
 from benchmarks.head.measure import measure
 from launcher.config.compose import Composer
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from trainers.gpus import why_no_gpu
 from trainers.isolation import CallFailed, call_isolated
 from trainers.loop import Trainer

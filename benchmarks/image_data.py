@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.config.compose import Composer
-from launcher.jobs.targets import Target
-from trainers.data.images.record_file import MAGIC
-from trainers.data.images.splits import ImageSplits
+from launcher.job.targets import Target
 from trainers.data.protocols import Indices
+from trainers.domains.images.record_file import MAGIC
+from trainers.domains.images.splits import ImageSplits
 
 
 def dataset(option: str, path: Path, *overrides: str) -> ImageSplits:

@@ -21,7 +21,7 @@ from torch.utils.data import default_collate
 from benchmarks.image_data import dataset
 from benchmarks.loaders import seconds, write_images
 from trainers.data.loader import Loader
-from trainers.tasks.images import scaled
+from trainers.domains.images.task import scaled
 from trainers.world import World
 
 _BATCH, _STEPS = 128, 64

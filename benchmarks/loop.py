@@ -18,7 +18,7 @@ import torch
 
 from launcher.config.compose import Composer
 from launcher.config.tree import Tree
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from trainers.data.loader import Request, read_batch
 from trainers.loop import Trainer
 from trainers.monitor.tracker import RunInfo

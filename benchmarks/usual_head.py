@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainers.heads.dense import DenseHead
-from trainers.heads.margin import Margin
+from trainers.partial_fc.dense import DenseHead
+from trainers.partial_fc.margin import Margin
 
 
 class UsualHead(DenseHead):

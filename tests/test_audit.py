@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from launcher.jobs.predictions import write_rows
-from trainers.tasks import audit
+from launcher.job.predictions import write_rows
+from trainers.domains.images import audit
 
 
 def test_blocks_give_the_cosines_of_a_plain_loop(tmp_path, monkeypatch):

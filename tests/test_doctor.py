@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from launcher.cli import doctor
-from launcher.jobs import probes
-from trainers.heads import trial
-from trainers.heads.backends import Verdict
+from launcher.job import probes
+from trainers.partial_fc import trial
+from trainers.partial_fc.backends import Verdict
 
 
 def statuses(checks):

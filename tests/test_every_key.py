@@ -11,7 +11,7 @@ import torch
 from launcher.config.built_in import option_defaults
 from launcher.config.schema import COMPONENTS, OPTIONS, SETTINGS
 from launcher.config.tree import leaves, select
-from launcher.jobs import build, devices
+from launcher.job import build, devices
 from tests.composing import COMPOSER, task_for
 from trainers.world import World
 

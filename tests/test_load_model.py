@@ -146,7 +146,7 @@ def test_a_classifier_on_a_users_data_set_keeps_its_last_layer(project, tmp_path
     "run",
     [
         *(f"format-1/{task}" for task in ("text_classification", "speech", "forecasting")),
-        *("images/format-1", "runs/format-1/finished", "runs/format-1-project/run"),
+        *("domains/images/format-1", "runs/format-1/finished", "runs/format-1-project/run"),
     ],
 )
 def test_a_run_of_format_1_loads(run, tmp_path, monkeypatch):

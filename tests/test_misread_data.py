@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from tests.images.formats import noise, write_files
-from tests.speech.corpus import write_lines, write_manifest
+from tests.domains.images.formats import noise, write_files
+from tests.domains.speech.corpus import write_lines, write_manifest
 from tests.test_unseen_data import FOLDER, SERIES, SHORT, SPEECH, TEXT, write_people, write_rows
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from launcher.jobs.predictions import write_rows
+from launcher.job.predictions import write_rows
 from tests.test_all_tasks import write_inputs
 from trainers.errors import InputError, TrainingError
 from trainers.export.onnx_file import write_onnx
-from trainers.tasks.graph import Graph
+from trainers.graph import Graph
 
 ROWS = [
     {"id": "=é", "text": 'a "b", c', "vector": torch.tensor([0.1, -2.0])},

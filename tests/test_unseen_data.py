@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.images.formats import noise, write_files, write_rec
-from tests.speech.corpus import SMALL, write_lines, write_manifest
+from tests.domains.images.formats import noise, write_files, write_rec
+from tests.domains.speech.corpus import SMALL, write_lines, write_manifest
 from trainers.data.holdout import (
     hold_out_identities,
     hold_out_samples,

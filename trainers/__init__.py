@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainers.callbacks.callback import Callback, Context
-    from trainers.heads.margin import Margin
-    from trainers.heads.partial_fc import PartialFC
+    from trainers.graph import Graph
     from trainers.monitor.tracker import Tracker
-    from trainers.tasks.graph import Graph
-    from trainers.tasks.task import Task
+    from trainers.partial_fc.head import PartialFC
+    from trainers.partial_fc.margin import Margin
+    from trainers.task import Task
 
 __all__ = ["Callback", "Context", "Graph", "Margin", "PartialFC", "Task", "Tracker"]
 
@@ -17,10 +17,10 @@ __all__ = ["Callback", "Context", "Graph", "Margin", "PartialFC", "Task", "Track
 _HOMES = {
     "Callback": "callbacks.callback",
     "Context": "callbacks.callback",
-    "Graph": "tasks.graph",
-    "Margin": "heads.margin",
-    "PartialFC": "heads.partial_fc",
-    "Task": "tasks.task",
+    "Graph": "graph",
+    "Margin": "partial_fc.margin",
+    "PartialFC": "partial_fc.head",
+    "Task": "task",
     "Tracker": "monitor.tracker",
 }
 

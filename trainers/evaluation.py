@@ -17,9 +17,9 @@ from trainers.errors import InputError
 from trainers.metric_sync import counting_once
 from trainers.monitor.values import convert
 from trainers.offers import offers
+from trainers.optim.precision import Precision
 from trainers.parallel import state_of_main_rank
-from trainers.precision.modes import Precision
-from trainers.tasks.task import Infer, Row, Scores, Task, evaluating
+from trainers.task import Infer, Row, Scores, Task, evaluating
 
 _ONLY_THE_FIRST = (
     "Under eval.max_samples, which debug=fast sets, infer gives the outputs of the first samples "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainers.duration import Timeline
 from trainers.errors import TrainingError
-from trainers.precision.loss_scale import LossScale
+from trainers.optim.loss_scale import LossScale
 from trainers.progress import Progress
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from trainers.checkpoint.objects import stateful_in
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import length_of
 from trainers.data.transfer import to_device
@@ -15,8 +16,7 @@ from trainers.errors import InputError
 from trainers.module_modes import enter_training_mode
 from trainers.module_state import Backup, State, copy_of, heads_in, state_of, update_state
 from trainers.seeds import Stream, derive, seed_globals
-from trainers.state.objects import stateful_in
-from trainers.tasks.task import Task
+from trainers.task import Task
 from trainers.world import World
 
 

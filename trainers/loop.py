@@ -13,6 +13,7 @@ from typing import Any
 
 from trainers.callbacks.runner import Callbacks
 from trainers.checkpoint.store import CheckpointStore
+from trainers.checkpoint.training import TrainingState
 from trainers.data.loader import Loader
 from trainers.duration import Interval, Timeline
 from trainers.errors import TrainingError
@@ -25,8 +26,7 @@ from trainers.monitor.recorder import Recorder
 from trainers.monitor.values import Values
 from trainers.progress import Objective, Progress
 from trainers.scoring import Scoring, unknown_objective
-from trainers.state.training import TrainingState
-from trainers.stepper import Stepper, StepResult, SyncFlags
+from trainers.step import Stepper, StepResult, SyncFlags
 from trainers.stopping import STOP_SIGNALS, StopRequest
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from trainers.checkpoint.fit import Fit, load_state
-from trainers.heads.base import Head
+from trainers.partial_fc.base import Head
 
 State = dict[str, Any]
 EXTRA_STATE = "_extra_state"  # where a state dict holds what `get_extra_state` returned

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from trainers.callbacks.runner import Callbacks
 from trainers.checkpoint.store import CheckpointStore
+from trainers.checkpoint.training import TrainingState
 from trainers.errors import InputError, suggest
 from trainers.evaluation import Evaluator
 from trainers.monitor.lines import scores_line
 from trainers.monitor.plots import Plot
 from trainers.monitor.values import Values, numbers_in
 from trainers.progress import Objective
-from trainers.state.training import TrainingState
-from trainers.tasks.task import evaluating
+from trainers.task import evaluating
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.head.contenders import CONTENDERS, PRECISIONS, Case
 from benchmarks.head.measure import measure
 from benchmarks.head.report import HEADER, plot, table_rows
-from trainers.heads.hardware import cpu_has_bf16_units
+from trainers.partial_fc.hardware import cpu_has_bf16_units
 
 Shape = tuple[int, int, float]  # Classes, batch, rate.
 

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainers.heads.backends import BACKENDS
-from trainers.heads.dense import DenseHead
-from trainers.heads.hardware import multiply_in_onednn
-from trainers.heads.memory import dense_head_bytes, head_bytes, negative_count
-from trainers.heads.partial_fc import PartialFC
+from trainers.partial_fc.backends import BACKENDS
+from trainers.partial_fc.dense import DenseHead
+from trainers.partial_fc.hardware import multiply_in_onednn
+from trainers.partial_fc.head import PartialFC
+from trainers.partial_fc.memory import dense_head_bytes, head_bytes, negative_count
 
 Step = Callable[[Tensor, Tensor], None]
 

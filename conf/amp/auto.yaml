@@ -3,4 +3,4 @@ defaults:
   - fp16
   - _self_
 
-_target_: trainers.precision.modes.auto
+_target_: trainers.optim.precision.auto

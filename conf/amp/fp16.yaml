@@ -1,5 +1,5 @@
 # float16 with loss scaling, on a GPU or a CPU.
-_target_: trainers.precision.modes.fp16
+_target_: trainers.optim.precision.fp16
 level: O1
 force_half: []
 force_fp32: []

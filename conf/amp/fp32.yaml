@@ -1,2 +1,2 @@
 # Full precision.
-_target_: trainers.precision.modes.fp32
+_target_: trainers.optim.precision.fp32

@@ -1,5 +1,5 @@
 # A folder with one subfolder of images per class.
-_target_: trainers.data.images.folder.ImageFolder
+_target_: trainers.domains.images.folder.ImageFolder
 path: ???
 val_path: null
 test_path: null

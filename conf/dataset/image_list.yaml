@@ -1,5 +1,5 @@
 # A list of image paths and labels, as PLSC and PaddleClas read.
-_target_: trainers.data.images.image_list.ImageList
+_target_: trainers.domains.images.image_list.ImageList
 path: ???
 label_file: null
 packed: false

@@ -1,5 +1,5 @@
 # MXNet RecordIO, as MS1MV3 and Glint360K come: a .rec file, or its folder.
-_target_: trainers.data.images.recordio.RecordIO
+_target_: trainers.domains.images.recordio.RecordIO
 path: ???
 val_path: null
 test_path: null

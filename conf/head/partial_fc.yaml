@@ -1,5 +1,5 @@
 # Class centers sharded over devices. Each step scores and updates only a sample of them.
-_target_: trainers.heads.partial_fc.PartialFC
+_target_: trainers.partial_fc.head.PartialFC
 sample_rate: 0.1
 sub_centers: 1
 filter_threshold: null

@@ -1,5 +1,5 @@
 # AdaFace: a margin that follows the embedding's norm, a proxy for image quality.
-_target_: trainers.heads.margin.AdaFace
+_target_: trainers.partial_fc.margin.AdaFace
 scale: 64.0
 margin: 0.4
 h: 0.333

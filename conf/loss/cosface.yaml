@@ -1,4 +1,4 @@
 # CosFace: subtracts the margin from the cosine.
-_target_: trainers.heads.margin.cosface
+_target_: trainers.partial_fc.margin.cosface
 scale: 64.0
 margin: 0.4

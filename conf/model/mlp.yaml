@@ -1,5 +1,5 @@
 # A multi-layer perceptron, with no batch statistics.
-_target_: trainers.models.mlp.MLP
+_target_: trainers.domains.images.mlp.MLP
 widths: [256]
 embedding_size: 64
 dropout: 0.0

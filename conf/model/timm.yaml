@@ -1,5 +1,5 @@
 # Any image model of timm, ViTs included. Needs the timm extra.
-_target_: trainers.models.timm_model.timm_model
+_target_: trainers.domains.images.timm_model.timm_model
 name: resnet18.a1_in1k
 pretrained: true
 embedding_size: null

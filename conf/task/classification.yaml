@@ -7,5 +7,5 @@ defaults:
   - _self_
 
 task:
-  _target_: trainers.tasks.classification.Classification
+  _target_: trainers.domains.images.classification.Classification
   label_smoothing: 0.1

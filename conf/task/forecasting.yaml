@@ -8,4 +8,4 @@ defaults:
   - override /amp: fp32  # forecasts need more digits than half precision has
 
 task:
-  _target_: trainers.tasks.forecasting.Forecasting
+  _target_: trainers.domains.series.task.Forecasting

@@ -7,7 +7,7 @@ defaults:
   - /dataset: synthetic_text  # last, since it brings a rate of its own
 
 task:
-  _target_: trainers.tasks.masked_lm.MaskedLM
+  _target_: trainers.domains.text.masked_lm.MaskedLM
   max_tokens: 128
   mask_rate: 0.15
 

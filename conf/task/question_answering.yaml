@@ -7,7 +7,7 @@ defaults:
   - /dataset: synthetic_text  # last, since it brings a rate of its own
 
 task:
-  _target_: trainers.tasks.question_answering.QuestionAnswering
+  _target_: trainers.domains.text.question_answering.QuestionAnswering
   max_tokens: 384
   stride: 128
   max_answer_tokens: 30

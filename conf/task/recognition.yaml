@@ -9,7 +9,7 @@ defaults:
   - _self_
 
 task:
-  _target_: trainers.tasks.recognition.Recognition
+  _target_: trainers.domains.recognition.task.Recognition
 
 eval:
   targets: []

@@ -7,7 +7,7 @@ defaults:
   - _self_
 
 task:
-  _target_: trainers.tasks.speech.Speech
+  _target_: trainers.domains.speech.task.Speech
 
 trainer:
   batch_size: 16

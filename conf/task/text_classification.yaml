@@ -7,7 +7,7 @@ defaults:
   - /dataset: synthetic_text  # last, since it brings a rate of its own
 
 task:
-  _target_: trainers.tasks.text_classification.TextClassification
+  _target_: trainers.domains.text.classification.TextClassification
   max_tokens: 128
   group_by_length: false
   label_smoothing: 0.0

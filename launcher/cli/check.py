@@ -17,8 +17,8 @@ from launcher.execution.limits import check_process_count
 from launcher.execution.local import LocalRunner
 from launcher.execution.process import run_in_process
 from launcher.execution.resume_check import check_resume
-from launcher.jobs.job import Job, Outcome
-from launcher.jobs.memory import head_memory, in_units, rule_before_building
+from launcher.job.job import Job, Outcome
+from launcher.job.memory import head_memory, in_units, rule_before_building
 from launcher.results.junit import check_junit_path, write_junit
 from launcher.sweeps.matrix import Matrix, Point
 

@@ -3,7 +3,7 @@
 import argparse
 
 from launcher.cli import inference
-from launcher.jobs.job import Inference
+from launcher.job.job import Inference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 from launcher.cli import inference
 from launcher.extras import require_extra
-from launcher.jobs.job import Inference
+from launcher.job.job import Inference
 
 SUFFIXES = (".onnx", ".safetensors")
 

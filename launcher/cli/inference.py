@@ -14,8 +14,8 @@ from launcher.execution.process import run_in_process
 from launcher.extras import require_extra
 from launcher.inference.file_config import compose_for_file
 from launcher.inference.run_config import compose_for_run, has_effect, locate, open_keys, values_in
-from launcher.jobs.job import Inference, Job, Outcome
-from launcher.jobs.model_file import ModelFile, run_of
+from launcher.job.job import Inference, Job, Outcome
+from launcher.job.model_file import ModelFile, run_of
 from launcher.runs.code import imported_code
 from launcher.runs.outputs import check_output, note_output, paths_in
 from trainers.checkpoint.shards import files_of

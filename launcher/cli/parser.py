@@ -10,10 +10,10 @@ from typing import NoReturn, Protocol, cast
 
 from launcher.config.old_names import instead_of_old
 from launcher.config.schema import SETTINGS
-from launcher.config.schema.base import members_of
 from launcher.config.schema.root import Config
 from launcher.errors import ConfigError
 from trainers.errors import nearest
+from trainers.schema.base import members_of
 
 #: Each command's arguments and purpose. Without a command's name, `launcher` trains.
 COMMANDS = {

@@ -5,7 +5,7 @@ import argparse
 from launcher.cli import inference
 from launcher.cli.parser import path_argument
 from launcher.errors import ConfigError
-from launcher.jobs.job import Inference
+from launcher.job.job import Inference
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".npy", ".npz")
 

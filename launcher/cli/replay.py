@@ -10,7 +10,7 @@ from launcher.config.tree import Tree, map_text
 from launcher.errors import ConfigError
 from launcher.execution.launch import report
 from launcher.execution.process import run_in_process
-from launcher.jobs.job import Job
+from launcher.job.job import Job
 from launcher.runs.differences import describe, result_changing
 from launcher.runs.folder import RunFolder
 from launcher.runs.migrate import in_terms_of

@@ -7,10 +7,10 @@ from itertools import product
 
 from launcher.config.overrides import Override, split_items
 from launcher.config.schema import COMPONENTS, GROUPS, OPTIONS
-from launcher.config.schema.root import Task
 from launcher.config.search_path import SearchPath
 from launcher.errors import ConfigError
 from trainers.errors import nearest
+from trainers.schema.components import Task
 
 #: The groups whose files set values and options for the others.
 RECIPES = ("task", "experiment")

@@ -18,9 +18,9 @@ from launcher.config.interpolation import (
 )
 from launcher.config.overrides import Override
 from launcher.config.schema import SETTINGS
-from launcher.config.schema.base import members_of
 from launcher.config.schema.root import Config
 from launcher.config.tree import META, Tree, assign, has, leaves, to_tree
+from trainers.schema.base import members_of
 
 
 @dataclass

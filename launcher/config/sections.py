@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from launcher.config.built_in import built_in_option, is_ours
 from launcher.config.schema import COMPONENTS, OPTIONS
-from launcher.config.schema.base import Section, Setting, members_of
 from launcher.config.schema.root import NAMED, Config
 from launcher.config.tree import META, Tree, has, select
+from trainers.schema.base import Section, Setting, members_of
 
 #: The keys that Hydra's `instantiate` reads.
 INSTANTIATE_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")

@@ -8,7 +8,13 @@ from typing import Any
 from launcher.config.built_in import built_in_option, components
 from launcher.config.hints import explain_unknown, misspelled
 from launcher.config.schema import COMPONENTS, GROUPS, OPTIONS
-from launcher.config.schema.base import (
+from launcher.config.schema.root import NAMED
+from launcher.config.sections import INSTANTIATE_KEYS, ROOT, Schema, declaration, member_schema
+from launcher.config.tree import META, REQUIRED, Tree, has, leaves, select, show, unescape
+from launcher.errors import ConfigError
+from launcher.extras import require_extra
+from trainers.errors import nearest
+from trainers.schema.base import (
     Component,
     Section,
     Setting,
@@ -16,12 +22,7 @@ from launcher.config.schema.base import (
     members_of,
     rules_of,
 )
-from launcher.config.schema.root import NAMED, Task
-from launcher.config.sections import INSTANTIATE_KEYS, ROOT, Schema, declaration, member_schema
-from launcher.config.tree import META, REQUIRED, Tree, has, leaves, select, show, unescape
-from launcher.errors import ConfigError
-from launcher.extras import require_extra
-from trainers.errors import nearest
+from trainers.schema.components import Task
 
 
 def required(key: str) -> str:

@@ -24,8 +24,8 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from launcher.config.tree import Tree
 from launcher.execution.meeting import Meeting, loopback_store
 from launcher.execution.signals import exit_now
-from launcher.jobs.job import Job, Outcome
-from launcher.jobs.rank import run_rank
+from launcher.job.job import Job, Outcome
+from launcher.job.rank import run_rank
 from trainers.duration import Duration
 from trainers.lifetime import die_with_parent
 from trainers.stopping import STOP_SIGNALS, handle_stop_signals

@@ -13,7 +13,7 @@ from launcher.config.tree import Tree, unescape
 from launcher.errors import ConfigError
 from launcher.execution.limits import check_process_count
 from launcher.execution.process import run_here, run_in_process
-from launcher.jobs.job import Job, Outcome
+from launcher.job.job import Job, Outcome
 from launcher.runs.folder import Record, RunFolder, new_run_path
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder

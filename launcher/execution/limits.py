@@ -2,7 +2,7 @@
 
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
-from launcher.jobs.memory import in_units
+from launcher.job.memory import in_units
 from launcher.runs.provenance import host_memory
 
 # Less than each really takes, once it has imported torch and built a small model.

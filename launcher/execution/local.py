@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from launcher.execution.process import JobProcess
 from launcher.execution.runner import NEVER_STARTED
-from launcher.jobs.job import Job, Outcome
+from launcher.job.job import Job, Outcome
 
 
 class _Slot(NamedTuple):

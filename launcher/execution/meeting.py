@@ -15,7 +15,7 @@ from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from launcher.errors import ConfigError
-from launcher.jobs.job import Outcome
+from launcher.job.job import Outcome
 from trainers.duration import Duration
 from trainers.errors import TrainingError
 

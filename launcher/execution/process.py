@@ -17,9 +17,9 @@ from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
 from launcher.execution.server import start_from_server
 from launcher.execution.signals import exit_now, on_signals
-from launcher.jobs.debugger import Prompt
-from launcher.jobs.hydra_job import mask_hidden_values
-from launcher.jobs.job import Job, Outcome
+from launcher.job.debugger import Prompt
+from launcher.job.hydra_job import mask_hidden_values
+from launcher.job.job import Job, Outcome
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
 from trainers.lifetime import die_with_parent
@@ -130,7 +130,7 @@ def _masks_for(job: Job) -> dict[str, str]:
 def run_here(job: Job) -> Outcome:
     """In the command's own process: one of torchrun's, or that of an editor's debugger."""
     os.environ.update(job.environment)
-    from launcher.jobs.rank import run_rank
+    from launcher.job.rank import run_rank
 
     masking = masked_here(masks) if (masks := _masks_for(job)) else nullcontext()
     with masking, chdir(os.getcwd()):  # hydra.job.chdir is for the job alone
@@ -171,7 +171,7 @@ def _work(
         if _ranks(job) > 1:
             from launcher.execution.elastic import run_ranks as run
         else:
-            from launcher.jobs.rank import run_rank
+            from launcher.job.rank import run_rank
 
             run = partial(run_rank, ends_process=True)
         gc.freeze()

@@ -11,7 +11,7 @@ import safetensors
 
 from launcher.config.tree import Tree, leaves
 from launcher.execution.process import run_in_process
-from launcher.jobs.job import ATTRIBUTES_FILE, Job, Outcome
+from launcher.job.job import ATTRIBUTES_FILE, Job, Outcome
 from launcher.runs.folder import RunFolder
 
 _STEPS, _STOP = 8, 3

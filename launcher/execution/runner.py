@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from launcher.jobs.job import Job, Outcome
+from launcher.job.job import Job, Outcome
 
 NEVER_STARTED = Outcome("pending")
 

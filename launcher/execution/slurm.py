@@ -16,7 +16,7 @@ from launcher.errors import ConfigError
 from launcher.execution.runner import NEVER_STARTED
 from launcher.execution.signals import on_signals
 from launcher.extras import require_extra
-from launcher.jobs.job import Job, Outcome
+from launcher.job.job import Job, Outcome
 from launcher.runs.differences import describe, differences
 from launcher.runs.folder import for_storage
 from trainers.atomic_write import replace_file

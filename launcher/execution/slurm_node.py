@@ -12,7 +12,7 @@ from submitit.core.utils import cloudpickle_dump, temporary_save_path
 
 from launcher.execution.process import run_in_process
 from launcher.execution.signals import on_signals
-from launcher.jobs.job import Job, Outcome
+from launcher.job.job import Job, Outcome
 
 
 def run_on_node(job: Job) -> Outcome:

@@ -7,7 +7,6 @@ from typing import Any
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.overrides import Override, parse_with_hydra, quoted
 from launcher.config.schema import GROUPS, OPTIONS
-from launcher.config.schema.root import Task
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.sections import is_users_own
 from launcher.config.tree import REQUIRED, Tree, has, leaves, select, show
@@ -20,10 +19,11 @@ from launcher.inference.run_config import (
     refuse_idle,
     values_in,
 )
-from launcher.jobs.job import Inference
-from launcher.jobs.model_file import IMAGE_TASKS, PARTS, ModelFile
+from launcher.job.job import Inference
+from launcher.job.model_file import IMAGE_TASKS, PARTS, ModelFile
 from launcher.source import Source
 from trainers.export.metadata import is_onnx
+from trainers.schema.components import Task
 
 _ONNX_KEYS = ("model.mean", "model.std", "model.bgr")
 _TORCH_ONLY = ("amp", "model", "weights_skip", "trainer.compile", "trainer.channels_last")

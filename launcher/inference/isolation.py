@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 import trainers
 from launcher.config.targets import find_module
 from launcher.config.tree import Tree
-from launcher.jobs.code_import import CodeImporter
+from launcher.job.code_import import CodeImporter
 from launcher.runs.code import Code, module_name, own_module
 
 

@@ -12,17 +12,17 @@ from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.inference.isolation import importing, leaving_no_trace, logging_kept
 from launcher.inference.run_config import compose_for_run, locate
-from launcher.jobs.hydra_job import HydraJob
-from launcher.jobs.inference import head_to_score
-from launcher.jobs.job import Inference
-from launcher.jobs.model_file import run_of
-from launcher.jobs.targets import Target
-from launcher.jobs.tasks import MODEL_ARGUMENTS, SavedDataset, build_task
+from launcher.job.hydra_job import HydraJob
+from launcher.job.inference import head_to_score
+from launcher.job.job import Inference
+from launcher.job.model_file import run_of
+from launcher.job.targets import Target
+from launcher.job.tasks import MODEL_ARGUMENTS, SavedDataset, build_task
 from launcher.runs.folder import RunFolder
 from trainers.checkpoint.result import Result
+from trainers.checkpoint.trained import load_trained, read_trained
 from trainers.seeds import Stream, derive, seed_globals
-from trainers.state.trained import load_trained, read_trained
-from trainers.tasks.task import Task
+from trainers.task import Task
 from trainers.world import World
 
 _CPU = World(torch.device("cpu"))

@@ -7,16 +7,16 @@ from pathlib import Path
 from launcher.config.hidden import has_same_value, hidden_in, value_of
 from launcher.config.overrides import Override, split_items
 from launcher.config.schema import SETTINGS
-from launcher.config.schema.base import INFERENCE_COMMANDS
 from launcher.config.schema.evaluation import pair_lists
 from launcher.config.sections import is_users_own
 from launcher.config.tree import Tree, has, select, show
 from launcher.config.validate import missing_extras, missing_files
 from launcher.errors import ConfigError
-from launcher.jobs.job import Inference
+from launcher.job.job import Inference
 from launcher.runs.differences import VALIDATION_SOURCES, holds_out
 from launcher.runs.folder import RunFolder
 from launcher.source import Source
+from trainers.schema.base import INFERENCE_COMMANDS
 
 VALIDATION_KEYS = (*VALIDATION_SOURCES, "eval.images")
 

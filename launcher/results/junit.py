@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
-from launcher.jobs.job import Outcome
+from launcher.job.job import Outcome
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import SWEEP_FILES, check_output, paths_in, writing
 

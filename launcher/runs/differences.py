@@ -9,10 +9,10 @@ from typing import Any
 from launcher.config.built_in import comparable, components
 from launcher.config.hidden import spelled_alike
 from launcher.config.schema import SETTINGS
-from launcher.config.schema.base import Resume, members_of
 from launcher.config.schema.optimization import follows_scores
 from launcher.config.schema.root import Config
 from launcher.config.tree import Tree, select, show
+from trainers.schema.base import Resume, members_of
 
 #: Data may move while a run is under way. Its fingerprint says whether it is still the same.
 DATA_PATHS = tuple(key for key, setting in SETTINGS.items() if setting.resume == "data")

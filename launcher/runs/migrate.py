@@ -18,12 +18,12 @@ from launcher.config.built_in import built_in_option, components, fill_defaults,
 from launcher.config.hidden import copy_setting, hidden_in, spelled_alike
 from launcher.config.overrides import key_of
 from launcher.config.schema import COMPONENTS, OPTIONS
-from launcher.config.schema.base import members_of
 from launcher.config.schema.root import Config
 from launcher.config.targets import class_name, why_not_found
 from launcher.config.tree import META, Tree, assign, escape, has, leaves, map_text, select
 from launcher.errors import ConfigError
 from launcher.secrets import MASK, PREFIX
+from trainers.schema.base import members_of
 
 if TYPE_CHECKING:
     from trainers.data.stamps import Stamps
@@ -49,7 +49,9 @@ _CHANGED_DEFAULTS: dict[str, tuple[list[Any], list[Any]]] = {
 #: How format 2 stored a value with a secret: it reads a variable, or another key that does.
 _REFERS_TO_SECRET = re.compile(r"(?<!\\)\$\{oc\.env:|^\$\{(?!output_dir\})[\w.]+\}$")
 _VARIABLE = re.compile(r"(\$\{oc\.decode:)?\$\{oc\.env:[^{}]*\}(?(1)\})")
-_OUR_PACKAGES = tuple(f"trainers.{name}." for name in ("data", "models", "tasks", "heads", "optim"))
+_OUR_PACKAGES = tuple(
+    f"trainers.{name}." for name in ("data", "models", "tasks", "heads", "optim", "precision")
+)
 
 
 def migrate_config(config: Tree) -> Tree:

@@ -16,8 +16,8 @@ from launcher.execution.local import LocalRunner
 from launcher.execution.process import run_in_process
 from launcher.execution.runner import Runner
 from launcher.extras import require_extra
-from launcher.jobs.hydra_job import HydraCallbacks
-from launcher.jobs.job import Job
+from launcher.job.hydra_job import HydraCallbacks
+from launcher.job.job import Job
 from launcher.results.junit import check_junit_path
 from launcher.runs.differences import describe, identity, result_changing
 from launcher.runs.folder import new_run_path

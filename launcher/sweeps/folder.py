@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from launcher.config.built_in import comparable, root_defaults
 from launcher.config.tree import META, Tree, select, to_tree, to_yaml
 from launcher.errors import ConfigError
-from launcher.jobs.job import Job
+from launcher.job.job import Job
 from launcher.runs.code import Code, code_to_run, read_code, write_code
 from launcher.runs.differences import differences, identity, resume_rule
 from launcher.runs.folder import RunFolder, for_storage

@@ -12,7 +12,7 @@ from launcher.config.overrides import quoted
 from launcher.config.tree import META
 from launcher.errors import ConfigError
 from launcher.execution.launch import launch, report
-from launcher.jobs.job import Outcome
+from launcher.job.job import Outcome
 from launcher.results.junit import check_junit_path, write_junit
 from launcher.results.rows import find_rows
 from launcher.runs.folder import RunFolder

@@ -14,7 +14,7 @@ from optuna.trial import Trial, TrialState
 
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
-from launcher.jobs.job import Job
+from launcher.job.job import Job
 from launcher.runs.folder import RunFolder
 from launcher.secrets import redact_override
 from launcher.sweeps.axes import Axis, Span

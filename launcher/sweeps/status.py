@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.errors import ConfigError
-from launcher.jobs.job import Job
+from launcher.job.job import Job
 from launcher.runs.folder import Record, RunFolder
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.images.formats import open_data
-from trainers.data.images.record_file import RecordFile
-from trainers.data.images.record_index import parse_idx
+from tests.domains.images.formats import open_data
+from trainers.domains.images.record_file import RecordFile
+from trainers.domains.images.record_index import parse_idx
 
 SAMPLES = ("insightface_orl", "insightface_orl_vector_labels", "im2rec_orl")
 

@@ -10,10 +10,10 @@ from omegaconf import OmegaConf
 
 from launcher.config.built_in import CONF, option_defaults
 from launcher.config.schema import OPTIONS, SETTINGS, option_key
-from launcher.config.schema.base import settings_of
 from launcher.config.search_path import VERSION_BASE
 from launcher.config.tree import leaves, select, to_yaml, without_meta
 from tests.composing import COMPOSER, task_for
+from trainers.schema.base import settings_of
 
 SEARCH_PATH = COMPOSER.search_path
 SHIPPED = [(group, name) for group in SEARCH_PATH.groups() for name in SEARCH_PATH.options(group)]

@@ -10,7 +10,7 @@ from mine import Regression
 from torch.optim import SGD, Adam, Optimizer
 from torch.optim.lr_scheduler import MultiStepLR
 
-from trainers.tasks.recognition import Recognition
+from trainers.domains.recognition.task import Recognition
 
 
 class Lookahead(Optimizer):

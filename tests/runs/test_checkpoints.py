@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from tests.command import TINY, Command, Run, assert_same_run
 from tests.composing import COMPOSER
 from trainers import PartialFC

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from launcher.jobs.start import why_inexact
+from launcher.job.start import why_inexact
 from tests.command import Run, assert_same_run, wait_until
 
 BRIEF = ("-cd", "conf", "task=regression", "trainer.duration=4steps", "tracker=none")

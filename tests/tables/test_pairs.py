@@ -6,9 +6,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.images.formats import flat, write_files
-from trainers.data.images.decode import Preprocessing
-from trainers.data.images.pairs_file import parse_pairs, read_pairs
+from tests.domains.images.formats import flat, write_files
+from trainers.domains.images.decode import Preprocessing
+from trainers.domains.recognition.pairs_file import parse_pairs, read_pairs
 from trainers.errors import InputError
 
 A, B, C = "José/José_0001.jpg", "José/José_0002.PNG", "Al/Al_0012.png"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.tables.formats import save
-from trainers.data.text.squad import Squad
+from trainers.domains.text.squad import Squad
 from trainers.errors import InputError
 
 CONTEXT = " Box 7 holds ten pears."

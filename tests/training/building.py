@@ -6,7 +6,7 @@ import torch
 
 from launcher.config.compose import Composer
 from launcher.config.search_path import SearchPath
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from trainers.world import World
 
 PROJECT = Path(__file__).parent.parent / "project"

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from launcher.config.schema import OPTIONS
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from tests.composing import COMPOSER
 from tests.fake_cuda import FakeCuda
+from trainers.domains.text.task import TextTask
 from trainers.evaluation import Evaluator
 from trainers.optim.factory import OptimizerFactory
 from trainers.parallel import broadcast_buffers
-from trainers.tasks.text import TextTask
 from trainers.world import World
 
 IMAGES = "dataset.num_classes=20 dataset.samples_per_class=4 dataset.image_size=16"

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from launcher.config.schema import OPTIONS
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from tests.composing import COMPOSER
-from tests.recognition.ijb import write_ijb
+from tests.domains.recognition.ijb import write_ijb
 from tests.training.building import trainer_of
-from trainers.data.images.decode import Preprocessing
-from trainers.data.images.targets import read_target
+from trainers.domains.images.decode import Preprocessing
+from trainers.domains.recognition.targets import read_target
+from trainers.domains.recognition.verification_sets import TemplateSet
 from trainers.evaluation import Evaluator
 from trainers.monitor.values import numbers_in
-from trainers.tasks.verification_sets import TemplateSet
 from trainers.world import World
 
 

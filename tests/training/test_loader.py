@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from trainers.data.images.glyphs import Glyphs
-from trainers.data.images.selection import Selection
 from trainers.data.loader import Loader
+from trainers.domains.images.glyphs import Glyphs
+from trainers.domains.images.selection import Selection
 from trainers.errors import InputError
 from trainers.world import World
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.jobs import devices
-from launcher.jobs.start import keep_autos
+from launcher.job import devices
+from launcher.job.start import keep_autos
 from launcher.runs import provenance
 from tests.composing import COMPOSER
 from trainers.world import World

@@ -10,15 +10,15 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW, Muon, lr_scheduler
 from torch.testing import assert_close
 
-from launcher.jobs.optimizers import build_optimizer, build_schedule
+from launcher.job.optimizers import build_optimizer, build_schedule
 from tests.composing import COMPOSER
 from trainers import PartialFC, Task
 from trainers.duration import Timeline
 from trainers.errors import InputError
-from trainers.heads.dense import DenseHead
-from trainers.precision.modes import Precision
+from trainers.optim.precision import Precision
+from trainers.partial_fc.dense import DenseHead
 from trainers.progress import Objective
-from trainers.stepper import Stepper
+from trainers.step import Stepper
 from trainers.world import World
 
 STEPS = 12

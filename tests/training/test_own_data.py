@@ -18,8 +18,8 @@ from tests.fake_cuda import FakeCuda
 from tests.project.own_data import Batched, Corners, Noisy, Shuffled
 from tests.training.building import REGRESSION, trainer_of
 from trainers.data.loader import Loader
+from trainers.domains.images.task import labels_of
 from trainers.errors import InputError
-from trainers.tasks.images import labels_of
 from trainers.world import World
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

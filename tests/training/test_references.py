@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from trainers.domains.recognition.verification import Roc, fold_accuracies, squared_distances
 from trainers.duration import Timeline
 from trainers.optim import schedules
 from trainers.optim.lamb import Lamb
+from trainers.optim.loss_scale import LossScale
 from trainers.optim.novograd import NovoGrad
-from trainers.precision.loss_scale import LossScale
-from trainers.tasks.verification import Roc, fold_accuracies, squared_distances
 
 NEMO = {
     "CosineAnnealing": schedules.Cosine,

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from trainers import Task
 from trainers.errors import InputError
 from trainers.optim.factory import OptimizerFactory
-from trainers.precision.modes import Precision
-from trainers.stepper import Stepper
+from trainers.optim.precision import Precision
+from trainers.step import Stepper
 from trainers.world import World
 
 SCALING = {

@@ -18,10 +18,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.config.schema import OPTIONS
-from launcher.jobs.build import build_trainer
+from launcher.job.build import build_trainer
 from tests.command import TINY, Run, assert_same_run
 from tests.composing import COMPOSER
-from trainers.data.images.glyphs import Glyphs
+from trainers.domains.images.glyphs import Glyphs
 from trainers.world import World
 
 OWN = ("-cd", "conf")
@@ -191,7 +191,9 @@ def test_a_users_task_optimizer_and_modules(launcher):
 def test_a_users_trainers_folder_neither_hides_ours_nor_is_hidden(tmp_path):
     (tmp_path / "trainers").mkdir()
     (tmp_path / "trainers" / "__init__.py").write_text("")
-    (tmp_path / "trainers" / "nets.py").write_text("from trainers.models.mlp import MLP as Net")
+    (tmp_path / "trainers" / "nets.py").write_text(
+        "from trainers.domains.images.mlp import MLP as Net"
+    )
     command = [sys.executable, "-m", "launcher", *TINY, "model._target_=trainers.nets.Net"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

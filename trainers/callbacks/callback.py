@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainers.tasks.task import Task
+from trainers.task import Task
 
 
 @dataclass

@@ -12,7 +12,7 @@ from trainers.module_state import copy_of, update_state
 from trainers.monitor.values import Values, convert, numbers_in
 from trainers.progress import Progress
 from trainers.seeds import derive_seed, seed_globals
-from trainers.stepper import Stepper, StepResult
+from trainers.step import Stepper, StepResult
 
 
 class Callbacks:

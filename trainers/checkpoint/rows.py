@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 
 from trainers.checkpoint.archive import Archive, ArchiveWriter, DamagedCheckpoint
-from trainers.heads.base import Head
+from trainers.partial_fc.base import Head
 
 _FILE_BYTES = 64 * 2**20
 

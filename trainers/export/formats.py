@@ -9,10 +9,10 @@ import torch
 
 from trainers.atomic_write import replace_file
 from trainers.checkpoint.state_file import serialise
+from trainers.checkpoint.trained import result_of
 from trainers.export.metadata import is_onnx
 from trainers.export.tracing import traced_graph
-from trainers.state.trained import result_of
-from trainers.tasks.task import Task, evaluating
+from trainers.task import Task, evaluating
 from trainers.world import World
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainers.atomic_write import replace_file
 from trainers.errors import TrainingError
-from trainers.tasks.graph import Graph
+from trainers.graph import Graph
 
 _OPSET = 18
 _TOLERANCE = 1e-4  # of an output's largest magnitude, or of 1 if that is less

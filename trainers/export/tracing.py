@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset
 
 from trainers.data.loader import Request, read_batch
 from trainers.errors import InputError
-from trainers.tasks.graph import Graph
-from trainers.tasks.task import Task
+from trainers.graph import Graph
+from trainers.task import Task
 
 _BATCH_SIZE, _BATCHES = 2, 8
 

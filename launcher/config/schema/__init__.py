@@ -1,13 +1,17 @@
-"""Every setting, declared once. A module in this folder is found without being listed."""
+"""Every setting, declared once: in the modules here, and in the `schema` of each domain."""
 
 import pkgutil
 from importlib import import_module
 
-from launcher.config.schema.base import OPTIONS, Component, Setting, members_of, settings_of
 from launcher.config.schema.root import Config
+from trainers import domains
+from trainers.schema.base import OPTIONS, Component, Setting, members_of, settings_of
 
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
+import_module("trainers.partial_fc.schema")
+for _module in pkgutil.iter_modules(domains.__path__):
+    import_module(f"{domains.__name__}.{_module.name}.schema")
 
 #: The groups whose one option builds an object.
 COMPONENTS = tuple(

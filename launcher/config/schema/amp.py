@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from launcher.config.schema.base import option, rule, setting
 from launcher.config.schema.root import Amp, Config
+from trainers.schema.base import option, rule, setting
 
 
 @option("amp/fp32")

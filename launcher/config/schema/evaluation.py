@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from launcher.config.schema.base import Section, rule, setting
-from launcher.config.schema.field_types import FilePath, Interval
+from trainers.schema.base import Section, rule, setting
+from trainers.schema.field_types import FilePath, Interval
 
 
 class Eval(Section):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.config.schema.base import Component, Section, rule, setting
-from launcher.config.schema.field_types import Period
 from trainers.duration import Duration
+from trainers.schema.base import Component, Section, rule, setting
+from trainers.schema.field_types import Period
 
 
 class Group(Section):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from launcher.config.schema.base import Section, option, rule, setting
 from launcher.config.schema.optimization import Optimizer
 from launcher.config.schema.root import Config
+from trainers.schema.base import Section, option, rule, setting
 
 
 @option("optimizer/sgd")

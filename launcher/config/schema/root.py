@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import Literal
 
-from launcher.config.schema.base import OPTIONS, Component, Section, option, rule, setting
 from launcher.config.schema.conditions import syntax_errors
 from launcher.config.schema.evaluation import Eval
-from launcher.config.schema.field_types import (
+from launcher.config.schema.optimization import Group, Optimizer, Scheduler
+from trainers.duration import Duration
+from trainers.schema.base import Component, Section, option, rule, setting
+from trainers.schema.components import Dataset, Head, Loss, Model, Task
+from trainers.schema.field_types import (
     FilePath,
     Interval,
     PathOrUrl,
@@ -15,8 +18,6 @@ from launcher.config.schema.field_types import (
     SlurmTime,
     Time,
 )
-from launcher.config.schema.optimization import Group, Optimizer, Scheduler
-from trainers.duration import Duration
 
 
 class Trainer(Section):
@@ -222,37 +223,6 @@ NAMED: dict[str, type[Section]] = {
     "callbacks": Callback,
     "optimizer.groups": Group,
 }
-
-
-class Dataset(Component):
-    #: What `trainer.duration=auto` stands for. Files take epochs, so that a run covers them.
-    auto_duration: ClassVar[str] = "600steps"
-
-
-class Model(Component):
-    pass
-
-
-class Task(Component):
-    #: For a shipped task, the classes of the options that fit it.
-    datasets: ClassVar[tuple[type[Dataset], ...]] = (Dataset,)
-    models: ClassVar[tuple[type[Model], ...]] = (Model,)
-    #: The option that `dataset=synthetic` stands for.
-    synthetic: ClassVar[str] = "synthetic"
-
-    @classmethod
-    def fitting(cls, group: str) -> list[str]:
-        """The names of the shipped data sets or models that fit."""
-        classes = cls.datasets if group == "dataset" else cls.models
-        return [name for name, other in OPTIONS[group].items() if issubclass(other, classes)]
-
-
-class Head(Component):
-    lr_scale: float = setting("The centers' learning rate, as a multiple of the model's.", ge=0)
-
-
-class Loss(Component):
-    pass
 
 
 class Amp(Component):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from launcher.config.schema.base import Component, option, rule, setting
-from launcher.config.schema.field_types import Length, Period
 from launcher.config.schema.root import Config
 from trainers.duration import Duration
+from trainers.schema.base import Component, option, rule, setting
+from trainers.schema.field_types import Length, Period
 
 
 @option("scheduler/constant")

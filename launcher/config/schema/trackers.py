@@ -1,7 +1,7 @@
 """The options of the `tracker` group."""
 
-from launcher.config.schema.base import option, setting
 from launcher.config.schema.root import Tracker
+from trainers.schema.base import option, setting
 
 
 @option("tracker/tensorboard")

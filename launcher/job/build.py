@@ -1,0 +1,135 @@
+"""From a checked config to a trainer that is ready to run."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+from launcher.config.built_in import built_in_option
+from launcher.config.tree import Tree
+from launcher.errors import ConfigError
+from launcher.job.devices import choose_memory_format, compile_model, loader_workers, set_up
+from launcher.job.heads import build_head
+from launcher.job.holdouts import history_for
+from launcher.job.optimizers import build_optimizer, build_schedule
+from launcher.job.targets import Target
+from launcher.job.tasks import build_task
+from launcher.job.timeline import build_timeline
+from launcher.runs.folder import RunFolder
+from launcher.runs.migrate import began_in_format_1
+from trainers.callbacks.callback import Callback
+from trainers.callbacks.ema import EMA
+from trainers.callbacks.runner import Callbacks
+from trainers.checkpoint.store import CheckpointStore, saved_steps
+from trainers.data.loader import Loader
+from trainers.data.protocols import damage_of
+from trainers.data.splits import Splits
+from trainers.duration import Timeline
+from trainers.evaluation import OmitsScores
+from trainers.lazy import initialize_lazy_modules
+from trainers.loop import LoopSettings, Trainer
+from trainers.monitor.recorder import Recorder
+from trainers.offers import offers
+from trainers.progress import Objective
+from trainers.step import Stepper
+from trainers.task import Task
+from trainers.world import World
+
+
+def build_trainer(
+    config: Tree,
+    world: World,
+    directory: Path,
+    timeline: Timeline | None = None,
+    scratch: Path | None = None,
+) -> Trainer:
+    """`timeline` is that of the run being continued, whose schedule must not shift.
+
+    With `scratch`, callbacks write there and not to the run's `directory`.
+    """
+    settings, seed = config["trainer"], config["seed"]
+    optimizer = build_optimizer(config)
+    trackers = {
+        name: Target.of(config, f"tracker.{name}").build() for name in config.get("tracker", {})
+    }
+    precision = set_up(config, world.device)
+    like = _kin(config, directory)
+    history = history_for(config, directory, like)
+    head = partial(build_head, config, world, optimizer)
+    task = build_task(
+        config, head, like=like, history=history, model_from=_stand_in_for_model(config, directory)
+    )
+    if isinstance(task.dataset, Splits):
+        world.on_main(task.dataset.check_unseen)
+    task.max_eval_samples = config["eval"]["max_samples"]
+    task.samples_per_batch = settings["batch_size"]
+    initialize_lazy_modules(task, world, seed)
+    choose_memory_format(task.model, settings, world.device)
+    stepper = Stepper(
+        task, optimizer, precision, world, seed, settings["clip_norm"], settings["freeze"]
+    )
+    if settings["compile"]:
+        compile_model(task.model)
+
+    loader = build_loader(config, world, task)
+    timeline = build_timeline(config, task, loader, timeline)
+    plan = LoopSettings(
+        timeline=timeline,
+        objective=_objective(config, task),
+        log_every=config["log"]["every"],
+        eval_every=config["eval"]["every"],
+        checkpoint_every=config["checkpoint"]["every"],
+        stop_after=settings["stop_after"],
+        patience=settings["patience"],
+        log_memory=config["log"]["memory"],
+    )
+    if began_in_format_1(config) and offers(task, OmitsScores):
+        task.keep_reporting(plan.objective.name)
+    stepper.schedule = build_schedule(config, stepper.optimizers, timeline, plan.objective)
+    store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
+    output_dir = scratch or directory
+    callbacks = Callbacks(_callbacks(config), stepper, seed, output_dir, timeline.total_steps)
+    recorder = Recorder(trackers, config["log"]["images"])
+    return Trainer(stepper, loader, plan, store, recorder, callbacks)
+
+
+def _callbacks(config: Tree) -> dict[str, Callback]:
+    callbacks: dict[str, Callback] = {}
+    nodes = config.get("callbacks") or {}
+    for key in (f"callbacks.{name}" for name, node in nodes.items() if node):
+        target = Target.of(config, key)
+        if not isinstance(callback := target.build(), Callback):
+            raise ConfigError(f"{key}._target_: {target.name} must subclass trainers.Callback.")
+        callbacks[key] = callback
+    decay = config["trainer"]["ema"]
+    return callbacks | ({"trainer.ema": EMA(decay)} if decay else {})
+
+
+def _stand_in_for_model(config: Tree, directory: Path) -> RunFolder | None:
+    """Return the run itself, if it has a checkpoint and the folder of its model is gone."""
+    paths = [x for x in config["model"].values() if isinstance(x, str) and os.path.isabs(x)]
+    if not built_in_option("model", config["model"]) or all(map(os.path.exists, paths)):
+        return None
+    return RunFolder(directory) if saved_steps(directory / "checkpoints") else None
+
+
+def _kin(config: Tree, directory: Path) -> RunFolder | None:
+    """The run whose hold-out this one must share: itself, its source, or another of its sweep."""
+    if (own := RunFolder(directory)).holds_run:
+        return own
+    if config["fork_from"] and (source := RunFolder.around(Path(config["fork_from"]))):
+        return source
+    in_sweep = (directory.parent / "sweep.json").is_file()
+    other = next(directory.parent.glob("*/run.json"), None) if in_sweep else None
+    return RunFolder(other.parent) if other else None
+
+
+def build_loader(config: Tree, world: World, task: Task) -> Loader:
+    settings = config["trainer"]
+    sizes = settings["batch_size"], settings["accumulate"], loader_workers(settings, world.device)
+    damage = damage_of(task.dataset)
+    return Loader(world, task.collate, config["seed"], *sizes, damage, overfit=settings["overfit"])
+
+
+def _objective(config: Tree, task: Task) -> Objective:
+    unscored = config["eval"]["every"] is None and task.objective[0].startswith("val/")
+    return Objective.choose(**config["objective"], default=(Task if unscored else task).objective)

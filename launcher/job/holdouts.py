@@ -1,0 +1,80 @@
+"""What a run records of its hold-out, and what a job takes over from the runs before it."""
+
+import io
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from launcher.config.built_in import built_in_option
+from launcher.config.tree import Tree, select
+from launcher.errors import ConfigError
+from launcher.runs.differences import holds_out
+from launcher.runs.folder import RunFolder
+from trainers.atomic_write import replace_file
+from trainers.data.holdout import NO_KEYS
+from trainers.data.migrations import SplitHistory, legacy_trained_identities
+from trainers.scored_task import ScoredTask
+from trainers.task import Task
+
+#: Who was held out, for people to read.
+_HOLDOUT_FILE = "holdout.json"
+#: The keys of the identities or samples that the run, or one that it started from, trained on.
+_TRAINED_FILE = "trained_on.npy"
+
+
+def history_of(run: RunFolder) -> SplitHistory:
+    """Return how this run splits its data."""
+    if (metadata := run.read_metadata()) is None:
+        history = SplitHistory.without_metadata(run.read_record()["format"])
+    else:
+        history = SplitHistory.of(metadata)
+    if not (file := run.path / _TRAINED_FILE).exists():
+        return history
+    try:
+        return replace(history, seen=np.load(file, mmap_mode="r"))
+    except (OSError, ValueError, EOFError) as error:
+        raise ConfigError(f"{file} is damaged. Restore it, or remove it.") from error
+
+
+def history_for(config: Tree, directory: Path, like: RunFolder | None) -> SplitHistory:
+    """Return how a training job splits its data.
+
+    Args:
+        config: The job's config.
+        directory: The job's folder.
+        like: The run whose way of splitting it must share: itself, the one that it forks from, or
+            another of its sweep.
+    """
+    history = history_of(like) if like else SplitHistory()
+    if like and (like.path == directory or config["fork_from"]):
+        return history
+    source = RunFolder.around(Path(config["weights"])) if config["weights"] else None
+    if source is None or not holds_out(config):
+        return replace(history, seen=NO_KEYS)
+    theirs = history_of(source)
+    if not theirs.legacy_holdout or not holds_out(before := source.read_config()):
+        return replace(history, seen=theirs.seen)
+    # An older run recorded no names. On the same data, its own rule finds what it has not seen.
+    same_path = select(before, "dataset.path") == select(config, "dataset.path")
+    holdout_format = history.holdout_format
+    if same_path and (like is None or history.legacy_holdout):
+        holdout_format = theirs.holdout_format
+    seen = NO_KEYS
+    if built_in_option("task", before["task"]) == "recognition" and not history.legacy_reader:
+        classes = source.read_record()["fingerprint"]["classes"]
+        seen = legacy_trained_identities(source.read_metadata() or {}, classes)
+    return replace(history, holdout_format=holdout_format, seen=seen)
+
+
+def write_holdout(folder: Path, task: Task) -> None:
+    if not isinstance(task, ScoredTask) or not (holdout := task.holdout) or not holdout.names:
+        return
+    record = {"unit": holdout.unit, "samples": len(holdout.held), "held_out": holdout.names()}
+    text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+    replace_file(folder / _HOLDOUT_FILE, text.encode(errors="backslashreplace"))
+    if (trained := holdout.trained) is not None:
+        seen, content = task.split_history.seen, io.BytesIO()
+        np.save(content, np.union1d(trained, seen) if len(seen) else trained)
+        replace_file(folder / _TRAINED_FILE, content.getvalue())

@@ -1,0 +1,225 @@
+"""What each process of a job does: build, pick up where the run stands, train, record."""
+
+import atexit
+import logging
+import os
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
+
+import torch
+from hydra.core.utils import JobReturn
+
+from launcher.config.tree import Tree, leaves, select
+from launcher.errors import ConfigError
+from launcher.job.attributes import write_attributes
+from launcher.job.build import build_trainer
+from launcher.job.code_import import CodeImporter
+from launcher.job.debugger import debugging_errors, raise_on_second_ctrl_c
+from launcher.job.expectations import ExpectedNames
+from launcher.job.holdouts import write_holdout
+from launcher.job.hydra_job import HydraJob
+from launcher.job.inference import run_inference
+from launcher.job.inputs import JobInputs
+from launcher.job.job import ATTRIBUTES_FILE, Job, Outcome
+from launcher.job.record import LiveRecord
+from launcher.job.replay import run_replay
+from launcher.job.start import (
+    check_nodes_agree,
+    continue_run,
+    keep_autos,
+    keep_global_batch,
+    start_run,
+)
+from launcher.job.summary import log_summary
+from launcher.runs.code import module_name
+from launcher.runs.folder import Record, RunFolder
+from launcher.runs.inputs import is_done
+from launcher.runs.lock import FolderLock, lock_folder
+from launcher.secrets import redact, redact_record
+from trainers.duration import Timeline
+from trainers.errors import TrainingError
+from trainers.loop import Trainer
+from trainers.monitor.console import FILE_ONLY, JobLog
+from trainers.monitor.lines import status_line
+from trainers.monitor.tracker import RunInfo
+from trainers.partial_fc.backends import triton_verdict
+from trainers.stopping import StopRequest
+from trainers.world import World
+
+log = logging.getLogger(__name__)
+
+
+def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Outcome:
+    """`debugged` opens a debugger on an error. `ends_process` runs the atexit handlers."""
+    rank = _Rank(job, debugged)
+    with rank.cleanup:
+        try:
+            with debugging_errors() if debugged else nullcontext():
+                outcome = rank.run()
+        except (Exception, SystemExit) as error:
+            outcome = Outcome.of_exception(error)
+            if rank.lock and (problem := rank.lock.problem):
+                outcome, rank.record = Outcome("failed", 1, problem), None
+            log.error("%s", outcome.traceback or outcome.error, extra=FILE_ONLY)
+            if rank.record:
+                with suppress(OSError):
+                    rank.record.write("failed", error=outcome.error)
+        if ends_process:
+            atexit._run_exitfuncs()
+    return replace(outcome, directory=rank.folder.path)
+
+
+def _try_kernels(config: Tree, local_rank: int) -> None:
+    """Make the trial that `head.backend=auto` will ask for, before this process takes its GPU."""
+    if select(config, "head.backend") != "auto" or config["trainer"]["device"] == "cpu":
+        return
+    if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
+        triton_verdict(torch.device("cuda", local_rank))
+
+
+class _Rank:
+    def __init__(self, job: Job, debugged: bool) -> None:
+        self.job, self.config, self.folder = job, job.config, RunFolder(job.directory)
+        self.record: LiveRecord | None = None
+        self.lock: FolderLock | None = None
+        self.cleanup = ExitStack()
+        self._importer, self._debugged = CodeImporter(job.code, job.config), debugged
+
+    def run(self) -> Outcome:
+        job, config, settings = self.job, self.config, self.config["trainer"]
+        size = settings["devices"] * settings["nodes"]
+        rank = int(os.environ["RANK"]) if size > 1 else 0
+        modules = [module_name(file) for file in job.code]
+        self._log = JobLog(config["log"]["level"], rank, config["log"]["ranks"], modules)
+        self._log.addFilter(redact_record)
+        _try_kernels(config, local_rank=int(os.environ["LOCAL_RANK"]) if size > 1 else 0)
+        world = World.join(settings["device"], size, settings["timeout"])
+        if job.inference:
+            return run_inference(job, job.inference, world)
+        return run_replay(job, job.replay, world) if job.replay else self._run_training(world)
+
+    def _run_training(self, world: World) -> Outcome:
+        """Everything that can refuse the job comes before the first write to the folder."""
+        config = self.config
+        self.cleanup.enter_context(self._log.capturing(redact))
+        check_nodes_agree(config, world)
+        self.folder = RunFolder(world.on_main(lambda: self.job.directory))
+        earlier = None if self.job.dry_run else world.on_main(self._claim_existing)
+        if earlier and world.on_main(lambda: is_done(self.folder, earlier, config)):
+            return Outcome.of_metrics(earlier["metrics"], config)
+
+        timeline = Timeline(**earlier["timeline"]) if earlier else None
+        if earlier and earlier["status"] != "finished":
+            self.config = config = keep_global_batch(config, earlier["timeline"]["global_batch"])
+        hydra = HydraJob(config, self.folder.path, self.job.overrides)
+        resolved = keep_autos(hydra.resolved(), earlier and earlier["provenance"], world)
+        if not self.job.dry_run:
+            hydra.enter_folder()
+            self._inputs = JobInputs(resolved, self.folder, earlier, world)
+        try:
+            trainer = build_trainer(resolved, world, self.folder.path, timeline)
+        except FileNotFoundError as error:
+            raise ConfigError(f"{error.filename or error} does not exist.") from error
+        if not self.job.dry_run:
+            self._inputs.check(trainer)
+        if earlier and earlier["status"] == "finished":
+            world.on_main(self._inputs.save_acceptance)
+            return Outcome.of_metrics(earlier["metrics"], config)
+        log.info("%s", "Built:" if self.job.dry_run else f"Run folder: {self.folder.path}")
+        log_summary(config, trainer)
+        resumed = earlier is not None and continue_run(trainer, config, self.folder, earlier)
+        if not resumed:
+            start_run(trainer, resolved)
+        self._expected = ExpectedNames(config, trainer)
+        checked = world.on_main(self.folder.recorded_config).get("expect", []) if resumed else []
+        self._expected.check_at_start(checked)
+        if self.job.dry_run:
+            trainer.dry_run()
+            objective = trainer.plan.objective
+            return Outcome("finished", objective=(objective.name, objective.mode))
+
+        stop = StopRequest()
+        stop.listen()
+        if self._debugged:
+            raise_on_second_ctrl_c(stop)
+        world.on_main(lambda: self._open_folder(trainer, earlier))
+        self._log.write_to(self.folder.path)
+        watched = hydra.running(self._log) if world.rank == 0 else nullcontext(JobReturn())
+        outcome = Outcome("failed")
+        try:
+            with watched as result:
+                if config["fork_from"] and not resumed:
+                    trainer.save()  # from here on, the run doesn't depend on its source
+                outcome = self._train(trainer, stop, result)
+        finally:
+            trainer.recorder.close(outcome.status)
+        return outcome
+
+    def _claim_existing(self) -> Record | None:
+        if not self.folder.admit(self.config):
+            return None
+        self.lock = lock_folder(self.folder.path)
+        return self.folder.admit(self.config)
+
+    def _open_folder(self, trainer: Trainer, earlier: Record | None) -> None:
+        if not earlier:
+            self.lock = lock_folder(self.folder.path)
+            if self.folder.holds_run:
+                raise ConfigError(
+                    f"output_dir: another launch has just used {self.folder.path}. "
+                    "Run the command again to continue its run."
+                )
+        assert self.lock is not None
+        if problem := self.lock.problem:
+            raise TrainingError(problem)
+        progress, inputs = trainer.progress, self._inputs
+        record = LiveRecord(
+            self.folder, self.lock, self.job, self.config, trainer, earlier, self._importer, inputs
+        )
+        self.folder.write_config(self.config)
+        self.folder.write_metadata(dict(trainer.task.data_metadata))
+        write_holdout(self.folder.path, trainer.task)
+        if not earlier:
+            trainer.task.save_files(self.folder.path)
+        record.write()
+        self.record = record
+        inputs.save()
+        trainer.store.tidy(progress.step, progress.best_step)
+        run = RunInfo(
+            name=self.config["name"],
+            directory=self.folder.path,
+            first_step=progress.step + 1 if progress.events else 0,
+            settings=dict(leaves(self.config)),
+            objective=trainer.plan.objective.name,
+        )
+        trainer.recorder.start(run, progress.events, redact)
+
+    def _train(self, trainer: Trainer, stop: StopRequest, result: JobReturn) -> Outcome:
+        progress, total = trainer.progress, trainer.plan.timeline.total_steps
+        first_step = progress.step + 1
+        with self._log.progress_bar(trainer.position, total) as show:
+
+            def after_step() -> None:
+                show(trainer.position, lambda: status_line(progress.metrics))
+                self._expected.check_logged()
+                if progress.step == first_step:  # a data set may open its files only now
+                    self._inputs.named.note_open_files()
+                if self.record:
+                    self.record.refresh()
+
+            ending = trainer.run(stop, after_step, self.folder.path / "model.safetensors")
+        trainer.recorder.sync()
+        result.return_value = ending.objective
+        log.info("%s at step %d.", ending.status.capitalize(), progress.step)
+
+        def record_ending() -> None:
+            assert self.record is not None
+            self.record.write(ending.status, ending.objective)
+            if self.job.audited:
+                write_attributes(trainer, self.folder.path / ATTRIBUTES_FILE)
+
+        # The others wait, so that no rank ends the job before its record is written.
+        trainer.world.on_main(record_ending)
+        if ending.status == "finished":
+            return trainer.world.on_main(lambda: Outcome.of_metrics(progress.metrics, self.config))
+        return Outcome(ending.status, 128 + ending.signal if ending.signal else 0)

@@ -1,0 +1,106 @@
+"""Keeps `run.json` up to date while a job runs."""
+
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import torch
+
+from launcher.config.tree import META, Tree
+from launcher.job.code_import import CodeImporter
+from launcher.job.inputs import JobInputs
+from launcher.job.job import Job
+from launcher.job.summary import resolved_autos
+from launcher.runs.code import write_code
+from launcher.runs.folder import Record, RunFolder, config_for_record
+from launcher.runs.lock import FolderLock
+from launcher.runs.migrate import FORMAT, launches_of
+from launcher.runs.provenance import provenance
+from trainers.errors import TrainingError
+from trainers.gpus import device_name
+from trainers.loop import Trainer
+from trainers.monitor.events import finite_or_none
+
+_SECONDS_BETWEEN_UPDATES = 5
+
+
+class LiveRecord:
+    def __init__(
+        self,
+        folder: RunFolder,
+        lock: FolderLock,
+        job: Job,
+        config: Tree,
+        trainer: Trainer,
+        earlier: Record | None,
+        importer: CodeImporter,
+        inputs: JobInputs,
+    ) -> None:
+        """`config` is the job's, with any change that was needed to keep the global batch."""
+        self._folder, self._lock, self._trainer, self._written = folder, lock, trainer, 0.0
+        self._inputs, self._config = inputs, config_for_record(config)
+        made_with = launch_provenance(trainer)
+        self._launch = {"started": _now(), "step": trainer.progress.step, **made_with}
+        self._importer = importer if not earlier or "code" in earlier else None
+        importer.used(earlier.get("code", ()) if earlier else ())
+        self._record: Record = {
+            "format": FORMAT,
+            "name": job.config["name"],
+            "status": "running",
+            "options": job.config[META].get("options", {}),
+            "overrides": earlier["overrides"] if earlier else job.overrides,
+            "started": earlier["started"] if earlier else _now(),
+            "launch": job.id,
+            "asked_accumulate": job.config["trainer"]["accumulate"],
+            "timeline": asdict(trainer.plan.timeline),
+            "fingerprint": trainer.state.fingerprint,
+            "provenance": made_with,
+            "launches": [*(launches_of(earlier) if earlier else ()), self._launch],
+        }
+
+    def write(
+        self, status: str = "running", objective: float | None = None, error: str | None = None
+    ) -> None:
+        if problem := self._lock.problem:
+            raise TrainingError(problem)
+        if status != "running":
+            self._inputs.note_outputs()
+        progress = self._trainer.progress
+        value = None if objective is None else finite_or_none({"": objective})[""]
+        self._record |= {
+            "status": status,
+            "updated": _now(),
+            "step": progress.step,
+            "samples": progress.samples,
+            "metrics": finite_or_none(progress.metrics),
+            "objective": asdict(self._trainer.plan.objective) | {"value": value},
+            "error": error,
+        }
+        code = self._importer.used() if self._importer else None
+        if code is not None and ("code" not in self._record or code.keys() - self._record["code"]):
+            listing = self._record["code"] = write_code(self._folder.path, code)
+            self._launch["code"] = {file: entry["hash"] for file, entry in listing.items()}
+        inputs = self._inputs.for_record() | {"config": self._config}
+        self._folder.write_record(self._record | {"inputs": inputs})
+        self._written = time.monotonic()
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._written > _SECONDS_BETWEEN_UPDATES:
+            self.write()
+
+
+def launch_provenance(trainer: Trainer) -> dict[str, Any]:
+    """Return the versions, the hardware and the values of `auto` that this launch has."""
+    made_with, world = provenance(), trainer.world
+    made_with["hardware"] |= {
+        "device": device_name(world.device),
+        "ranks": world.size,
+        "threads": torch.get_num_threads(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+    }
+    return made_with | {"auto": resolved_autos(trainer)}
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

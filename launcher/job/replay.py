@@ -1,0 +1,85 @@
+"""What a job's process does for `replay`. It never writes to the run."""
+
+import logging
+import math
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.config.tree import Tree
+from launcher.errors import ConfigError
+from launcher.job.build import build_trainer
+from launcher.job.hydra_job import HydraJob
+from launcher.job.inputs import JobInputs
+from launcher.job.job import Job, Outcome
+from launcher.job.start import keep_autos, keep_global_batch, start_run
+from launcher.runs.folder import RunFolder
+from launcher.runs.migrate import launches_of
+from trainers.checkpoint.archive import Archive, DamagedCheckpoint
+from trainers.checkpoint.store import saved_steps
+from trainers.duration import Timeline
+from trainers.loop import Trainer
+from trainers.replay import replay
+from trainers.world import World
+
+log = logging.getLogger(__name__)
+
+
+def run_replay(job: Job, step: int, world: World) -> Outcome:
+    folder = RunFolder(job.directory)
+    record = folder.read_record()
+    timeline = Timeline(**record["timeline"])
+    config = keep_global_batch(job.config, timeline.global_batch)
+    launches = launches_of(record)
+    # The one that took the step.
+    launch = next((x for x in reversed(launches) if x.get("step", 0) < step), None)
+    # The user's own code may write to ${output_dir}.
+    with tempfile.TemporaryDirectory() as scratch:
+        config = keep_autos(
+            HydraJob(config, Path(scratch), job.overrides).resolved(), launch, world
+        )
+        inputs = JobInputs(config, folder, record, world)
+        trainer = build_trainer(config, world, folder.path, timeline, Path(scratch))
+        inputs.check(trainer)
+        _go_back(trainer, config, step, launches[0].get("step"))
+        log.info("Training from step %d, to reach step %d.", trainer.progress.step, step)
+        found = replay(trainer, step)
+    if differing := _differing(trainer.progress.metrics, folder, step):
+        log.warning(
+            "This is not quite the run's own step, since %s differs from its log on the way there. "
+            "Other devices or other starting weights would cause that.",
+            differing,
+        )
+    return Outcome("finished", result=found)
+
+
+def _differing(metrics: dict[str, float], folder: RunFolder, step: int) -> str | None:
+    """A loss or a score that the run logged otherwise, when it last did before the step."""
+    logged: dict[str, Any] = {}
+    for event in folder.read_events():
+        logged |= event if event["step"] < step else {}
+    for name in (name for name in metrics if name.startswith(("train/loss", "val/"))):
+        if logged.get(name) and not math.isclose(metrics[name], logged[name], rel_tol=1e-3):
+            return name
+    return None
+
+
+def _go_back(trainer: Trainer, config: Tree, step: int, first_step: int | None) -> None:
+    """To the nearest whole checkpoint before the step, or else to the run's beginning."""
+    store, world = trainer.store, trainer.world
+    for saved in world.on_main(lambda: saved_steps(store.directory)):
+        with suppress(DamagedCheckpoint):
+            if saved < step:
+                world.together(lambda: trainer.state.resume(Archive(store.path(saved))))  # noqa: B023
+                return
+            if stream := Archive(store.path(saved)).read_state().get("stream"):
+                trainer.loader.stream.groups = stream["groups"]  # it must split as it did
+    if first_step and step <= first_step:
+        raise ConfigError(f"--step: this run was forked at step {first_step}.")
+    start_run(trainer, config)
+    if first_step not in (None, trainer.progress.step) or trainer.progress.step >= step:
+        raise ConfigError(
+            f"replay: this run has no checkpoint before step {step}, and {config['fork_from']} no "
+            "longer stands where it was forked. Choose a later step."
+        )

@@ -1,0 +1,108 @@
+"""What a run says about itself before it starts."""
+
+import logging
+
+from launcher.config.built_in import built_in_option, option_defaults
+from launcher.config.tree import Tree, show
+from launcher.job.heads import rule_is_exact, rule_of
+from launcher.job.memory import head_memory, in_units
+from trainers.data.protocols import length_of
+from trainers.loop import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def resolved_autos(trainer: Trainer) -> dict[str, str | float]:
+    """The value in use of each setting that may be `auto`, for the run's record."""
+    autos: dict[str, str | float] = {
+        "amp": trainer.stepper.precision.name,
+        "trainer.device": trainer.world.device.type,
+        "trainer.workers": trainer.loader.workers,
+    }
+    for name, head in trainer.stepper.heads.items():
+        autos[f"{name}.backend"] = head.backend
+        if head.workspace_mb is not None:
+            autos[f"{name}.workspace_mb"] = head.workspace_mb
+    return autos
+
+
+def log_summary(config: Tree, trainer: Trainer) -> None:
+    stepper, timeline, loader = trainer.stepper, trainer.plan.timeline, trainer.loader
+    precision, objective = stepper.precision, trainer.plan.objective
+    weights = sum(parameter.numel() for parameter in trainer.task.model.parameters())
+    amount = "a stream" if (size := length_of(trainer.task.train_data)) is None else f"{size:,}"
+    rows = {
+        "task": f"{_option(config, 'task')}; objective: {objective.mode} {objective.name}",
+        "dataset": f"{_option(config, 'dataset')}, {amount} to train on",
+        "model": f"{_with_settings(config, 'model')}; {weights:,} parameters",
+    }
+    if frozen := sum(p.numel() for p in trainer.task.model.parameters() if not p.requires_grad):
+        rows["model"] += f", of which {weights - frozen:,} are trained"
+    for name, head in stepper.heads.items():
+        rows[name] = head.describe()
+    if "head" in config and "head" in stepper.heads:
+        head = stepper.heads["head"]
+        chosen = {"backend": head.backend, "workspace_mb": head.workspace_mb}
+        as_built = config | {"head": config["head"] | chosen}
+        rule = rule_of(stepper.optimizers.factory)
+        size = head_memory(
+            as_built, rule, head.num_classes, head.embedding_size, loader.world.device.type
+        )
+        rows["head"] += f"; {in_units(size)} per device" if size else ""
+    rows |= {
+        p: _with_settings(config, p) for p in ("loss", "optimizer", "scheduler") if p in config
+    }
+    optimizer = stepper.optimizers.factory
+    if any(head.sharded for head in stepper.heads.values()) and not rule_is_exact(optimizer):
+        name = "SGD" if rule_of(optimizer)["rule"] == "sgd" else "Adam"
+        rows["optimizer"] += f"; the centers use the {name} rule"
+    rows["precision"] = precision.name + (f", level {precision.level}" if precision.mixed else "")
+    rows["batch"] = (
+        f"{loader.global_batch} = {loader.batch_size} × {loader.accumulate} accumulated × "
+        f"{loader.world.size} {loader.world.device.type} device(s); {loader.workers} worker(s)"
+    )
+    rows["duration"] = f"{timeline.total_steps:,} steps"
+    rows["duration"] += f", {timeline.epoch_steps:,} per epoch" * bool(timeline.epoch_steps)
+    rows["duration"] += f", of about {timeline.step_tokens:,} tokens" * bool(timeline.step_tokens)
+    if limit := config["eval"]["max_samples"]:
+        rows["scores"] = f"of only about {limit:,} samples of each set"
+    for name, text in rows.items():
+        log.info("  %-10s %s", name, text)
+    for warning in _idle_settings(config, trainer):
+        log.warning(warning)
+
+
+def _idle_settings(config: Tree, trainer: Trainer) -> list[str]:
+    """Settings that are valid, but can't have their effect in this run."""
+    scheduler, timeline = config["scheduler"], trainer.plan.timeline
+    amp = built_in_option("amp", config["amp"])
+    half_settings = option_defaults("amp", amp) if amp else {}
+    idle = {
+        "scheduler.warmup is longer than the run, so the rate never reaches its peak.": (
+            built_in_option("scheduler", scheduler)
+            and timeline.steps(scheduler["warmup"]) > timeline.total_steps + scheduler["start_step"]
+        ),
+        "scheduler.min_lr applies under this scheduler only past the schedule's end.": (
+            _option(config, "scheduler") in ("constant", "inverse_sqrt") and scheduler["min_lr"]
+        ),
+        "amp=auto is fp32 on a CPU, so the other amp keys have no effect here.": (
+            not trainer.stepper.precision.mixed
+            and half_settings
+            and any(config["amp"][key] != value for key, value in half_settings.items())
+        ),
+        "On a CPU, trainer.memory_fraction limits only the size of the head.": (
+            config["trainer"]["memory_fraction"] and trainer.world.device.type == "cpu"
+        ),
+    }
+    return [warning for warning, applies in idle.items() if applies]
+
+
+def _option(config: Tree, part: str) -> str:
+    return built_in_option(part, config[part]) or config[part]["_target_"]
+
+
+def _with_settings(config: Tree, part: str) -> str:
+    settings = [
+        f"{k}={show(v)}" for k, v in config[part].items() if v and not str(k).startswith("_")
+    ]
+    return " ".join([_option(config, part), *settings])

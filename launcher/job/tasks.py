@@ -1,0 +1,140 @@
+"""Builds a config's task, with its data set and model."""
+
+import json
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from launcher.config.built_in import built_in_option
+from launcher.config.tree import Tree
+from launcher.errors import ConfigError
+from launcher.job.holdouts import history_of
+from launcher.job.targets import Target
+from launcher.runs.folder import RunFolder
+from trainers.data.migrations import SplitHistory
+from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
+from trainers.data.splits import Splits
+from trainers.data.streams.cursor import first_samples
+from trainers.offers import offers
+from trainers.partial_fc.base import Head
+from trainers.scored_task import ScoredTask
+from trainers.task import Task
+
+#: The entry of data.json for what the model's constructor learnt from a user's own data set.
+MODEL_ARGUMENTS = "model_arguments"
+
+
+class SavedDataset(Splits[Any]):
+    """Stands in for a user's own data set, with what its run has saved, and refuses the rest."""
+
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        saved = metadata[MODEL_ARGUMENTS]
+        self.model_arguments = {k: tuple(x) if type(x) is list else x for k, x in saved.items()}
+        vars(self).update(self.model_arguments, metadata=metadata)
+
+    def __getattr__(self, name: str) -> Any:
+        # Not an AttributeError, which would be taken to mean that the real one lacks it too.
+        raise LookupError(f"The run has not saved its data set's {name}.")
+
+
+def build_task(
+    config: Tree,
+    head: Callable[..., Head] | None,
+    trained: RunFolder | None = None,
+    like: RunFolder | None = None,
+    dataset: Any = None,
+    model: Any = None,
+    model_from: RunFolder | None = None,
+    history: SplitHistory | None = None,
+) -> Task:
+    """What a `trained` run has saved stands in for its training data.
+
+    A series has the columns of the run `like`. The data is split by `history`, which is otherwise
+    the trained run's. A `dataset` or a `model` that is given takes the place of the config's.
+    The model is built from the files that the run `model_from` saved.
+    """
+    task_target, model_target = (Target.of(config, part) for part in ("task", "model"))
+    offered = {k: x for k, x in config["eval"].items() if k not in ("every", "max_samples")}
+    if "head" in config:
+        offered["head"] = head
+    for name in offered.keys() - task_target.parameters.keys():
+        if offered[name]:
+            key = name if name == "head" else f"eval.{name}"
+            raise ConfigError(f"{key}: {task_target.name} has no use for this. Leave it out.")
+
+    saved = {"run_folder": trained.path if trained else None}
+    if dataset is None:
+        dataset = Target.of(config, "dataset").build(**saved)
+    if (
+        trained
+        and isinstance(dataset, Splits)
+        and (metadata := trained.read_metadata()) is not None
+    ):
+        dataset.metadata = metadata
+    history = history or (history_of(trained) if trained else SplitHistory())
+    if isinstance(dataset, Splits):
+        dataset.legacy = history.legacy_reader
+        dataset.keep_split_of((like and like.read_metadata()) or {})
+    arguments = _metadata(dataset, model_target, built_in_option("model", config["model"]))
+    model_files = {"run_folder": model_from.path} if model_from else saved
+    build_model = partial(model_target.build, **model_files, **arguments)
+    if model is not None:
+        offered["model"] = model
+    elif "build_model" in task_target.parameters:
+        offered["build_model"] = build_model
+    else:
+        offered["model"] = build_model()
+    task = task_target.build(dataset=dataset, split_history=history, **offered, **saved)
+    if not isinstance(task, Task):
+        raise ConfigError(f"task._target_: {task_target.name} must subclass trainers.Task.")
+    if isinstance(task, ScoredTask):
+        history = vars(task).setdefault("split_history", history)  # its constructor may have set it
+    task.data_metadata = {**task.data_metadata, **history.metadata}
+    if not isinstance(dataset, Splits) and not built_in_option("dataset", config["dataset"]):
+        with suppress(TypeError):  # as for an input_shape that is no list of numbers
+            plain = json.loads(json.dumps(arguments, default=operator.index))
+            task.data_metadata = {**task.data_metadata, MODEL_ARGUMENTS: plain}
+    return task
+
+
+def _metadata(dataset: Any, model: Target, built_in: str | None) -> dict[str, Any]:
+    """What a model's constructor may learn from the data."""
+    if isinstance(dataset, SavedDataset):
+        return dataset.model_arguments
+    if isinstance(dataset, Splits):
+        return dataset.metadata
+    metadata: dict[str, Any] = {}
+    for name, protocol in (("num_classes", HasNumClasses), ("input_shape", HasInputShape)):
+        if built_in and name in model.parameters:
+            offers(dataset, protocol)  # refuses what ours can't take; a user's model knows its own
+        if (value := getattr(dataset, name, None)) is not None:
+            metadata[name] = value
+    if "input_shape" in model.parameters and "input_shape" not in metadata:
+        metadata["input_shape"] = _shape_of_first_input(dataset, model)
+    return metadata
+
+
+def _shape_of_first_input(dataset: Any, model: Target) -> tuple[int, ...]:
+    check_data_set(dataset)
+    name = type(dataset).__name__
+    if isinstance(dataset, IterableDataset):
+        samples = first_samples(dataset, 1)
+    else:
+        samples = dataset.__getitems__([0]) if gets_items(dataset) else [dataset[0]]
+    if not samples:
+        raise ConfigError(f"dataset: {name} gave no samples.")
+    sample = samples[0]
+    if not isinstance(sample, tuple | list):
+        found = f"a {type(sample).__name__} as a sample"
+    elif not hasattr(sample[0], "shape"):
+        found = f"a {type(sample[0]).__name__} as an input"
+    else:
+        return tuple(sample[0].shape)
+    raise ConfigError(
+        f"dataset: {model.name} needs the shape of an input, but {name} gave {found}. Let it give "
+        "(tensor, label), or give it an attribute `input_shape`, if the model takes such inputs."
+    )

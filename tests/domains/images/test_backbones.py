@@ -1,0 +1,118 @@
+from functools import partial
+
+import pytest
+import timm
+import torch
+from torch.nn import functional as F
+
+from launcher.job.build import build_trainer
+from tests.composing import COMPOSER
+from trainers.domains.images.timm_model import timm_model
+from trainers.domains.recognition import iresnet
+from trainers.domains.recognition.mobilefacenet import MobileFaceNet
+from trainers.errors import InputError
+from trainers.world import World
+
+FACE = (3, 112, 112)
+
+
+@pytest.mark.parametrize(
+    ("model", "width", "parameters"),
+    [  # counted on arcface_torch's own models
+        (iresnet.IResNet18, 512, 24_025_600),
+        (iresnet.IResNet34, 512, 34_139_328),
+        (iresnet.IResNet50, 512, 43_590_848),
+        (iresnet.IResNet100, 512, 65_156_160),
+        (MobileFaceNet, 128, pytest.approx(990_000, rel=0.02)),  # the paper's 0.99M
+    ],
+)
+def test_sizes_are_the_published_ones(model, width, parameters):
+    with torch.device("meta"):
+        net = model(FACE, width, 0.0, False)
+        assert net(torch.empty(1, *FACE)).shape == (1, width)
+    assert sum(parameter.numel() for parameter in net.parameters()) == parameters
+
+
+def test_iresnet_computes_the_papers_formula_from_arcface_torchs_names():
+    net = iresnet.IResNet18((3, 16, 16), 8, 0.0, False)
+    net(torch.randn(64, 3, 16, 16))
+    w, x = net.eval().state_dict(), torch.randn(2, 3, 16, 16)
+
+    def norm(x, name):
+        parts = ("running_mean", "running_var", "weight", "bias")
+        return F.batch_norm(x, *(w[f"{name}.{part}"] for part in parts))
+
+    def conv(x, name, stride=1):
+        weight = w[f"{name}.weight"]
+        return F.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
+
+    y = F.prelu(norm(conv(x, "conv1"), "bn1"), w["prelu.weight"])
+    for unit in (f"layer{stage}.{number}" for stage in "1234" for number in "01"):
+        first = unit.endswith("0")
+        z = norm(conv(norm(y, f"{unit}.bn1"), f"{unit}.conv1"), f"{unit}.bn2")
+        z = conv(F.prelu(z, w[f"{unit}.prelu.weight"]), f"{unit}.conv2", 1 + first)
+        y = norm(conv(y, f"{unit}.downsample.0", 2), f"{unit}.downsample.1") if first else y
+        y = y + norm(z, f"{unit}.bn3")
+    expected = norm(F.linear(norm(y, "bn2").flatten(1), w["fc.weight"], w["fc.bias"]), "features")
+    torch.testing.assert_close(net(x), expected)
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["model=iresnet18", "model=mobilefacenet", "model=timm model.name=test_resnet"],
+)
+def test_checkpointing_keeps_less_and_changes_nothing(model, tmp_path):
+    def step(checkpointing):
+        options = [*model.split(), "model.embedding_size=8", f"model.checkpointing={checkpointing}"]
+        options += ["model.pretrained=false"] * ("timm" in model) + ["trainer.batch_size=4"]
+        config = COMPOSER.compose([*options, "dataset.num_classes=30", "tracker=none"])
+        trainer, kept = build_trainer(config, World(torch.device("cpu")), tmp_path), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            trainer.dry_run()
+        return trainer.task.model.state_dict(), sum(x.numel() for x in kept)
+
+    (plain, plain_size), (recomputed, size) = step(False), step(True)
+    torch.testing.assert_close(recomputed, plain, rtol=0, atol=0)
+    assert size < 0.6 * plain_size
+
+
+def from_timm(name, shape=(3, 32, 32), embedding_size=None, dropout=None, pretrained=False):
+    return timm_model(shape, name, pretrained, embedding_size, dropout, False, None)
+
+
+@pytest.mark.parametrize("name", ["timm/test_resnet.r160_in1k", "resnet10t", "test_vit"])
+def test_timms_models_get_their_own_normalisation_and_keep_their_names(name):
+    ours = from_timm(name).eval()
+    size = {"img_size": 32} if "vit" in name else {}
+    theirs = timm.create_model(name.removeprefix("timm/"), num_classes=0, **size).eval()
+    theirs.load_state_dict(ours.state_dict())
+    settings = timm.data.resolve_model_data_config(theirs)
+    mean, std = (torch.tensor(settings[key])[:, None, None] for key in ("mean", "std"))
+    pixels = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(ours(2 * pixels - 1), theirs((pixels - mean) / std))
+
+
+def test_timm_takes_grey_images_an_embedding_size_and_dropout():
+    model, images = from_timm("test_vit", (1, 48, 48), 5, dropout=0.5), torch.randn(3, 1, 48, 48)
+    assert model(images).shape == (3, 5)
+    assert not model(images).equal(model(images))
+
+
+def test_timms_mistakes_are_explained():
+    with pytest.raises(InputError, match=r"Did you mean resnet18\.a1_in1k"):
+        from_timm("resnet18.a1_in1")
+    with pytest.raises(InputError, match=r"model\.pretrained: timm has no weights"):
+        from_timm("resnet200", pretrained=True)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_pretrained_loads_timms_weights(pretrained, tmp_path, monkeypatch):
+    published = timm.create_model("test_resnet").state_dict()
+    torch.save(published, tmp_path / "published.pth")
+    local = {"file": str(tmp_path / "published.pth")}
+    create = partial(timm.create_model, pretrained_cfg_overlay=local)
+    monkeypatch.setattr(timm, "create_model", create)
+    settings = ["model=timm", "model.name=test_resnet", f"model.pretrained={pretrained}"]
+    config = COMPOSER.compose([*settings, "dataset=synthetic"])
+    model = build_trainer(config, World(torch.device("cpu")), tmp_path).task.model
+    assert torch.equal(model.conv1[0].weight, published["conv1.0.weight"]) == pretrained

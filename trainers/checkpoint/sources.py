@@ -1,0 +1,361 @@
+"""State that comes from outside the run: `fork_from=`, `weights=`, and a file that is scored."""
+
+import copy
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from trainers.checkpoint.archive import MANIFEST, Archive
+from trainers.checkpoint.fit import Fit, load_state, some
+from trainers.checkpoint.matching import BESIDE_THE_MODEL, Match, is_named, load_matching
+from trainers.checkpoint.result import RESULT, Result, read_result
+from trainers.checkpoint.store import load_from
+from trainers.checkpoint.torch_file import StateDict
+from trainers.checkpoint.trained import (
+    centers_shape,
+    load_centers,
+    load_heads,
+    prefixes_of_heads,
+    weights_in,
+    without_heads,
+)
+from trainers.checkpoint.training import TrainingState
+from trainers.checkpoint.weights_file import download, read_weights, shown_url
+from trainers.errors import InputError, suggest
+from trainers.model_protocols import HasEmbeddingSize
+from trainers.module_modes import enter_training_mode
+from trainers.offers import offers
+from trainers.partial_fc.base import Head
+from trainers.task import Task
+
+log = logging.getLogger(__name__)
+
+_MAX_MISFIT = 0.1  # the share of a model's weights that may differ from a file's
+#: The first dimension of these layers' weights is their number of outputs.
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known about where some weights come from.
+
+    Attributes:
+        source: The path or URL.
+        same_model: They were saved from this very model, so a buffer of another shape has grown.
+        advice: What to tell the user if they don't fit.
+        classes: The fingerprint of the classes that they were trained for, if that is known.
+    """
+
+    source: str
+    same_model: bool = False
+    advice: str = "Choose the model and the size of input that it was saved with."
+    classes: str | None = None
+
+    def __str__(self) -> str:
+        return shown_url(self.source) if "://" in self.source else self.source
+
+
+class _Globs:
+    """The globs of `weights_skip`, and which of them have matched no name so far."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._globs, self.unused = globs, list(globs)
+
+    def match(self, name: str) -> bool:
+        self.unused = [glob for glob in self.unused if not is_named(name, [glob])]
+        return is_named(name, self._globs)
+
+
+def fork(state: TrainingState, source: str) -> None:
+    if not load_from(Path(source), state.stepper.world, state.fork):
+        raise InputError(f"fork_from: {source} has no checkpoint. Name a run or a step-N folder.")
+
+
+def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ()) -> None:
+    """Start training from the weights in a file, a run, a checkpoint or at a URL.
+
+    Args:
+        state: What they are loaded into.
+        origin: Where they come from.
+        skip: Globs of the modules or tensors to leave out, by the model's names or the file's.
+    """
+    world, folder, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
+
+    def start(saved: StateDict, result: Result, origin: Origin, same_classes: bool) -> None:
+        _start_from(state, saved, origin, same_classes, skip)
+        for name, head in state.stepper.heads.items():
+            if (shape := centers_shape(name, result)) is None:
+                log.info("Not loaded: the %s. %s holds the model alone.", name, origin)
+            elif shape != head.centers_shape:
+                log.warning("Not loaded: the %s. Its centers had shape %s.", name, shape)
+            elif not same_classes:
+                log.warning("Not loaded: the %s, which was trained for other classes.", name)
+            else:
+                load_centers(name, head, result)
+                log.info("Loaded the %s's %d centers.", name, head.num_classes)
+
+    def from_checkpoint(archive: Archive) -> None:
+        classes, result = (
+            archive.read_plain_state()["fingerprint"].get("classes"),
+            Result.of(archive),
+        )
+        same = classes == state.fingerprint.get("classes")
+        start(
+            StateDict(result.state, is_ours=True),
+            result,
+            replace(origin, source=str(result.source)),
+            same,
+        )
+
+    def from_file() -> None:
+        if is_finished:
+            result = read_result(folder / RESULT)
+            saved = StateDict(result.state, is_ours=True)
+        else:
+            saved = read_weights(path := download(origin.source) if is_url else folder)
+            result = Result(saved, path)
+        start(saved, result, origin, origin.classes in (None, state.fingerprint.get("classes", "")))
+
+    # A finished run's result is its weights file, which early stopping takes from the best step.
+    is_finished = not is_url and (folder / RESULT).is_file() and not (folder / MANIFEST).is_file()
+    if is_url or is_finished or not load_from(folder, world, from_checkpoint):
+        # Rank 0 goes first, so that the others find the download in the cache.
+        world.on_main(from_file)
+        world.together(lambda: None if world.is_main else from_file())
+
+
+def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str] = ()) -> None:
+    """Load weights that are used as they are, so that all of the file and the model must fit.
+
+    `skip` names what the file holds besides the model. It never applies to the model's own state.
+    """
+    enter_training_mode(task, task.model)  # as `load_trained` does
+    own = weights_in(task, task.state_dict()).keys() | task.model.state_dict().keys()
+    globs = _Globs(skip)
+    match = _load(task, saved, origin, lambda name: name not in own and globs.match(name))
+    for glob in globs.unused:
+        raise InputError(f"weights_skip: {glob} names nothing in {origin} to leave out.")
+    if problem := replace(match.fit, unexpected=[]).problem:
+        raise InputError(f"model: {origin} doesn't fit, since {problem}. {origin.advice}")
+    _refuse_rival(match, origin)
+    unused = _unused_weights(match)
+    if foreign := [name for name in unused if not name.startswith(BESIDE_THE_MODEL)]:
+        raise InputError(
+            f"model: {origin} also holds {some(foreign)}. Choose the model that it was saved "
+            f"from. If these are no part of it, name them, as in {_skipping(foreign)}."
+        )
+    load_heads(task, Result(saved, Path(origin.source)))
+    log.info("Using %s.", f"{match.prefix}* in {origin}" if match.prefix else origin)
+
+
+def _start_from(
+    state: TrainingState, saved: StateDict, origin: Origin, same_classes: bool, skip: Sequence[str]
+) -> None:
+    task = state.stepper.task
+    own = weights_in(task, task.state_dict())
+    globs, stale = _Globs(skip), set()
+    if not same_classes and not state.stepper.heads:
+        log.warning("%s was trained for other classes than this run's.", origin)
+        stale = {name for name in own if name.startswith(task.class_weights)}
+    origin = replace(origin, same_model=origin.same_model and same_classes)
+    with state.stepper.masters.in_model():
+        match = _load(task, saved, origin, lambda name: globs.match(name) or name in stale)
+    for glob in globs.unused:
+        raise InputError(
+            f"weights_skip: {glob} names nothing in the model or in {origin}. "
+            f"{suggest(glob, dict.fromkeys(name.partition('.')[0] for name in own))}"
+        )
+    _refuse_poor_fit(task, match, origin, skip)
+    _refuse_rival(match, origin)
+
+    fit, where = match.fit, f"{match.prefix}* in {origin}" if match.prefix else origin
+    log.info("Loaded %d of the model's %d tensors from %s.", len(fit.loaded), len(own), where)
+    if fresh := [*fit.misshapen, *fit.missing, *(name for name in own if name in stale)]:
+        log.warning("Not loaded, as they are absent or of another shape: %s.", some(fresh))
+    if unused := _unused_weights(match):
+        log.warning("In the file but not in the model: %s.", some(unused))
+
+
+def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bool]) -> Match:
+    """Load the model as its own `load_state_dict` does, and then the task's other state."""
+    saved = copy.copy(saved)
+    for name in saved.keys() - without_heads(saved).keys():
+        del saved[name]
+    of_heads = prefixes_of_heads(task)
+    match = load_matching(
+        task.model, saved, lambda name: name.startswith(of_heads) or skip(name), origin.same_model
+    )
+    if saved.unreadable and any(name.endswith("_extra_state") for name in match.fit.missing):
+        raise InputError(
+            f"weights: {some(saved.unreadable)} in {origin} holds objects, and loading them could "
+            "run code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
+        )
+    _refuse_quantized(task.model, match, origin)
+
+    heads = tuple(f"{name}." for name, module in task.named_modules() if isinstance(module, Head))
+
+    def is_left_out(name: str) -> bool:
+        return name.startswith(("model.", *heads)) or skip(BESIDE_THE_MODEL + name)
+
+    state = task.state_dict()
+    if not (own := [name for name in state if not is_left_out(name)]):
+        return match
+    for name in own:
+        del state[name]
+    beside = [name for name in match.fit.unexpected if name.startswith(BESIDE_THE_MODEL)]
+    if not beside:
+        missing = [*match.fit.missing, *(BESIDE_THE_MODEL + name for name in own)]
+        return replace(match, fit=replace(match.fit, missing=missing))
+    state |= {name.removeprefix(BESIDE_THE_MODEL): match.state[name] for name in beside}
+    first, second = match.fit, load_state(task, state, is_left_out, origin.same_model)
+    fit = Fit(
+        first.loaded | {BESIDE_THE_MODEL + name: x for name, x in second.loaded.items()},
+        first.missing + [BESIDE_THE_MODEL + name for name in second.missing],
+        first.misshapen | {BESIDE_THE_MODEL + name: x for name, x in second.misshapen.items()},
+        [name for name in first.unexpected if name not in beside]
+        + [BESIDE_THE_MODEL + name for name in second.unexpected],
+    )
+    return replace(match, fit=fit)
+
+
+def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[str]) -> None:
+    """A few small layers may differ, such as a pooler, or a first layer for other channels."""
+    fit, own = match.fit, task.model.state_dict()
+    if not any(x.ndim for name, x in fit.loaded.items() if name in own):
+        raise InputError(
+            f"weights: nothing in {origin} fits this model. It has {some(match.state)}, and the "
+            f"model has {some(own)}. {origin.advice}"
+        )
+    outputs = _output_tensors(task, fit)
+    counted = {
+        x.data_ptr(): name  # a tied weight counts once
+        for name, x in own.items()
+        if isinstance(x, torch.Tensor) and not is_lazy(x) and x.layout == torch.strided
+        if not (name in outputs or name.startswith(task.class_weights) or is_named(name, skip))
+    }
+    sizes = {name: own[name].numel() for name in counted.values()}
+    for name in sizes.keys() & fit.misshapen.keys():  # a layer that has shrunk loses more
+        sizes[name] = max(map(math.prod, fit.misshapen[name]))
+    total = sum(sizes.values())
+    lacking = [name for name in sizes if name in fit.misshapen or name in fit.missing]
+    unused = _unused_weights(match)
+    further = [name for name in unused if _continues_a_list(task.model, name)]
+    if (lost := sum(sizes[name] for name in lacking)) > _MAX_MISFIT * total:
+        largest = max(lacking, key=sizes.__getitem__)
+        cause = f"it lacks {some(name for name in lacking if name in fit.missing)}"
+        if largest in fit.misshapen:
+            cause = str(Fit(misshapen={largest: fit.misshapen[largest]}).problem)
+        cause, names = f"only {1 - lost / total:.0%} of the model's weights: {cause}", lacking
+    elif sum(unused[name].numel() for name in further) > _MAX_MISFIT * total:
+        cause, names = f"a deeper model: this one lacks {some(further)}", further
+    else:
+        return
+    raise InputError(
+        f"weights: {origin} holds {cause}. {origin.advice} To train the rest anew, name what to "
+        f"leave out, as in {_skipping(names)}."
+    )
+
+
+def _output_tensors(task: Task, fit: Fit) -> set[str]:
+    """Return the tensors that weren't loaded only because the model has outputs of its own.
+
+    Those are known in two ways. A layer has another number of outputs than in the file, and no
+    layer's inputs have changed to match. Or a layer is absent, and it alone has as many outputs as
+    the model has.
+    """
+    model = task.model
+    layers = {
+        f"{path}.weight".lstrip("."): layer.weight
+        for path, layer in model.named_modules()
+        if isinstance(layer, _LAYERS) and not is_lazy(layer.weight)
+    }
+    inputs = {
+        Fraction(now, was)  # a ratio, since flattening multiplies both
+        for saved, own in fit.misshapen.values()
+        for was, now in zip(saved[1:], own[1:], strict=False)
+        if was
+    }
+    resized = {
+        name: (saved[0], own[0])
+        for name, (saved, own) in fit.misshapen.items()
+        if saved and own and saved[0] and saved[1:] == own[1:]
+    }
+    widths = {
+        x for name, x in resized.items() if name in layers and Fraction(x[1], x[0]) not in inputs
+    }
+    found = {name for name, change in resized.items() if change in widths}
+
+    width = task.data_metadata.get("num_classes")
+    if offers(model, HasEmbeddingSize):
+        width = model.embedding_size
+    absent = [name for name in fit.missing if name in layers and len(layers[name]) == width]
+    if len(absent) == 1:
+        own = model.state_dict()
+        vectors = (name for name in fit.missing if getattr(own.get(name), "shape", ()) == (width,))
+        found |= {*absent, *vectors}
+    return found
+
+
+def _continues_a_list(model: nn.Module, name: str) -> bool:
+    """Return whether a name lies past the end of one of the model's lists of layers."""
+    for part in name.split(".")[:-1]:
+        if (child := model._modules.get(part)) is None:
+            return isinstance(model, nn.Sequential | nn.ModuleList) and part.isdigit()
+        model = child
+    return False
+
+
+def _refuse_rival(match: Match, origin: Origin) -> None:
+    if match.rival is not None:
+        # A copy that lies inside the other is the only one that a prefix can name.
+        other = match.prefix if match.prefix.startswith(match.rival) else match.rival
+        raise InputError(
+            f"weights: {origin} holds two models that fit, {match.prefix}* and {match.rival}*. "
+            f"Leave one out, as in 'weights_skip=[{other}*]'."
+        )
+
+
+def _refuse_quantized(model: nn.Module, match: Match, origin: Origin) -> None:
+    """Without their scales, such weights would load as numbers of quite another size.
+
+    8-bit floats may also be a plain cast, but only if the file holds nothing that could scale them.
+    """
+    has_more = bool(_unused_weights(match))
+    quantized = [
+        name
+        for name, own in model.named_parameters()
+        if (saved := match.fit.loaded.get(name)) is not None
+        and own.is_floating_point()
+        and saved.element_size() == 1 < own.element_size()
+        and (has_more or not saved.is_floating_point())
+    ]
+    if quantized:
+        raise InputError(
+            f"weights: {origin} is quantized to 8 bits in {some(quantized)}, and the model is not. "
+            "Use the weights from before quantization."
+        )
+
+
+def _unused_weights(match: Match) -> dict[str, torch.Tensor]:
+    """Return what the model has no use for, except counters, indices and other plain values."""
+    # A name that a load hook has made is not in the state.
+    found = {name: match.state.get(name, torch.zeros(1)) for name in match.fit.unexpected}
+    return {
+        name: x
+        for name, x in found.items()
+        if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+    }
+
+
+def _skipping(names: Iterable[str]) -> str:
+    """Return the override that leaves out the blocks or layers with these tensors."""
+    modules = dict.fromkeys(re.sub(r"(\.\d+)\..*|\.[^.]*$", r"\1", name) for name in names)
+    return f"'weights_skip=[{','.join(list(modules)[:4])}]'"

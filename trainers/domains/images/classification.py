@@ -1,0 +1,176 @@
+"""One label per image."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from trainers.data.holdout import Holdout, hold_out_samples, keys_of
+from trainers.data.labels import class_numbers
+from trainers.data.migrations import legacy_samples
+from trainers.data.protocols import (
+    Indices,
+    Samples,
+    holdout_of,
+    name_of,
+    names_samples,
+    split_of,
+)
+from trainers.domains.images.encoded import EncodedImages
+from trainers.domains.images.labelled import LabelledImages
+from trainers.domains.images.selection import Selection
+from trainers.domains.images.task import Batch, ImageTask, class_names_of, labels_of, scaled
+from trainers.errors import InputError, nearest
+from trainers.graph import Graph
+from trainers.model_protocols import HasEmbeddingSize
+from trainers.monitor.plots import confusion
+from trainers.offers import offers
+from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
+
+
+class Classification(ImageTask):
+    """A model with an `embedding_size` gets a linear layer. Any other gives the logits itself."""
+
+    headline = ("val/top1", "max")
+
+    def __init__(self, model: nn.Module, dataset: Any, label_smoothing: float) -> None:
+        super().__init__(model, dataset)
+        self._smoothing, width = label_smoothing, self.output_width()
+        self.classifier: nn.Module = nn.Identity()
+        if offers(model, HasEmbeddingSize):
+            self.classifier = nn.Linear(width, self.num_classes)
+        elif width != self.num_classes:
+            raise InputError(
+                f"model: it gives {width} logits, and the data has {self.num_classes} classes. "
+                "Let its constructor take num_classes."
+            )
+
+    @cached_property
+    def train_data(self) -> Samples:
+        return self._selection(self.holdout.kept) if self.holdout else self.source
+
+    @cached_property
+    def data_metadata(self) -> Mapping[str, Any]:
+        return {
+            "input_shape": self.input_shape,
+            "num_classes": int(self.num_classes),
+            "class_names": None if self.class_names is None else [*map(str, self.class_names)],
+        }
+
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        logits, labels = self._logits(scaled(batch[0])), batch[1]
+        loss = F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
+        return {"loss": loss, "top1": (logits.argmax(dim=1) == labels).float().mean()}
+
+    def predict(self, batch: Batch) -> dict[str, torch.Tensor]:
+        logs = self._logits(scaled(batch[0])).log_softmax(dim=1)
+        best = logs.topk(min(5, self.num_classes))
+        loss = F.nll_loss(logs, batch[1], reduction="none")
+        return {"classes": best.indices, "probability": best.values[:, 0].exp(), "loss": loss}
+
+    def evaluate(self, split: str, infer: Infer) -> Scores:
+        if not (data := self._val if split == "val" else self._test):
+            return {}
+        output = infer(data)
+        guesses, loss = output["classes"].numpy(), float(output["loss"].double().mean())
+        labels = data.labels[: len(guesses)]
+        hits = guesses == labels[:, None]
+        numbers = {"top1": hits[:, 0].mean(), "top5": hits.any(axis=1).mean(), "loss": loss}
+        if math.isnan(loss):
+            return dict.fromkeys(numbers, math.nan)
+        return numbers | confusion(labels, guesses[:, 0], self._names)
+
+    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+        for name, given, output in self.labelled_outputs(path, stream):
+            label = self._names[output["classes"][0]]
+            row = {"path": name, "label": label, "probability": output["probability"]}
+            yield row if given is None else row | {"given_label": given}
+
+    def inference_model(self) -> nn.Module:
+        if isinstance(self.classifier, nn.Identity):
+            return self.model
+        return nn.Sequential(OrderedDict(model=self.model, classifier=self.classifier))
+
+    def graph(self) -> Graph:
+        return self.image_graph(self._logits, "logits", classes=list(self._names))
+
+    def fingerprint(self) -> dict[str, str]:
+        val = split_of(self.dataset, "val")
+        return {
+            "training data": fingerprint_of(self.source),
+            "classes": self.classes_fingerprint(self.num_classes),
+            "validation data": "" if val is None else fingerprint_of(val),
+        }
+
+    def _logits(self, images: torch.Tensor) -> torch.Tensor:
+        return self.classifier(self.run_model(images)).float()
+
+    @cached_property
+    def _names(self) -> Sequence[str]:
+        return self.class_names or [str(label) for label in range(self.num_classes)]
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        share = holdout_of(self.dataset)
+        if not share or split_of(self.dataset, "val") is not None:
+            return None
+        source, labels = self.source, self._labels
+        if self.split_history.legacy_holdout:
+            return legacy_samples(labels, share)
+        keys = None
+        if isinstance(source, EncodedImages):
+            keys = source.name_keys()
+        elif names_samples(source):
+            keys = keys_of(str(name_of(source, index)) for index in range(len(labels)))
+        name = partial(name_of, source)
+        return hold_out_samples(labels, keys, name, share, self.split_history.seen)
+
+    @cached_property
+    def _labels(self) -> Indices:
+        return labels_of(self.source)
+
+    def _selection(self, indices: Indices) -> Selection:
+        return Selection(self.source, indices, self._labels[indices])
+
+    @cached_property
+    def _val(self) -> Selection | None:
+        if self.holdout:
+            held = self._selection(self.holdout.held)
+            return self.without_damaged(held, held.labels)
+        return self._labelled_as_in_training("val")
+
+    @cached_property
+    def _test(self) -> Selection | None:
+        return self._labelled_as_in_training("test")
+
+    def _labelled_as_in_training(self, split: str) -> Selection | None:
+        """A split may lack some classes, and so number its own differently."""
+        if (data := split_of(self.dataset, split)) is None:
+            return None
+        labels, names = labels_of(data), class_names_of(data)
+        highest = labels.max(initial=0)
+        if names is None and isinstance(data, LabelledImages):  # its files number each class
+            names = [str(label) for label in range(highest + 1)]
+        if highest >= (count := self.num_classes if names is None else len(names)):
+            counted = "the training data" if names is None else "its `class_names`"
+            raise InputError(
+                f"dataset: `{split}` has the label {highest}, but {counted} has only {count} "
+                "classes. Number the classes of both alike, or give both their `class_names`."
+            )
+        if names is None:
+            return self.without_damaged(data, labels)
+        numbers = np.array(class_numbers(names, self._names))
+        if unknown := [names[index] for index in np.flatnonzero(numbers < 0).tolist()]:
+            close = nearest(unknown[0], self._names)
+            raise InputError(
+                f"dataset.{split}_path: the training data has no class {unknown[0]}. "
+                f"{f'Rename it to {close}, or remove' if close else 'Remove'} it."
+            )
+        return self.without_damaged(data, numbers[labels])

@@ -1,0 +1,134 @@
+"""The settings of image classification, and of the data sets and models for images."""
+
+import os
+from collections.abc import Iterator
+from typing import Literal
+
+from trainers.schema.base import Section, option, rule, setting
+from trainers.schema.components import (
+    Dataset,
+    Dropout,
+    Files,
+    Generated,
+    HoldsOut,
+    Layers,
+    Model,
+    NamesClasses,
+    Pretrained,
+    SkipsDamage,
+    SmoothsLabels,
+)
+from trainers.schema.field_types import FilePath, Instance
+
+
+class Augment(Section):
+    flip: bool = setting("Mirror half of the training images.")
+    rotate: float = setting("Largest random rotation, in degrees.", ge=0, le=180)
+    shift: float = setting("Largest random shift, as a share of the side.", ge=0, lt=1)
+    zoom: float = setting("Largest relative change of the width and of the height.", ge=0, lt=1)
+    shear: float = setting("Largest random shear, in degrees.", ge=0, le=180)
+    brightness: float = setting("Largest relative change of the brightness.", ge=0, lt=1)
+
+
+class AugmentAndCrop(Augment):
+    crop: float = setting("Smallest share of the area that a random crop keeps.", gt=0, le=1)
+
+
+class Images(Dataset):
+    image_size: int = setting("Side of the square that images are resized to.", ge=1)
+    transform: Instance | None = setting(
+        "A _target_ that changes each training image, such as a torchvision Compose. It takes a "
+        "PIL image. Its result is resized and scaled as validation images are."
+    )
+
+
+class Colors(Images):
+    channels: Literal[1, 3] = setting("Use 1 for grayscale images and 3 for color.")
+
+
+class GeneratedImages(Images):
+    num_classes: int = setting("Number of classes to generate.", ge=2)
+
+
+@option("dataset/glyphs")
+class Glyphs(GeneratedImages, HoldsOut):
+    samples_per_class: int = setting("Number of images of each identity.", ge=1)
+    augment: Augment
+
+
+@option("dataset/synthetic")
+class Synthetic(GeneratedImages, Colors, Generated):
+    pass
+
+
+@option("dataset/recordio")
+class ImageFiles(Colors, HoldsOut, SkipsDamage, Files):
+    num_classes: int | None = setting(
+        "Refuse the data unless it has this many classes. It also confirms that a folder's "
+        "subfolders are classes.",
+        ge=2,
+    )
+    center_crop: float | None = setting(
+        "Keep a central square of this share of the shorter side. Default: stretch the image.",
+        gt=0,
+        le=1,
+    )
+    pixel_range: tuple[float, float] | None = setting(
+        "The values of black and white in 16-bit, 32-bit and float images, such as [0,4095] for "
+        "12-bit data. Default: [0,65535], and [0,1] for floats.",
+        inference="export",
+    )
+    augment: AugmentAndCrop
+
+    @rule
+    def black_is_below_white(self, config: Section) -> Iterator[str]:
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            yield "dataset.pixel_range: give the lower value first, as in [0,4095]."
+
+
+@option("dataset/image_folder")
+class ImageFolder(NamesClasses, ImageFiles):
+    extensions: list[str] | None = setting(
+        "Read only files with these suffixes, such as [jpg,jpeg]. Default: all images.",
+        inference="predict",
+    )
+
+
+@option("dataset/image_list")
+class ImageList(NamesClasses, ImageFiles):
+    label_file: FilePath | None = setting(
+        "The list of the images in dataset.path.", resume="data", inference="eval", exists="file"
+    )
+    packed: bool = setting("The listed files are in PLSC's packed format (is_bin).")
+
+    @rule
+    def one_list(self, config: Section) -> Iterator[str]:
+        if self.label_file and os.path.isfile(self.path):
+            yield "dataset.path: with dataset.label_file, give the folder that holds the images."
+
+
+class ImageModel(Model):
+    pass
+
+
+class OwnImageModel(ImageModel, Dropout):
+    embedding_size: int = setting("Length of an embedding.", ge=1)
+
+
+@option("model/convnet", "model/mlp")
+class SmallNetwork(OwnImageModel, Layers):
+    pass
+
+
+@option("model/timm")
+class Timm(ImageModel, Pretrained):
+    extra = "timm"
+    embedding_size: int | None = setting(
+        "Length of an embedding. Default: that of the model's own features.", ge=1
+    )
+    pretrained: bool = setting("Download timm's weights for this name, and start from them.")
+
+
+@option("task/classification")
+class Classification(SmoothsLabels):
+    datasets, models = (Images,), (ImageModel,)

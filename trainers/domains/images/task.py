@@ -1,0 +1,276 @@
+"""What the image tasks share."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.data import IterableDataset, default_collate
+
+from trainers.data.checks import is_built_in
+from trainers.data.loader import Request, problem_of, read_batch
+from trainers.data.protocols import (
+    HasClassNames,
+    HasNumClasses,
+    HasPreprocessing,
+    Indices,
+    Samples,
+    check_data_set,
+    damage_of,
+)
+from trainers.data.splits import Splits, training_split
+from trainers.domains.images.augment import ToMirror
+from trainers.domains.images.inputs import open_images
+from trainers.domains.images.labelled import LabelledImages
+from trainers.domains.images.own_labels import label_lists, label_of, listed_labels, own_labels
+from trainers.domains.images.selection import Selection
+from trainers.errors import InputError
+from trainers.graph import Graph
+from trainers.monitor.pictures import image_grid
+from trainers.offers import offers
+from trainers.scored_task import ScoredTask
+from trainers.seeds import globals_kept
+from trainers.task import Stream, classes_fingerprint, evaluating
+
+Batch = Sequence[torch.Tensor]  # images and labels
+
+#: The sides of the images with which a model that fails on small ones is tried again.
+_USUAL_SIZES = (112, 224, 299)
+
+
+class ImageTask(ScoredTask):
+    """The data set is one of ours, or the user's own of (input, label).
+
+    A user's input may also be a dict or a tuple of tensors, which the model gets as one argument.
+    """
+
+    def __init__(self, model: torch.nn.Module, dataset: Any) -> None:
+        if not isinstance(dataset, Splits):
+            check_data_set(dataset)
+        super().__init__(model, dataset)
+
+    @cached_property
+    def source(self) -> Any:
+        """The training data, before any of it is held out."""
+        source = training_split(self.dataset)
+        if isinstance(source, LabelledImages):
+            source.mirror_later = True  # `scaled` does it, on the device
+        return source
+
+    @cached_property
+    def class_names(self) -> Sequence[str] | None:
+        if isinstance(self.dataset, Splits):
+            return self.dataset.metadata["class_names"]
+        names = class_names_of(self.dataset)
+        if names is None or len(names) == self.num_classes:
+            return names
+        # The last classes may have no samples, but a name for each sample is something else.
+        if len(names) < self.num_classes or len(set(names)) < len(names):
+            raise InputError(
+                f"dataset: `class_names` of {type(self.dataset).__name__} has {len(names)} names, "
+                f"for {self.num_classes} classes. If it means something else, rename it."
+            )
+        return names
+
+    @cached_property
+    def num_classes(self) -> int:
+        if isinstance(self.dataset, Splits):
+            return self.dataset.metadata["num_classes"]
+        if not (stated := _stated_classes(self.dataset)):
+            return int(labels_of(self.dataset).max()) + 1
+        is_stream = isinstance(self.dataset, IterableDataset)
+        if not is_stream and (labels := listed_labels(self.dataset)) is not None:
+            _check_range(labels, stated)
+        return stated
+
+    @cached_property
+    def example(self) -> Any:
+        """The inputs of a batch of two."""
+        if not isinstance(self.dataset, Splits):
+            return _example_of(self.dataset)
+        if (shape := self.dataset.metadata["input_shape"]) is None:
+            raise LookupError("The run has saved no shape, since its inputs aren't single tensors.")
+        return torch.randint(256, (2, *shape), dtype=torch.uint8, generator=torch.Generator())
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """The shape of one input, or None if it is not a single tensor."""
+        return tuple(self.example.shape[1:]) if isinstance(self.example, torch.Tensor) else None
+
+    def count(self, batch: Batch) -> int:
+        return batch[1].shape[0]
+
+    def preview(self, batch: Batch) -> Image | None:
+        images = _mirrored(batch[0])
+        return image_grid(images) if are_images(images) else None
+
+    def run_model(self, inputs: Any) -> torch.Tensor:
+        """Return the model's vector for each input, and refuse any other kind of output."""
+        outputs = self.model(inputs)
+        if not isinstance(outputs, torch.Tensor):
+            keys = f" with {', '.join(map(str, outputs))}" if isinstance(outputs, Mapping) else ""
+            raise InputError(
+                f"model: this task needs one tensor, with a vector for each input, but the model "
+                f"returned a {type(outputs).__name__}{keys}. Wrap it in a module whose forward "
+                "returns the part to use, or write a task of your own."
+            )
+        return outputs
+
+    def output_width(self) -> int:
+        inputs = scaled(self.example)
+        with evaluating(self):
+            try:
+                shape = self.run_model(inputs).shape
+            except InputError:
+                raise
+            except Exception as error:
+                self._explain_failure(inputs, error)
+                raise
+        if len(shape) != 2:
+            raise InputError(
+                f"model: this task needs one vector per image, but for 2 images the model "
+                f"gave shape {tuple(shape)}. End it with a flatten and a linear layer."
+            )
+        return shape[1]
+
+    def _explain_failure(self, inputs: Any, error: Exception) -> None:
+        """Refuse inputs that don't suit the model. A fault in the model keeps its traceback."""
+        if not isinstance(inputs, torch.Tensor):
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise InputError(
+                f"model: each input of {type(self.dataset).__name__} is a {type(inputs).__name__}, "
+                f"which the model gets as its one argument, and it failed with {reason}. Let its "
+                "forward take that, or let the data set give (tensor, label)."
+            ) from error
+        for side in _USUAL_SIZES if are_images(inputs) else ():
+            larger = inputs.new_zeros(*inputs.shape[:2], side, side)
+            if side > min(inputs.shape[2:]) and self._takes(larger):
+                key = "dataset.image_size" if is_built_in(self.dataset) else "dataset"
+                size = "×".join(map(str, inputs.shape[2:]))
+                raise InputError(
+                    f"{key}: {size} is too small for this model, which takes {side}×{side}."
+                ) from error
+        error.add_note(f"The model was given two inputs, as {inputs.dtype} {tuple(inputs.shape)}.")
+
+    def _takes(self, inputs: torch.Tensor) -> bool:
+        try:
+            self.model(inputs)
+        except Exception:
+            return False
+        return True
+
+    def classes_fingerprint(self, count: int) -> str:
+        return classes_fingerprint(count, self.class_names or type(self.dataset).__name__)
+
+    def without_damaged(self, data: Samples, labels: Indices) -> Selection:
+        """If any may be skipped, every image is read once beforehand, to leave those out."""
+        whole, damage = np.arange(len(data)), damage_of(self.dataset)
+        if damage.allowed:
+            problems = {i: problem for i in range(len(data)) if (problem := problem_of(data, i))}
+            for problem in problems.values():
+                damage.skip(problem)
+            whole = np.delete(whole, list(problems))
+        return Selection(data, whole, labels[whole])
+
+    def labelled_outputs(self, path: Path, stream: Stream) -> Iterator[tuple[str, str | None, Any]]:
+        """Each image's name, its label if the input has labels, and its entry of `predict`."""
+        if not offers(self.dataset, HasPreprocessing):
+            raise InputError(
+                f"predict: only {type(self.dataset).__name__} knows how to prepare this run's "
+                "inputs. Use launcher export, and feed the model yourself."
+            )
+        files = open_images(path, self.dataset.preprocessing, damage_of(self.dataset), self.dataset)
+        whole = self.without_damaged(files, files.labels)
+        names, labels = map(files.name, whole.indices), map(files.label, whole.indices)
+        return zip(names, labels, stream(whole), strict=True)
+
+    def image_graph(self, function: Callable[..., Any], output: str, **about: Any) -> Graph:
+        if offers(self.dataset, HasPreprocessing):
+            scaling = {"layout": "NCHW", "dtype": "float32", "mean": 127.5, "std": 127.5}
+            about["preprocessing"] = self.dataset.preprocessing.describe() | scaling
+        if isinstance(self.example, torch.Tensor):
+            return Graph(function, {"images": scaled(self.example)}, [output], about)
+        tensors, structure = tree_flatten(self.example)
+        if not all(isinstance(leaf, torch.Tensor) for leaf in tensors):
+            raise InputError(
+                "--out: ONNX takes only tensors, and this data set's inputs hold more."
+            )
+        names = [f"input_{number}" for number in range(len(tensors))]
+        if isinstance(self.example, dict) and len(self.example) == len(tensors):
+            names = [*map(str, self.example)]
+        inputs = dict(zip(names, tensors, strict=True))
+        return Graph(lambda *x: function(tree_unflatten(x, structure)), inputs, [output], about)
+
+
+def scaled(inputs: Any) -> Any:
+    """Bytes become numbers in [−1, 1]. A user's own floats or dicts stay as they are."""
+    inputs = _mirrored(inputs)
+    if isinstance(inputs, torch.Tensor) and inputs.dtype == torch.uint8:
+        return inputs.float().div_(127.5).sub_(1)
+    return inputs
+
+
+def are_images(inputs: object) -> bool:
+    return isinstance(inputs, torch.Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+
+
+def class_names_of(dataset: object) -> Sequence[str] | None:
+    if not offers(dataset, HasClassNames):
+        return None
+    names = dataset.class_names
+    return names.tolist() if isinstance(names, np.ndarray) else names
+
+
+def labels_of(dataset: Any) -> Indices:
+    """Return the class of each sample."""
+    if is_built_in(dataset):
+        labels = np.asarray(dataset.labels)
+    elif not isinstance(dataset, IterableDataset):
+        labels = own_labels(dataset)
+    elif (labels := next(label_lists(dataset), np.zeros(0, np.int64))).size == 0:
+        raise InputError(
+            f"dataset: {type(dataset).__name__} is a stream, whose labels can't be read "
+            "beforehand. To train on it, give it an attribute `num_classes`."
+        )
+    _check_range(labels, _stated_classes(dataset) or math.inf)
+    return labels.astype(np.int64, copy=False)
+
+
+def _check_range(labels: Indices, num_classes: float) -> None:
+    if (wrong := (labels < 0) | (labels >= num_classes)).any():
+        raise InputError(
+            f"dataset: sample {wrong.argmax()} has the label {labels[wrong.argmax()]}. "
+            "Labels must be integers from 0 to num_classes − 1."
+        )
+
+
+def _example_of(dataset: Samples) -> Any:
+    def collate(samples: list[Any]) -> Any:
+        name = type(dataset).__name__
+        if not samples:
+            raise InputError(f"dataset: {name} gave no samples.")
+        label_of(samples[0], dataset)
+        try:
+            return default_collate(samples)
+        except TypeError as error:
+            raise InputError(
+                f"dataset: {name} gave a {type(samples[0][0]).__name__} as an input, of which "
+                "torch can't make a batch. Convert it to a tensor, as transforms.ToTensor does."
+            ) from error
+
+    # Reading seeds the global generators, from which the head's first weights are yet to be drawn.
+    with globals_kept():
+        return read_batch(dataset, Request(np.zeros(2, np.int64), None), collate)[0]
+
+
+def _mirrored(inputs: Any) -> Any:
+    return inputs.mirrored() if isinstance(inputs, ToMirror) else inputs
+
+
+def _stated_classes(dataset: object) -> int | None:
+    return int(dataset.num_classes) if offers(dataset, HasNumClasses) else None

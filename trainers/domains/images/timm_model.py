@@ -1,0 +1,91 @@
+"""Any of timm's image models, as a map from images in [−1, 1] to features."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from trainers.domains.images.layers import EmbeddingNorm
+from trainers.errors import InputError, nearest
+
+log = logging.getLogger(__name__)
+
+
+def timm_model(
+    input_shape: Sequence[int],
+    name: str,
+    pretrained: bool,
+    embedding_size: int | None,
+    dropout: float | None,
+    checkpointing: bool,
+    run_folder: Path | None,
+) -> nn.Module:
+    """timm's own module, with hooks and no wrapper, so that its weights keep their names."""
+    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    model = _create(name, input_shape, pretrained and not run_folder, dropout)
+    if checkpointing:
+        try:
+            model.set_grad_checkpointing(True)
+        except (AttributeError, AssertionError) as error:
+            raise InputError(f"model.checkpointing: timm's {name} doesn't have this.") from error
+    model.recomputes_activations = checkpointing
+
+    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(-1, 1, 1) for key in ("mean", "std"))
+    if input_shape[0] != len(mean):
+        mean, std = mean.mean(), std.mean()
+    model.register_buffer("input_scale", 0.5 / std, persistent=False)
+    model.register_buffer("input_shift", (0.5 - mean) / std, persistent=False)
+    model.register_forward_pre_hook(_standardise)
+
+    features = getattr(model, "head_hidden_size", model.num_features)
+    model.embedding_size = embedding_size or features
+    if embedding_size:
+        linear = nn.Linear(features, embedding_size, bias=False)
+        model.to_embedding = nn.Sequential(linear, EmbeddingNorm(embedding_size, affine=False))
+        model.register_forward_hook(_embed)
+    return model
+
+
+def _create(name: str, shape: Sequence[int], pretrained: bool, dropout: float | None) -> Any:
+    settings = _settings_of(name)
+    if pretrained and not (settings and settings.has_weights):
+        raise InputError(f"model.pretrained: timm has no weights for {name}. Set it to false.")
+    # Transformers are built for one size, and timm then resamples their position embeddings.
+    size: Any = {"img_size": tuple(shape[1:])} if settings and settings.fixed_input_size else {}
+    for library in ("timm", "httpx", "httpx2"):
+        logging.getLogger(library).setLevel(logging.WARNING)
+    try:
+        model = timm.create_model(
+            name, pretrained, num_classes=0, in_chans=shape[0], drop_rate=dropout, **size
+        )
+    except OSError as error:
+        raise InputError(
+            f"model.name: could not fetch the weights of {name}: {str(error).splitlines()[0]} "
+            "Offline, set model.pretrained=false and weights=FILE."
+        ) from error
+    if pretrained:
+        log.info("Loaded timm's weights for %s, without their classifier.", name)
+    return model
+
+
+def _settings_of(name: str) -> Any:
+    try:
+        if timm.is_model(name):
+            return timm.get_pretrained_cfg(name)
+    except RuntimeError:  # an unknown tag
+        pass
+    close = nearest(name, timm.list_pretrained() if "." in name else timm.list_models())
+    hint = f"Did you mean {close}?" if close else "timm.list_models() lists them."
+    raise InputError(f"model.name: timm has no model {name}. {hint}")
+
+
+def _standardise(model: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0] * model.input_scale + model.input_shift
+
+
+def _embed(model: Any, _inputs: object, features: torch.Tensor) -> torch.Tensor:
+    return model.to_embedding(features)

@@ -1,0 +1,92 @@
+"""The improved ResNets of the ArcFace paper (Deng et al., 2019).
+
+Layers have the names that arcface_torch gives them, so that its weights load.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from trainers.domains.images.layers import EmbeddingNorm, halved, run_blocks
+
+_WIDTHS = (64, 128, 256, 512)
+
+
+class IResNet(nn.Module):
+    depths: tuple[int, int, int, int]
+
+    def __init__(
+        self, input_shape: Sequence[int], embedding_size: int, dropout: float, checkpointing: bool
+    ) -> None:
+        super().__init__()
+        self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
+        channels, height, width = input_shape
+        self.conv1 = _convolution(channels, _WIDTHS[0], kernel=3, stride=1)
+        self.bn1, self.prelu = nn.BatchNorm2d(_WIDTHS[0]), nn.PReLU(_WIDTHS[0])
+        self.layer1, self.layer2, self.layer3, self.layer4 = map(
+            _stage, (_WIDTHS[0], *_WIDTHS), _WIDTHS, self.depths
+        )
+        self.bn2, self.dropout = nn.BatchNorm2d(_WIDTHS[-1]), nn.Dropout(dropout)
+        self.fc = _FullLinear(_WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size)
+        self.features = EmbeddingNorm(embedding_size)
+        self.features.weight.requires_grad_(False)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.prelu(self.bn1(self.conv1(images)))
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = run_blocks(stage, x, self.recomputes_activations)
+        return self.features(self.fc(self.dropout(self.bn2(x).flatten(1))))
+
+
+class IResNet18(IResNet):
+    depths = (2, 2, 2, 2)
+
+
+class IResNet34(IResNet):
+    depths = (3, 4, 6, 3)
+
+
+class IResNet50(IResNet):
+    depths = (3, 4, 14, 3)
+
+
+class IResNet100(IResNet):
+    depths = (3, 13, 30, 3)
+
+
+class _Unit(nn.Module):
+    """Norm, convolution, norm, PReLU, convolution, norm; the second convolution has the stride."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _convolution(inputs, outputs, 3, 1)
+        self.bn2, self.prelu = nn.BatchNorm2d(outputs), nn.PReLU(outputs)
+        self.conv2, self.bn3 = _convolution(outputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample.extend([_convolution(inputs, outputs, 1, 2), nn.BatchNorm2d(outputs)])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        inner = self.prelu(self.bn2(self.conv1(self.bn1(x))))
+        return self.bn3(self.conv2(inner)) + self.downsample(x)
+
+
+class _FullLinear(nn.Linear):
+    """Always in fp32, as when the published weights were trained: it sums 25,088 terms."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
+            return nn.functional.linear(input.float(), self.weight.float(), self.bias.float())
+
+
+def _stage(inputs: int, outputs: int, depth: int) -> nn.Sequential:
+    first = _Unit(inputs, outputs, stride=2)
+    return nn.Sequential(first, *(_Unit(outputs, outputs, stride=1) for _ in range(depth - 1)))
+
+
+def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    # Under batch norm this sets the effective rate, which the published recipes rely on.
+    nn.init.normal_(layer.weight, std=0.1)
+    return layer

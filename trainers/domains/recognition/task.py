@@ -1,0 +1,253 @@
+"""Learn embeddings with a margin softmax, and verify pairs of unseen identities."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainers.data.file_sets import FileSet
+from trainers.data.holdout import Holdout, hold_out_identities
+from trainers.data.migrations import SplitHistory, holds_out_seen, legacy_identities
+from trainers.data.protocols import (
+    HasAugment,
+    HasPreprocessing,
+    Indices,
+    Mirrors,
+    Samples,
+    holdout_of,
+    split_of,
+)
+from trainers.data.splits import file_sets_of
+from trainers.domains.images.decode import Preprocessing
+from trainers.domains.images.encoded import EncodedImages
+from trainers.domains.images.selection import Selection
+from trainers.domains.images.task import (
+    Batch,
+    ImageTask,
+    are_images,
+    class_names_of,
+    labels_of,
+    scaled,
+)
+from trainers.domains.recognition.pairs import TemplatePairs
+from trainers.domains.recognition.targets import read_target
+from trainers.domains.recognition.verification_sets import Faces, LabelledSet, PairList, TemplateSet
+from trainers.errors import InputError
+from trainers.graph import Graph
+from trainers.monitor.values import numbers_in
+from trainers.offers import offers
+from trainers.partial_fc.base import Head
+from trainers.task import (
+    Infer,
+    Row,
+    Scores,
+    Stream,
+    classes_fingerprint,
+    digest,
+    fingerprint_of,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Recognition(ImageTask):
+    keeps_heads = False  # it scores embeddings, and the centers may take many gigabytes
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: Any,
+        head: Callable[..., Head] | None,
+        targets: Sequence[str],
+        images: str | None,
+        flip: bool | None,
+        split_history: SplitHistory | None = None,
+    ) -> None:
+        """A trained run is used without its `head`."""
+        super().__init__(model, dataset)
+        self.split_history = split_history or SplitHistory()  # the head's size depends on it
+        self._targets, self._images = targets, images
+        self._flip = _trains_mirrored(dataset) if flip is None else flip
+        self._flip_templates = flip is not False  # as IJB's protocol does
+        if head:
+            self.head = head(num_classes=self._trained_classes, embedding_size=self.output_width())
+
+    @property
+    def headline(self) -> tuple[str, str]:  # type: ignore[override]
+        return f"val/{self._val[0].headline}", "max"
+
+    @cached_property
+    def train_data(self) -> Samples:
+        return self._kept if self.holdout else self.source
+
+    def begin_step(self, batches: Sequence[Batch]) -> None:
+        if len(batches) > 1:
+            self.head.sample(torch.cat([batch[1] for batch in batches]))
+        elif not self.head.centers.is_cpu:
+            # A single batch needs no announcing, which would cost a collective.
+            self.head.check_labels(batches[0][1])
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self.head(self.run_model(scaled(batch[0])), batch[1])
+
+    def predict(self, batch: Batch) -> torch.Tensor:
+        if isinstance(batch, Faces):
+            embeddings = self._outputs(scaled(batch.images), self._flip_templates)
+            return embeddings * batch.weights[:, None]
+        return self._embed(scaled(batch[0]))
+
+    def evaluate(self, split: str, infer: Infer) -> Scores:
+        if split == "val":
+            return _named(self._scored(self._val), lambda each: each.scores(infer))
+        sets = self._scored(self._test)
+        return _named(sets, lambda each: {**each.scores(infer), **each.final_scores(infer)})
+
+    @property
+    def final_names(self) -> list[str]:
+        return list(_named(self._scored(self._val), lambda x: dict.fromkeys(x.final_names, 0.0)))
+
+    def evaluate_final(self, infer: Infer) -> Scores:
+        return _named(self._scored(self._val), lambda each: each.final_scores(infer))
+
+    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+        for name, label, embedding in self.labelled_outputs(path, stream):
+            row = {"path": name, "embedding": embedding}
+            yield row if label is None else row | {"label": label}
+
+    def graph(self) -> Graph:
+        return self.image_graph(self._embed, "embeddings", flip=self._flip)
+
+    def keep_reporting(self, name: str) -> None:
+        """A run of format 1 may be ranked by a rate that its pairs are too few for."""
+        for each in self._val if "tar_at_far" in name else ():
+            each.least_accepts = 0
+
+    def fingerprint(self) -> dict[str, str]:
+        return {
+            "training data": fingerprint_of(self.source),
+            "classes": self._classes_fingerprint(),
+            "validation data": "; ".join(
+                f"{fingerprint_of(p.images)}, pairs {digest(p.members.tobytes() + bytes(p.same))}"
+                for p in (each.pairs for each in self._val)
+            ),
+        }
+
+    def file_sets(self) -> list[FileSet]:
+        """Those of `eval.targets`. The data set lists its own."""
+        return [files for each in self._val for files in file_sets_of(each.pairs.images)]
+
+    def _scored(self, sets: list[PairList]) -> list[PairList]:
+        limit = self.max_eval_samples
+        return [each.part(limit) for each in sets] if limit else sets
+
+    def _embed(self, images: torch.Tensor) -> torch.Tensor:
+        """Of unit length, so that a dot product is the cosine."""
+        return nn.functional.normalize(self._outputs(images, self._flip))
+
+    def _outputs(self, images: torch.Tensor, flip: bool) -> torch.Tensor:
+        if flip and not isinstance(images, torch.Tensor):
+            raise InputError(
+                "eval.flip: only a single tensor can be mirrored. Set eval.flip=false."
+            )
+        embeddings = self.run_model(images).float()
+        return embeddings + self.run_model(images.flip(-1)) if flip else embeddings
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        share = holdout_of(self.dataset)
+        if not share or self._targets or split_of(self.dataset, "val") is not None:
+            return None
+        names = class_names_of(self.source)
+        if names is None and isinstance(self.source, EncodedImages):
+            names = list(map(str, range(self.source.num_classes)))  # as its files call them
+        names = None if names is None else list(map(str, names))
+        seen = self.split_history.seen
+        if self.split_history.legacy_holdout:
+            holdout = legacy_identities(self._labels, share)
+            if names is None or not holds_out_seen(holdout, self._labels, names, seen):
+                return holdout
+            self.split_history = SplitHistory(seen=seen)  # the people differ from its source's
+        return hold_out_identities(self._labels, names, share, seen)
+
+    @cached_property
+    def _labels(self) -> Indices:
+        return labels_of(self.source)
+
+    def _renumbered(self, indices: Indices) -> Selection:
+        labels = np.unique(self._labels[indices], return_inverse=True)[1]
+        return Selection(self.source, indices, labels)
+
+    @cached_property
+    def _kept(self) -> Selection:
+        assert self.holdout is not None
+        return self._renumbered(self.holdout.kept)
+
+    @cached_property
+    def _trained_classes(self) -> int:
+        return int(self._kept.labels.max()) + 1 if self.holdout else self.num_classes
+
+    def _classes_fingerprint(self) -> str:
+        """The head's rows are those of the identities that stay in training."""
+        if self.holdout and self.holdout.trained is not None:
+            return classes_fingerprint(
+                self._trained_classes, digest(self.holdout.trained.tobytes())
+            )
+        return self.classes_fingerprint(self._trained_classes)
+
+    @cached_property
+    def _val(self) -> list[PairList]:
+        if self.holdout:
+            return self._labelled("holdout", self._renumbered(self.holdout.held))
+        return [
+            *self._read_targets(),
+            *self._labelled("val_path", split_of(self.dataset, "val")),
+        ]
+
+    @cached_property
+    def _test(self) -> list[PairList]:
+        return self._labelled("test_path", split_of(self.dataset, "test"))
+
+    def _labelled(self, name: str, data: Samples | None) -> list[PairList]:
+        if data is None:
+            return []
+        return [LabelledSet(name, data, labels_of(data), self.without_damaged)]
+
+    def _read_targets(self) -> list[PairList]:
+        if not self._targets:
+            return []
+        if not are_images(self.example):
+            raise InputError("eval.targets: these hold images, and this data set's inputs aren't.")
+        channels_and_size: Any = self.input_shape
+        preprocessing = Preprocessing(channels_and_size)
+        if offers(self.dataset, HasPreprocessing):
+            preprocessing = self.dataset.preprocessing
+        sets = [read_target(target, self._images, preprocessing) for target in self._targets]
+        names = [pairs.name for pairs in sets]
+        for number, pairs in enumerate(sets, start=1):
+            if names.count(pairs.name) > 1:
+                pairs.name += f"_{number}"
+            if pairs.same.all() or not pairs.same.any():
+                log.warning(
+                    "%s has only %s pairs, so it gives no AUC, TAR or threshold.",
+                    self._targets[number - 1],
+                    "matching" if pairs.same.all() else "mismatching",
+                )
+        return [TemplateSet(p) if isinstance(p, TemplatePairs) else PairList(p) for p in sets]
+
+
+def _trains_mirrored(dataset: object) -> bool:
+    return offers(dataset, HasAugment) and offers(dataset.augment, Mirrors) and dataset.augment.flip
+
+
+def _named(sets: list[PairList], score: Callable[[PairList], Scores]) -> Scores:
+    """The first set's scores go by plain names. With several, each also has its own."""
+    scores = dict(score(sets[0])) if sets else {}
+    for each in sets if len(sets) > 1 else ():
+        own = numbers_in(scores) if each is sets[0] else score(each)  # no picture is drawn twice
+        scores |= {f"{each.pairs.name}/{key}": value for key, value in own.items()}
+    return scores

@@ -1,0 +1,96 @@
+"""The next rows of a series, from the last ones."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from trainers.domains.series.steps import Step
+from trainers.domains.series.windows import Batch, SeriesSplits
+from trainers.errors import InputError
+from trainers.graph import Graph
+from trainers.monitor.plots import forecast_plot
+from trainers.scored_task import ScoredTask
+from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
+
+_DIGITS = 6  # after a column's deviation begins; float32 holds no more
+
+
+class Forecasting(ScoredTask):
+    """The model maps (batch, lookback, columns) to (batch, horizon, columns), standardised."""
+
+    dataset: SeriesSplits
+
+    headline = ("val/mse", "min")
+
+    def __init__(self, model: nn.Module, dataset: SeriesSplits) -> None:
+        if not isinstance(dataset, SeriesSplits):
+            raise InputError("dataset: forecasting takes timeseries or synthetic_series.")
+        super().__init__(model, dataset)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return F.mse_loss(self._forecast(batch["past"]), batch["future"])
+
+    def predict(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Where the future is known, only each window's errors: all forecasts could fill memory."""
+        forecast = self._forecast(batch["past"])
+        if "future" not in batch:
+            return {"forecast": forecast}
+        errors = {}
+        for prefix, guess in (("", forecast), ("baseline_", batch["past"][:, -1:])):
+            error = (guess - batch["future"]).double()
+            errors[f"{prefix}mse"] = error.square().mean(dim=(1, 2))
+            errors[f"{prefix}mae"] = error.abs().mean(dim=(1, 2))
+        return errors
+
+    def evaluate(self, split: str, infer: Infer) -> Scores:
+        dataset = self.dataset
+        if not (data := dataset.val if split == "val" else dataset.test):
+            return {}
+        scores = {name: float(errors.mean()) for name, errors in infer(data).items()}
+        if not math.isfinite(scores["mse"]):
+            return scores
+        truth = data.values[-dataset.lookback - dataset.horizon :]
+        forecast = infer(dataset.last_past(truth[: dataset.lookback]))["forecast"][0]
+        plot = forecast_plot(truth, dataset.scaling.undo(forecast), dataset.metadata["columns"])
+        return scores | {"forecast": plot}
+
+    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+        dataset, metadata = self.dataset, self.dataset.metadata
+        series = dataset.read(path, to_score=False)
+        (output,) = stream(dataset.last_past(series.values))
+        forecast = dataset.scaling.undo(output["forecast"]).tolist()
+        decimals = [_DIGITS - math.floor(math.log10(std)) for std in metadata["std"]]
+        for time, values in zip(series.next_times(dataset.horizon), forecast, strict=True):
+            numbers = zip(metadata["columns"], map(round, values, decimals), strict=True)
+            yield {metadata["time_column"] or "time": time, **dict(numbers)}
+
+    def graph(self) -> Graph:
+        metadata = self.dataset.metadata
+        mean, std = (torch.tensor(metadata[name]) for name in ("mean", "std"))
+
+        def in_original_units(past: torch.Tensor) -> torch.Tensor:
+            return self._forecast((past - mean) / std) * std + mean
+
+        shape = (2, metadata["lookback"], len(mean))
+        example = mean + std * torch.randn(shape, generator=torch.Generator())
+        about = {name: metadata[name] for name in ("columns", "lookback", "horizon")}
+        about["time_step"] = str(Step(**metadata["time_step"]))
+        return Graph(in_original_units, {"past": example}, ["forecast"], about)
+
+    def fingerprint(self) -> dict[str, str]:
+        val = self.dataset.val
+        return super().fingerprint() | {"validation data": fingerprint_of(val) if val else ""}
+
+    def _forecast(self, past: torch.Tensor) -> torch.Tensor:
+        forecast = self.model(past)
+        shape = (past.shape[0], self.dataset.horizon, past.shape[2])
+        if forecast.shape != shape:
+            raise InputError(
+                f"model: it must give (batch, horizon, columns), here {shape}, "
+                f"but gave {tuple(forecast.shape)}."
+            )
+        return forecast.float()

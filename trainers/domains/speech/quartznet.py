@@ -1,0 +1,114 @@
+"""QuartzNet (Kriman et al., 2019): residual blocks of time-channel separable convolutions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from trainers.domains.speech.vocabulary import Pieces, Vocabulary
+
+
+class QuartzNet(nn.Module):
+    """Each width and kernel but the last is a stage of blocks. The last is the dilated layer."""
+
+    stride = 2
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        kernels: Sequence[int],
+        blocks: int,
+        repeats: int,
+        dropout: float,
+        tokenizer: str | None,
+        lower_case: bool | None,
+        num_bands: int,
+        characters: Sequence[str],
+        lower_case_characters: Sequence[str],
+        run_folder: Path | None,
+    ) -> None:
+        super().__init__()
+        self.vocabulary = (
+            Pieces(run_folder or tokenizer, lower_case)
+            if tokenizer
+            else Vocabulary(lower_case_characters if lower_case else characters, bool(lower_case))
+        )
+        self.activation = nn.Sequential(nn.ReLU(inplace=True), nn.Dropout(dropout))
+        self.stem = _Separable(num_bands, widths[0], kernels[0], stride=self.stride)
+        self.blocks, channels = nn.ModuleList(), widths[0]
+        for width, kernel in zip(widths[:-1], kernels[:-1], strict=True):
+            for _ in range(blocks):
+                self.blocks.append(_Block(channels, width, kernel, repeats, self.activation))
+                channels = width
+        self.dilated = _Separable(channels, widths[-1], kernels[-1], dilation=2)
+        self.wide = _pointwise(widths[-1], 2 * widths[-1])
+        self.output = _Conv(2 * widths[-1], self.vocabulary.blank + 1, 1)
+
+    def forward(self, features: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
+        """From (batch, frames, bands) to logits of (batch, frames / stride, classes)."""
+        x = features[:, :, None].permute(0, 3, 1, 2)
+        x = x if x.is_cpu else x.contiguous()
+        times = torch.arange(features.shape[1], device=features.device)
+        valid = (times < frames[:, None])[:, None, :, None]
+        x, valid = self.activation(self.stem(x, valid)), valid[:, :, :: self.stride]
+        for block in self.blocks:
+            x = block(x, valid)
+        x = self.activation(self.dilated(x, valid))
+        return self.output(self.activation(self.wide(x))).squeeze(3).transpose(1, 2)
+
+
+class QuartzNet15x5(QuartzNet):
+    """Options are told apart by their class."""
+
+
+class _Block(nn.Module):
+    def __init__(
+        self, channels: int, width: int, kernel: int, repeats: int, activation: nn.Module
+    ) -> None:
+        super().__init__()
+        inputs = [channels] + [width] * (repeats - 1)
+        self.layers = nn.ModuleList(_Separable(size, width, kernel) for size in inputs)
+        self.shortcut, self.activation = _pointwise(channels, width), activation
+
+    def forward(self, x: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+        y = x
+        for number, layer in enumerate(self.layers):
+            y = layer(self.activation(y) if number else y, valid)
+        return self.activation(y + self.shortcut(x))
+
+
+class _Separable(nn.Module):
+    def __init__(
+        self, channels: int, width: int, kernel: int, stride: int = 1, dilation: int = 1
+    ) -> None:
+        super().__init__()
+        padding = dilation * (kernel // 2)
+        self.depthwise = _Conv(
+            channels, channels, kernel, stride, padding, dilation, groups=channels, bias=False
+        )
+        self.pointwise = _pointwise(channels, width)
+
+    def forward(self, x: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+        # Past its end a clip must see zeros, as it would with no longer clip beside it.
+        return self.pointwise(self.depthwise(x * valid.to(x.dtype)))
+
+
+class _Conv(nn.Conv1d):
+    """Takes (batch, channels, time, 1).
+
+    Only four axes have a channels-last form, in which a CPU runs depthwise convolutions several
+    times faster.
+    """
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # By way of one axis, which gives the gradient the strides that DDP expects.
+        weight = self.weight.flatten().view(*self.weight.shape, 1)
+        sizes: Any = (*self.stride, 1), (*self.padding, 0), (*self.dilation, 1), self.groups
+        return F.conv2d(input, weight, self.bias, *sizes)
+
+
+def _pointwise(channels: int, width: int) -> nn.Module:
+    return nn.Sequential(_Conv(channels, width, 1, bias=False), nn.BatchNorm2d(width))

@@ -1,0 +1,186 @@
+"""Speech recognition with CTC."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import jiwer
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional as F
+
+from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples, keys_of
+from trainers.data.labels import label_key
+from trainers.data.migrations import legacy_samples, legacy_speakers
+from trainers.data.protocols import Indices, Samples
+from trainers.domains.speech.clips import Clips, SpeechSplits
+from trainers.domains.speech.features import BANDS
+from trainers.domains.speech.manifest import find_clips
+from trainers.domains.speech.utterances import Batch, Utterances
+from trainers.domains.speech.vocabulary import Vocabulary
+from trainers.errors import InputError
+from trainers.graph import Graph
+from trainers.model_protocols import HasStride, HasVocabulary
+from trainers.offers import offers
+from trainers.scored_task import ScoredTask
+from trainers.task import BuildModel, Infer, Row, Scores, Stream, digest, fingerprint_of
+
+_PREVIEWED_CLIPS = 8
+
+
+class Speech(ScoredTask):
+    """The model maps features and their lengths to logits. It may have a `stride`, and a
+    `vocabulary` in place of the training text's characters."""
+
+    headline = ("val/wer", "min")
+
+    def __init__(self, build_model: BuildModel, dataset: Any, run_folder: Path | None) -> None:
+        if not isinstance(dataset, SpeechSplits):
+            raise InputError("dataset: task=speech needs clips. List yours for dataset=manifest.")
+        characters = dataset.metadata["characters"]
+        super().__init__(build_model(num_bands=BANDS, num_classes=len(characters) + 1), dataset)
+        model = self.model
+        self._vocabulary: Vocabulary = (
+            model.vocabulary if offers(model, HasVocabulary) else Vocabulary(characters)
+        )
+        self._stride = model.stride if offers(model, HasStride) else 1
+        self._in_training = run_folder is None
+        # cuDNN would time its algorithms for every layer again at each new length of a batch.
+        torch.backends.cudnn.benchmark = False
+
+    @cached_property
+    def train_data(self) -> Samples:
+        data = self._utterances(self.dataset.train, self.holdout.kept if self.holdout else None)
+        return data.alignable(self._stride, self.dataset.damage)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        log_probs, _ = self._log_probs(batch["features"], batch["frames"])
+        return self._losses(log_probs, batch).mean()
+
+    def count(self, batch: Batch) -> int:
+        return len(batch["frames"])
+
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        log_probs, lengths = self._log_probs(batch["features"], batch["frames"])
+        paths = zip(log_probs.argmax(dim=2).tolist(), lengths.tolist(), strict=True)
+        texts = [self._vocabulary.transcript(path[:length]) for path, length in paths]
+        return {"text": texts, "loss": self._losses(log_probs, batch)}
+
+    def evaluate(self, split: str, infer: Infer) -> Scores:
+        if not (data := self._val if split == "val" else self._test):
+            return {}
+        output = infer(data)
+        references = data.references()[: len(output["text"])]
+        scores = {
+            "wer": jiwer.wer(references, output["text"]),
+            "cer": jiwer.cer(references, output["text"]),
+            "loss": float(output["loss"].double().mean()),
+        }
+        return dict.fromkeys(scores, math.nan) if math.isnan(scores["loss"]) else scores
+
+    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+        clips = find_clips(path, self.dataset.sample_hz, self.dataset.damage)
+        data = self._utterances(clips)
+        if self.dataset.damage.allowed:
+            data = data.readable(self.dataset.damage)
+        for index, output in zip(data.indices.tolist(), stream(data), strict=True):
+            yield {"path": clips.names[index], "text": output["text"], **clips.span(index)}
+
+    def preview(self, batch: Batch) -> Image.Image:
+        """Spectrograms, one below the other."""
+        rows = batch["features"][:_PREVIEWED_CLIPS].transpose(1, 2).flip(1).flatten(0, 1)
+        return Image.fromarray((rows * 48 + 128).clamp(0, 255).byte().numpy()).convert("RGB")
+
+    def fingerprint(self) -> dict[str, str]:
+        val, train = self.dataset.val, fingerprint_of(self.dataset.train)
+        # The clips' own fingerprint leaves out the speakers and paths that a hold-out follows from.
+        history, speakers = self.split_history, self.dataset.train.speakers()
+        if self.holdout and (not history.legacy_holdout or history.holds_out_speakers(speakers)):
+            train += f", hold-out {digest(self.holdout.held.tobytes())}"
+        return {
+            "training data": train,
+            "validation data": "" if val is None else fingerprint_of(val),
+            "classes": self._vocabulary.fingerprint(),
+        }
+
+    def save_files(self, folder: Path) -> None:
+        self._vocabulary.save(folder)
+
+    def graph(self) -> Graph:
+        features = torch.randn(2, 101, BANDS, generator=torch.Generator())
+        return Graph(
+            self._log_probs,
+            {"features": features, "lengths": torch.tensor([101, 60])},
+            ["log_probs", "output_lengths"],
+            about={
+                "preprocessing": self.dataset.log_mel.describe(),
+                "vocabulary": self._vocabulary.tokens,
+                "blank": self._vocabulary.blank,
+            },
+            free_axes={"features": {1: "frames"}},
+        )
+
+    def _log_probs(
+        self, features: torch.Tensor, frames: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        log_probs = self.model(features, frames).float().log_softmax(dim=2)
+        return log_probs, (frames + self._stride - 1) // self._stride
+
+    def _losses(self, log_probs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        # CUDA has no deterministic kernel for CTC's gradient, and the CPU has.
+        exact = torch.are_deterministic_algorithms_enabled() and log_probs.requires_grad
+        device = "cpu" if exact else log_probs.device
+        return F.ctc_loss(
+            log_probs.to(device).transpose(0, 1),
+            batch["tokens"].to(device),
+            torch.from_numpy(-(-batch["frame_counts"] // self._stride)),
+            torch.from_numpy(batch["token_counts"]),
+            blank=self._vocabulary.blank,
+            reduction="none",
+        ).to(log_probs.device)
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        if not (share := self.dataset.holdout) or self.dataset.val is not None:
+            return None
+        clips, history = self.dataset.train, self.split_history
+        one_class = np.zeros(len(clips), np.int64)
+        if history.holds_out_speakers(clips.speakers()):
+            return legacy_speakers(clips.speakers(), share)
+        if history.legacy_holdout:
+            return legacy_samples(one_class, share, "clip")
+        speakers = map(_one_spelling, map(clips.speaker, range(len(clips))))
+        if by_speaker := hold_out_groups(speakers, clips.speaker, share, history.seen, "speakers"):
+            return by_speaker
+        keys = None if (names := clips.clip_names()) is None else keys_of(names)
+        return hold_out_samples(one_class, keys, clips.where, share, history.seen, "clips")
+
+    @cached_property
+    def _val(self) -> Utterances | None:
+        if self.holdout:
+            return self._scored(self.dataset.train, self.holdout.held)
+        return self.dataset.val and self._scored(self.dataset.val)
+
+    @cached_property
+    def _test(self) -> Utterances | None:
+        return self.dataset.test and self._scored(self.dataset.test)
+
+    def _scored(self, clips: Clips, indices: Indices | None = None) -> Utterances:
+        damage = self.dataset.damage
+        data = self._utterances(clips, indices).alignable(self._stride, damage)
+        return (data.readable(damage) if self._in_training or damage.allowed else data).by_length()
+
+    def _utterances(self, clips: Clips, indices: Indices | None = None) -> Utterances:
+        chosen = np.arange(len(clips)) if indices is None else indices
+        log_mel, augment = self.dataset.log_mel, self.dataset.augment
+        return Utterances(clips, chosen, log_mel, augment, self._vocabulary)
+
+
+@lru_cache(4096)
+def _one_spelling(speaker: str) -> str:
+    """`ann` and `ANN`, or `7` and `7.0`, may be one voice, so they stay on the same side."""
+    key = label_key(speaker)
+    return key if isinstance(key, str) else str(key.normalize())

@@ -1,0 +1,125 @@
+"""How settings are declared: a dataclass for each section and option. Defaults are in conf/."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, ClassVar, Literal, TypeVar
+
+from trainers.schema.field_types import FieldType, field_type
+
+#: What a resume may do with a setting: nothing; change it; change it, and lose bit-for-bit
+#: equality; or point it at the same data in another place.
+Resume = Literal["fixed", "free", "inexact", "data"]
+#: The commands that take a setting for a trained run. Each also takes those of the ones before.
+INFERENCE_COMMANDS = ("export", "predict", "eval")
+
+
+@dataclass(frozen=True)
+class Setting:
+    help: str
+    type: FieldType
+    resume: Resume
+    inference: str | None
+    exists: str | None
+
+
+def setting(
+    help: str,
+    *,
+    resume: Resume | None = None,
+    inference: Literal["export", "predict", "eval"] | None = None,
+    exists: Literal["file", "folder", "either"] | None = None,
+    **bounds: float,
+) -> Any:
+    """Declare a field of a `Section`.
+
+    Args:
+        help: Whole sentences, for `--help`, docs/keys.md and editors.
+        resume: What a resume may do with it. Only "fixed" and "data" settings tell the jobs of a
+            sweep apart. The default is the section's.
+        inference: The first of `INFERENCE_COMMANDS` on which it has an effect.
+        exists: What must be at this path before a job starts.
+        **bounds: `ge`, `gt`, `le` or `lt`, for numbers.
+    """
+    return field(metadata={"declared": (help, bounds, resume, inference, exists)})
+
+
+class Unavailable(AttributeError):
+    """A rule has read a key that this config lacks, or whose value is already reported."""
+
+
+class Section:
+    """A mapping of settings. A field whose type is a `Section` is a mapping inside it."""
+
+    resume: ClassVar[Resume] = "fixed"
+
+    def __init_subclass__(cls) -> None:
+        dataclass(init=False, repr=False, eq=False)(cls)
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unavailable(name)
+
+
+class Component(Section):
+    """A section that builds an object from its `_target_`.
+
+    Each group has a direct subclass, which holds the keys that apply to a user's own class too.
+    """
+
+    #: The extra of pyproject.toml that the option needs.
+    extra: ClassVar[str | None] = None
+
+
+_Class = TypeVar("_Class", bound=type[Section])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+#: The class of each shipped option, by group and name.
+OPTIONS: dict[str, dict[str, type[Section]]] = defaultdict(dict)
+_RULES: set[object] = set()
+# mypy doesn't take a class for a hashable argument of `cache`.
+_cached: Callable[[_Function], _Function] = cache  # type: ignore[assignment]
+
+
+def option(*paths: str) -> Callable[[_Class], _Class]:
+    """Make a class the schema of the files in conf/ with these paths, such as "optimizer/sgd"."""
+
+    def register(cls: _Class) -> _Class:
+        for group, name in (path.split("/") for path in paths):
+            OPTIONS[group][name] = cls
+        return cls
+
+    return register
+
+
+def rule(method: _Function) -> _Function:
+    """Mark a method that is given the whole config, and yields a message for each conflict."""
+    _RULES.add(method)
+    return method
+
+
+@_cached
+def rules_of(cls: type) -> list[Callable[..., Iterator[str]]]:
+    members = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
+    return [member for member in members.values() if callable(member) and member in _RULES]
+
+
+@_cached
+def members_of(cls: type[Section]) -> dict[str, Setting | type[Section]]:
+    members: dict[str, Any] = {}
+    for member in fields(cls):  # type: ignore[arg-type]
+        if declared := member.metadata.get("declared"):
+            help, bounds, resume, inference, exists = declared
+            kind = field_type(member.type, bounds)
+            members[member.name] = Setting(help, kind, resume or cls.resume, inference, exists)
+        else:
+            members[member.name] = member.type
+    return members
+
+
+def settings_of(cls: type[Section], prefix: str = "") -> Iterator[tuple[str, Setting]]:
+    """By dotted key, with those of the sections inside."""
+    for name, member in members_of(cls).items():
+        if isinstance(member, Setting):
+            yield prefix + name, member
+        else:
+            yield from settings_of(member, f"{prefix}{name}.")

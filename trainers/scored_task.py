@@ -1,0 +1,36 @@
+"""The base of the built-in tasks."""
+
+from functools import cached_property
+from typing import Any
+
+from trainers.data.holdout import Holdout
+from trainers.data.migrations import SplitHistory
+from trainers.task import Task
+
+
+class ScoredTask(Task):
+    """Opens the data to score on first use, so `predict` and `export` need none."""
+
+    #: The objective, if there is validation data.
+    headline: tuple[str, str]
+    #: The launcher assigns that of the run, before the hold-out is chosen.
+    split_history = SplitHistory()
+
+    @cached_property
+    def holdout(self) -> Holdout | None:
+        """The part of the training data that is set aside for validation, if any is."""
+        return None
+
+    @cached_property
+    def objective(self) -> tuple[str, str]:  # type: ignore[override]
+        """Only training asks, before it starts. That is the time to refuse bad test data too."""
+        val, _ = self._val, self._test
+        return self.headline if val else Task.objective
+
+    @cached_property
+    def _val(self) -> Any:
+        return self.dataset.val
+
+    @cached_property
+    def _test(self) -> Any:
+        return self.dataset.test

@@ -1,0 +1,233 @@
+"""What the training loop needs to know about a problem."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import nn
+from torch.utils.data import default_collate
+
+from trainers.data.protocols import HasFingerprint, Samples, length_of
+from trainers.data.splits import Splits, training_split
+from trainers.errors import InputError
+from trainers.graph import Graph
+from trainers.module_modes import names_in_eval_mode, set_modes
+from trainers.monitor.values import Loggable
+from trainers.offers import offers
+
+Infer = Callable[[Samples], Any]
+Stream = Callable[[Samples], Iterator[Any]]
+Scores = Mapping[str, Loggable]
+Row = Mapping[str, Any]
+#: A task that names `build_model` in place of `model` can offer the model more arguments.
+BuildModel = Callable[..., Any]
+
+
+class Task(nn.Module):
+    """A model, its training data, a loss and scores. Only `forward` must be written.
+
+    The loop supplies devices, precision, accumulation, checkpoints and logging. It also steps
+    and saves any `PartialFC` that is an attribute of the task.
+
+    Args:
+        model: The network that the config's `model` describes.
+        dataset: The data that the config's `dataset` describes. `trainers.data.protocols` lists
+            what it may offer besides `__len__` and `__getitem__`.
+
+    Attributes:
+        objective: The name of the score that ranks runs, and "max" or "min".
+        alternates: Globs of modules that take turns, a step each, as a GAN's two do. The others
+            get no gradient in that step.
+        turn: The entry of `alternates` that this step trains.
+        max_eval_samples: The value of `eval.max_samples`, during training.
+        samples_per_batch: The number of samples that the loader draws for a training micro-batch.
+        keeps_heads: Whether the task needs the centers of its `PartialFC` to score or predict. They
+            are then part of the run's `model.safetensors`. Unset it if only the loss uses them.
+        train_data: The samples to train on. By default this is `dataset`.
+
+    Example::
+
+        class Regression(Task):
+            def forward(self, batch):
+                inputs, targets = batch
+                return F.mse_loss(self.model(inputs), targets)
+    """
+
+    #: The score that ranks runs, and whether its "max" or its "min" is best.
+    objective: tuple[str, str] = ("train/loss", "min")
+    alternates: Sequence[str] = ()
+    turn: str
+    max_eval_samples: int | None = None
+    samples_per_batch: int = 1
+    keeps_heads: bool = True
+    #: Prefixes of the saved weights that suit only these classes. For the built-in tasks.
+    class_weights: tuple[str, ...] = ("task.classifier.",)
+
+    def __init__(self, model: nn.Module, dataset: Any) -> None:
+        super().__init__()
+        self.model, self.dataset = model, dataset
+
+    @cached_property
+    def data_metadata(self) -> Mapping[str, Any]:
+        """What a run saves of its training data, to be built again without it. Not public."""
+        return self.dataset.metadata if isinstance(self.dataset, Splits) else {}
+
+    @cached_property
+    def train_data(self) -> Samples:
+        """The data set, unless something else is assigned. Only training asks for it."""
+        return training_split(self.dataset)
+
+    def forward(self, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
+        """Compute the training loss of one micro-batch, under autocast.
+
+        Args:
+            batch: What `collate` returned, moved to the device.
+
+        Returns:
+            The mean loss as a scalar tensor, or a mapping of "loss" and other means to log.
+        """
+        raise NotImplementedError
+
+    def evaluate(self, split: str, infer: Infer) -> Scores:
+        """Score the model. Every rank calls this, in eval mode and without gradients.
+
+        Args:
+            split: "val" or "test".
+            infer: `infer(data)` runs `predict` on every sample exactly once, shared among the
+                devices, and returns the joined outputs in order, on the CPU. With
+                `max_eval_samples`, it stops after the batches that hold that many. Tensors whose
+                shapes differ from batch to batch come as a list, with one tensor for each sample.
+
+        Returns:
+            Numbers and PIL images by name, or nothing if there is no data for this split.
+        """
+        return {}
+
+    def predict(self, batch: Any) -> Any:
+        """Compute the outputs that `evaluate` and `predict_file` work from.
+
+        Args:
+            batch: What `collate` returned, moved to the device.
+
+        Returns:
+            A tensor or list with an entry per sample, or a tuple or dict of those.
+        """
+        raise NotImplementedError
+
+    def predict_file(self, path: Path, stream: Stream) -> Iterable[Row]:
+        """Produce the rows that `launcher predict` writes.
+
+        Args:
+            path: The file or folder that was given as the command's input.
+            stream: `stream(data)` yields each sample's entry of `predict`, in order.
+
+        Returns:
+            For each row, a mapping from column name to text, a number or a tensor.
+        """
+        raise InputError(f"predict: give {type(self).__name__} a predict_file method.")
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join samples into a batch. This may run in a loader worker.
+
+        Args:
+            samples: What the data set returned for each index of the batch.
+
+        Returns:
+            Tuples, lists and dicts of tensors, or an object with a method `to(device)`.
+        """
+        return default_collate(samples)
+
+    def count(self, batch: Any) -> int:
+        """Give a micro-batch's weight in the step's loss.
+
+        Args:
+            batch: What `collate` returned, still on the CPU.
+
+        Returns:
+            How many things the loss is a mean over, such as samples or tokens. By default this
+            is the number of samples that were given to `collate`. A batch with 0 weighs nothing,
+            even if its loss is NaN.
+        """
+        return self.samples_per_batch
+
+    def begin_step(self, batches: Sequence[Any]) -> None:
+        """Prepare for a step, before its first `forward`.
+
+        Args:
+            batches: This rank's micro-batches for the step, still on the CPU.
+        """
+
+    def preview(self, batch: Any) -> Image | None:
+        """Draw the run's first training batch for the dashboard.
+
+        Args:
+            batch: What `collate` returned, still on the CPU.
+
+        Returns:
+            A PIL image, or None to show nothing.
+        """
+        return None
+
+    def fingerprint(self) -> dict[str, str]:
+        """Describe the data in use. A run resumes only while the description stays the same.
+
+        Returns:
+            Short texts by name, such as a hash under "training data". The entry "classes" also
+            decides whether `weights=` may load a head, or `self.classifier`.
+        """
+        return {"training data": fingerprint_of(self.train_data)}
+
+    def save_files(self, folder: Path) -> None:
+        """Keep the files that are needed to use the weights, such as a tokenizer.
+
+        Args:
+            folder: The new run's folder. Under `eval`, `predict` and `export`, a constructor
+                that has an argument `run_folder` is given it.
+        """
+
+    def inference_model(self) -> nn.Module:
+        """Give the module that `launcher.load_model` returns, and that `launcher export` writes.
+
+        Returns:
+            A module that takes the same inputs as `self.model`. By default it is `self.model`.
+        """
+        return self.model
+
+    def graph(self) -> Graph | None:
+        """Describe what `launcher export` writes as ONNX, where the default doesn't suit.
+
+        Returns:
+            A `Graph`, or None to export `inference_model()` with the inputs that `predict`, or
+            else `forward`, gives the model.
+        """
+        return None
+
+
+@contextmanager
+def evaluating(task: Task) -> Iterator[None]:
+    """Within this, the task is in eval mode and computes no gradients."""
+    before = names_in_eval_mode(task)
+    task.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        set_modes(task, before)
+
+
+def fingerprint_of(data: Samples) -> str:
+    content = f", hash {data.fingerprint()[:16]}" if offers(data, HasFingerprint) else ""
+    return f"{'a stream of' if (size := length_of(data)) is None else size} samples{content}"
+
+
+def classes_fingerprint(count: int, names: object) -> str:
+    return f"{count}, hash {digest(ascii(names).encode())}"
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -13,7 +13,7 @@ _CPU_WORKSPACE_MB = 256
 # What is taken to be free on a GPU that can't be asked, as when a config is checked.
 _NOMINAL_FREE_BYTES = 64 * 2**30
 # Elements in a tile's centers and in its logits, such that the CPU's cache holds the work.
-_CPU_CENTERS, _CPU_LOGITS = 1024 * 512, 1024 * 1024
+_CPU_CENTERS, _CPU_LOGITS = 1024 * 512, 512 * 1024
 # Fewer rows than this make the products slow, whatever the cache.
 _CPU_MIN_ROWS = 512
 _MIN_TILE_ROWS = 16
@@ -77,6 +77,10 @@ def plan_workspace(
     classes = min(sampled, max(_MIN_TILE_ROWS, classes - classes % _MIN_TILE_ROWS))
     if device != "cpu" and sampled * (class_bytes + 4 * sub_centers * batch_size) <= budget:
         classes = sampled  # All fits, and one tile takes the fewest launches.
+    rows = classes * sub_centers
+    if device == "cpu" and rows * embedding_size * batch_size >= LARGE_PRODUCT:
+        # oneDNN allocates its results and copies of its operands, and the allocator holds them.
+        budget -= 2 * 4 * (rows * batch_size + (rows + batch_size) * embedding_size)
     return Tiling(classes, max(0, budget - classes * class_bytes))
 
 

@@ -92,7 +92,7 @@ def _with_sorted_metadata(data: bytes) -> bytes:
 def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
     texts = {name: text for name, text in metadata.items() if name != CHECKSUM}
     contents = json.dumps([{name: digest(x) for name, x in tensors.items()}, texts], sort_keys=True)
-    return f"{zlib.crc32(contents.encode()):08x}"
+    return str(zlib.crc32(contents.encode()))  # a number, since an export's entries are all JSON
 
 
 def _unpacked(tensors: dict[str, torch.Tensor], metadata: Mapping[str, str]) -> State:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from launcher.job.predictions import write_rows
+from launcher.inference.predictions import write_rows
 from trainers.domains.images import audit
 
 

@@ -7,7 +7,7 @@ import pytest
 from launcher.cli.inference import open_keys
 from launcher.cli.parser import parse
 from launcher.config.schema import SETTINGS
-from launcher.job.model_file import PARTS
+from launcher.inference.model_file import PARTS
 from launcher.sweeps.axes import read_axes
 from scripts import key_reference
 from tests.composing import COMPOSER

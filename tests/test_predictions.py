@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from launcher.job.predictions import write_rows
+from launcher.inference.predictions import write_rows
 from tests.test_all_tasks import write_inputs
 from trainers.errors import InputError, TrainingError
 from trainers.export.onnx_file import write_onnx

@@ -3,7 +3,7 @@
 import argparse
 
 from launcher.cli import inference
-from launcher.job.job import Inference
+from launcher.inference.request import Request
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".html")
 
@@ -15,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return inference.run(args, Inference("audit", out=args.out))
+    return inference.run(args, Request("audit", out=args.out))

@@ -4,7 +4,7 @@ import argparse
 
 from launcher.cli import inference
 from launcher.extras import require_extra
-from launcher.job.job import Inference
+from launcher.inference.request import Request
 
 SUFFIXES = (".onnx", ".safetensors")
 
@@ -18,4 +18,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out.suffix.lower() == ".onnx":
         require_extra("--out FILE.onnx", "onnx")
-    return inference.run(args, Inference("export", out=args.out))
+    return inference.run(args, Request("export", out=args.out))

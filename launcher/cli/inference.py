@@ -4,7 +4,9 @@ import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.cli.parser import add_config_dir, path_argument
 from launcher.config.schema.conditions import metrics_in, refuse_unknown_metrics
@@ -13,13 +15,18 @@ from launcher.execution.launch import report
 from launcher.execution.process import run_in_process
 from launcher.extras import require_extra
 from launcher.inference.file_config import compose_for_file
+from launcher.inference.model_file import ModelFile
+from launcher.inference.request import Request
 from launcher.inference.run_config import compose_for_run, has_effect, locate, open_keys, values_in
-from launcher.job.job import Inference, Job, Outcome
-from launcher.job.model_file import ModelFile, run_of
+from launcher.job.job import Job, Outcome
 from launcher.runs.code import imported_code
+from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import check_output, note_output, paths_in
 from trainers.checkpoint.shards import files_of
 from trainers.export.metadata import is_onnx
+
+if TYPE_CHECKING:
+    from trainers.world import World
 
 
 def add_run(parser: argparse.ArgumentParser, command: str) -> None:
@@ -51,7 +58,7 @@ def add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=text)
 
 
-def run(args: argparse.Namespace, request: Inference) -> int:
+def run(args: argparse.Namespace, request: Request) -> int:
     request = replace(request, given=frozenset(values_in(args.overrides)))
     path = _run_in_place_of(args.run, request)
     job, read = (_job_for_file if path.is_file() else _job_for_run)(path, request, args)
@@ -74,32 +81,42 @@ def run(args: argparse.Namespace, request: Inference) -> int:
     return report(Outcome.of_metrics(outcome.result, job.config))
 
 
-def _run_in_place_of(path: Path, request: Inference) -> Path:
+def _run_in_place_of(path: Path, request: Request) -> Path:
     """A run's own weights file stands for the run, unless the overrides describe another."""
-    if not (path.is_file() and (owner := run_of(path))):
+    if not (path.is_file() and (owner := RunFolder.of_weights(path))):
         return path
     saved = owner.read_config()
     return path.parent if all(has_effect(key, request, saved) for key in request.given) else path
 
 
-def _job_for_run(
-    path: Path, request: Inference, args: argparse.Namespace
-) -> tuple[Job, list[Path]]:
+def _job_for_run(path: Path, request: Request, args: argparse.Namespace) -> tuple[Job, list[Path]]:
     folder, checkpoint = locate(path)
     config = compose_for_run(request, folder, args.overrides, args.config_dir)
     request = replace(request, checkpoint=checkpoint)
-    job = Job(config, folder.path, [], inference=request, code=folder.code_for(config))
+    job = Job(
+        config, folder.path, [], action=partial(_run_in_job, request), code=folder.code_for(config)
+    )
     return job, [*paths_in(folder.read_config()), folder.path]
 
 
-def _job_for_file(
-    path: Path, request: Inference, args: argparse.Namespace
-) -> tuple[Job, list[Path]]:
+def _job_for_file(path: Path, request: Request, args: argparse.Namespace) -> tuple[Job, list[Path]]:
     if is_onnx(path) and request.command == "export":
         raise ConfigError(f"export: {path} is exported already. Name a run or a weights file.")
     if is_onnx(path):
         require_extra("An ONNX file", "onnx")
     request = replace(request, file=path)
     config = compose_for_file(request, ModelFile.read(path), args.overrides, args.config_dir)
-    job = Job(config, path.parent, [], inference=request, code=imported_code([config], {}))
+    job = Job(
+        config,
+        path.parent,
+        [],
+        action=partial(_run_in_job, request),
+        code=imported_code([config], {}),
+    )
     return job, files_of(path)
+
+
+def _run_in_job(request: Request, job: Job, world: "World") -> Outcome:
+    from launcher.inference.commands import run_inference  # imports torch
+
+    return run_inference(job, request, world)

@@ -5,7 +5,7 @@ import argparse
 from launcher.cli import inference
 from launcher.cli.parser import path_argument
 from launcher.errors import ConfigError
-from launcher.job.job import Inference
+from launcher.inference.request import Request
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".npy", ".npz")
 
@@ -25,4 +25,4 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(
             "dataset.max_damaged: .npy can't say which inputs were skipped. Use .npz."
         )
-    return inference.run(args, Inference("predict", input=args.input, out=args.out))
+    return inference.run(args, Request("predict", input=args.input, out=args.out))

@@ -12,6 +12,8 @@ from launcher.config.sections import is_users_own
 from launcher.config.tree import REQUIRED, Tree, has, leaves, select, show
 from launcher.config.validate import missing_extras, missing_files, required
 from launcher.errors import ConfigError
+from launcher.inference.model_file import IMAGE_TASKS, PARTS, ModelFile
+from launcher.inference.request import Request
 from launcher.inference.run_config import (
     VALIDATION_KEYS,
     has_effect,
@@ -19,8 +21,6 @@ from launcher.inference.run_config import (
     refuse_idle,
     values_in,
 )
-from launcher.job.job import Inference
-from launcher.job.model_file import IMAGE_TASKS, PARTS, ModelFile
 from launcher.source import Source
 from trainers.export.metadata import is_onnx
 from trainers.schema.components import Task
@@ -34,7 +34,7 @@ _ONE_PROCESS = ("trainer.devices=1", "trainer.nodes=1", "log.ranks=[0]", "fork_f
 
 
 def compose_for_file(
-    request: Inference, file: ModelFile, overrides: Sequence[str], config_dirs: Sequence[str]
+    request: Request, file: ModelFile, overrides: Sequence[str], config_dirs: Sequence[str]
 ) -> Tree:
     """The file's own recipe comes first, and the user's overrides lie over it."""
     given, onnx = values_in(overrides), is_onnx(file.path)
@@ -135,7 +135,7 @@ def _image_format(path: Path) -> str:
     return "image_list" if path.is_file() or has_list else "image_folder"
 
 
-def _has_effect(key: str, request: Inference, base: Tree, groups: Collection[str]) -> bool:
+def _has_effect(key: str, request: Request, base: Tree, groups: Collection[str]) -> bool:
     assert request.file is not None
     if is_onnx(request.file) and _is_in(key, (*_TORCH_ONLY, "trainer.tf32")):
         return key in _ONNX_KEYS

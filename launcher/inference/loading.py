@@ -10,12 +10,11 @@ import torch
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
+from launcher.inference.commands import head_to_score
 from launcher.inference.isolation import importing, leaving_no_trace, logging_kept
+from launcher.inference.request import Request
 from launcher.inference.run_config import compose_for_run, locate
 from launcher.job.hydra_job import HydraJob
-from launcher.job.inference import head_to_score
-from launcher.job.job import Inference
-from launcher.job.model_file import run_of
 from launcher.job.targets import Target
 from launcher.job.tasks import MODEL_ARGUMENTS, SavedDataset, build_task
 from launcher.runs.folder import RunFolder
@@ -31,11 +30,11 @@ _CPU = World(torch.device("cpu"))
 def load_trained_model(
     path: Path, overrides: Sequence[str], config_dirs: Sequence[str]
 ) -> torch.nn.Module:
-    if path.is_file() and not run_of(path):
+    if path.is_file() and not RunFolder.of_weights(path):
         raise ConfigError(f"{path} is a file of no run. Name the folder of a run.")
     folder, checkpoint = locate(path.parent if path.is_file() else path)
     with leaving_no_trace():
-        frozen = compose_for_run(Inference("load_model"), folder, overrides, config_dirs)
+        frozen = compose_for_run(Request("load_model"), folder, overrides, config_dirs)
         with importing(folder.code_for(frozen), frozen):
             config = HydraJob(frozen, folder.path, []).resolved()
             weights = read_trained(checkpoint or folder.path, _CPU)

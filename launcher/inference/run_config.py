@@ -12,7 +12,7 @@ from launcher.config.sections import is_users_own
 from launcher.config.tree import Tree, has, select, show
 from launcher.config.validate import missing_extras, missing_files
 from launcher.errors import ConfigError
-from launcher.job.job import Inference
+from launcher.inference.request import Request
 from launcher.runs.differences import VALIDATION_SOURCES, holds_out
 from launcher.runs.folder import RunFolder
 from launcher.source import Source
@@ -47,7 +47,7 @@ def values_in(overrides: Sequence[str]) -> dict[str, str]:
 
 
 def compose_for_run(
-    request: Inference, folder: RunFolder, overrides: Sequence[str], config_dirs: Sequence[str]
+    request: Request, folder: RunFolder, overrides: Sequence[str], config_dirs: Sequence[str]
 ) -> Tree:
     command, given = request.command, values_in(overrides)
     saved = for_this_machine(folder.read_config())
@@ -82,7 +82,7 @@ def _changed_variables(saved: Tree, config: Tree, given: Mapping[str, str]) -> l
     ]
 
 
-def has_effect(key: str, request: Inference, config: Tree) -> bool:
+def has_effect(key: str, request: Request, config: Tree) -> bool:
     if key.startswith(("task.", "dataset.", "model.")) and is_users_own(config, key):
         return True
     if key == "data":
@@ -95,7 +95,7 @@ def has_effect(key: str, request: Inference, config: Tree) -> bool:
     return key not in other_split and key in open_keys(request.command)
 
 
-def refuse_idle(keys: Sequence[str], request: Inference) -> None:
+def refuse_idle(keys: Sequence[str], request: Request) -> None:
     command = request.command
     named = f"eval --split {request.split}" if command == "eval" else command
     see = "" if command == "load_model" else f" See launcher {command} --help."

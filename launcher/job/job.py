@@ -5,9 +5,10 @@ import signal
 import traceback
 import uuid
 from bdb import BdbQuit
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
@@ -16,6 +17,9 @@ from launcher.config.tree import META, Tree, escape, select
 from launcher.runs.code import Code
 from launcher.secrets import redact, redact_override
 from trainers.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from trainers.world import World
 
 _LESS_MEMORY = (
     "Lower trainer.batch_size (and raise trainer.accumulate to match), head.workspace_mb or "
@@ -30,19 +34,6 @@ ATTRIBUTES_FILE = "attributes.json"
 
 
 @dataclass(frozen=True)
-class Inference:
-    """What to do with a trained run, in place of training."""
-
-    command: str  # eval, predict, export or audit
-    checkpoint: Path | None = None  # in place of the run's own weights
-    file: Path | None = None  # weights or ONNX, in place of a run
-    given: frozenset[str] = frozenset()  # the keys that the user has overridden
-    split: str = "val"
-    input: Path = Path()
-    out: Path = Path()
-
-
-@dataclass(frozen=True)
 class Job:
     config: Tree
     directory: Path
@@ -52,7 +43,8 @@ class Job:
     log: Path | None = None  # takes the place of stdout and stderr
     rendezvous: str | None = None  # for this launch only, unlike trainer.rendezvous
     node_rank: int | None = None  # where a cluster has numbered the nodes
-    inference: Inference | None = None
+    #: What to do in place of training, as `launcher eval` does. It is pickled with the job.
+    action: Callable[["Job", "World"], "Outcome"] | None = None
     replay: int | None = None  # the step to take again, in place of training
     code: Code = field(default_factory=dict)  # the user's modules, as they were at the launch
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -78,7 +70,7 @@ class Outcome:
     traceback: str | None = None
     directory: Path | None = None  # on several nodes, the first node's choice
     objective: tuple[str, str] | None = None  # its name and mode, from a dry run
-    result: dict[str, Any] | None = None  # of an `Inference` or a replay
+    result: dict[str, Any] | None = None  # of an `action` or a replay
     unmet: tuple[str, ...] = ()  # a sentence for each condition of `expect` that fails
 
     def __post_init__(self) -> None:

@@ -18,7 +18,6 @@ from launcher.job.debugger import debugging_errors, raise_on_second_ctrl_c
 from launcher.job.expectations import ExpectedNames
 from launcher.job.holdouts import write_holdout
 from launcher.job.hydra_job import HydraJob
-from launcher.job.inference import run_inference
 from launcher.job.inputs import JobInputs
 from launcher.job.job import ATTRIBUTES_FILE, Job, Outcome
 from launcher.job.record import LiveRecord
@@ -94,8 +93,8 @@ class _Rank:
         self._log.addFilter(redact_record)
         _try_kernels(config, local_rank=int(os.environ["LOCAL_RANK"]) if size > 1 else 0)
         world = World.join(settings["device"], size, settings["timeout"])
-        if job.inference:
-            return run_inference(job, job.inference, world)
+        if job.action:
+            return job.action(job, world)
         return run_replay(job, job.replay, world) if job.replay else self._run_training(world)
 
     def _run_training(self, world: World) -> Outcome:

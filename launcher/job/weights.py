@@ -5,7 +5,6 @@ from pathlib import Path
 
 from launcher.config.built_in import comparable
 from launcher.config.tree import Tree, show
-from launcher.job.model_file import run_of
 from launcher.runs.folder import RunFolder
 from trainers.checkpoint.sources import Origin
 
@@ -32,4 +31,4 @@ def origin_of_weights(config: Tree) -> Origin:
 
 def _run_at(path: Path) -> RunFolder | None:
     """Other files that a user keeps in a run's folder say nothing about that run."""
-    return RunFolder(path) if RunFolder(path).holds_run else run_of(path)
+    return RunFolder(path) if RunFolder(path).holds_run else RunFolder.of_weights(path)

@@ -141,6 +141,12 @@ class RunFolder:
         )
 
     @classmethod
+    def of_weights(cls, file: Path) -> "RunFolder | None":
+        """Return the run that wrote this file, as its result or in a checkpoint, if any did."""
+        run = cls.around(file.parent)
+        return run if run and run.owns(file) else None
+
+    @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
         """The run at this path, or the one whose checkpoint is there."""
         return next((run for run in map(cls, (path, *path.parents[:2])) if run.holds_run), None)

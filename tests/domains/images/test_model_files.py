@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from sklearn.metrics import roc_auc_score
 
 from launcher.inference.file_config import compose_for_file
-from launcher.job.job import Inference
-from launcher.job.model_file import ModelFile
+from launcher.inference.model_file import ModelFile
+from launcher.inference.request import Request
 from launcher.job.targets import Target
 from tests.command import Command
 from trainers.domains.images.convnet import ConvNet
@@ -173,7 +173,7 @@ def test_mistakes_are_explained(folder, command, message):
     ],
 )
 def test_a_file_is_scored_in_fp32_unless_amp_is_given(folder, overrides, amp):
-    request = Inference("eval", file=folder.cwd / "m.pt")
+    request = Request("eval", file=folder.cwd / "m.pt")
     config = compose_for_file(request, ModelFile.read(request.file), overrides, [])
     assert config["amp"]["_target_"] == f"trainers.optim.precision.{amp}"
 
@@ -181,7 +181,7 @@ def test_a_file_is_scored_in_fp32_unless_amp_is_given(folder, overrides, amp):
 def test_an_export_of_the_first_release_gives_its_crop(tmp_path):
     about = {"colours": "grey", "height": 224, "width": 224, "shorter_side": 256}
     write_onnx(tmp_path / "m.onnx", preprocessing=json.dumps(about), classes='["a", "b"]')
-    request = Inference("predict", file=tmp_path / "m.onnx")
+    request = Request("predict", file=tmp_path / "m.onnx")
     config = compose_for_file(request, ModelFile.read(request.file), [], [])
     preprocessing = Target.of(config, "dataset").build().preprocessing
     assert preprocessing.describe().items() >= about.items()

@@ -66,7 +66,7 @@ class ModelFile(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
         metadata = read_metadata(path)
-        if run := run_of(path):
+        if run := RunFolder.of_weights(path):
             return cls(path, metadata, Recipe.of(run.read_config(), run.read_metadata() or {}))
         try:
             recipe = msgspec.convert(metadata.get(RECIPE, {}), Recipe)
@@ -90,12 +90,6 @@ def thresholds_in(scores: dict[str, Any], prefix: str = "val/") -> dict[str, flo
         for name, value in scores.items()
         if name.startswith(f"{prefix}threshold") and isinstance(value, float)
     }
-
-
-def run_of(file: Path) -> RunFolder | None:
-    """The run whose result, or one of whose checkpoints, these weights are."""
-    run = RunFolder.around(file.parent)
-    return run if run and run.owns(file) else None
 
 
 def _from_first_release(metadata: dict[str, Any]) -> Recipe:

@@ -8,11 +8,12 @@ from typing import Any
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
+from launcher.inference.model_file import ModelFile
+from launcher.inference.request import Request
 from launcher.job.holdouts import history_of
-from launcher.job.job import Inference
-from launcher.job.model_file import ModelFile, run_of
 from launcher.job.targets import Target
 from launcher.job.tasks import build_task
+from launcher.runs.folder import RunFolder
 from trainers.checkpoint.sources import Origin, load_whole
 from trainers.checkpoint.torch_file import StateDict
 from trainers.checkpoint.weights_file import read_weights
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def task_from_file(
-    config: Tree, request: Inference, file: ModelFile, head: Callable[..., Head] | None
+    config: Tree, request: Request, file: ModelFile, head: Callable[..., Head] | None
 ) -> Task:
     dataset = Target.of(config, "dataset").build(run_folder=None)
     model, weights, width = None, StateDict(), None
@@ -58,14 +59,12 @@ def task_from_file(
 
 def _history(file: ModelFile) -> SplitHistory:
     """A hold-out of dataset.path is chosen as it was for the run that the file comes from."""
-    if run := run_of(file.path):
+    if run := RunFolder.of_weights(file.path):
         return history_of(run)
     return SplitHistory.of(file.recipe.data) if file.recipe.options else SplitHistory()
 
 
-def _take_input_shape(
-    dataset: ImageSplits, sizes: Sequence[int | None], request: Inference
-) -> None:
+def _take_input_shape(dataset: ImageSplits, sizes: Sequence[int | None], request: Request) -> None:
     """A size that the user has given stays, and the model then refuses it if it doesn't fit."""
     keys = ("dataset.channels", "dataset.image_size", "dataset.image_size")
     shape: Any = tuple(
@@ -78,7 +77,7 @@ def _take_input_shape(
 
 
 def _classes(
-    dataset: ImageSplits, config: Tree, request: Inference, file: ModelFile, width: int | None
+    dataset: ImageSplits, config: Tree, request: Request, file: ModelFile, width: int | None
 ) -> dict[str, Any]:
     """Those that the file records, or else those of the data, or else numbers."""
     if names := file.metadata.get("classes") or file.recipe.data.get("class_names"):
@@ -95,7 +94,7 @@ def _classes(
     return {"num_classes": count, "class_names": None} if count else {}
 
 
-def _load(task: Task, saved: StateDict, file: ModelFile, config: Tree, request: Inference) -> None:
+def _load(task: Task, saved: StateDict, file: ModelFile, config: Tree, request: Request) -> None:
     is_ours = bool(file.recipe.options)
     advice = "Give the model, its settings and the size of its input as they were in training."
     if not file.recipe.options.get("model") and not {"model", "experiment"} & request.given:

@@ -9,17 +9,18 @@ import msgspec
 
 from launcher.config.tree import Tree, has, select
 from launcher.errors import ConfigError
-from launcher.job.audit import audit
+from launcher.inference.audit import audit
+from launcher.inference.from_file import task_from_file
+from launcher.inference.model_file import PARTS, RECIPE, ModelFile, Recipe, thresholds_in
+from launcher.inference.predictions import write_rows
+from launcher.inference.request import Request
 from launcher.job.build import build_loader
 from launcher.job.devices import choose_memory_format, compile_model, set_up
-from launcher.job.from_file import task_from_file
 from launcher.job.heads import build_head
 from launcher.job.hydra_job import HydraJob
 from launcher.job.inputs import changed_training_files
-from launcher.job.job import Inference, Job, Outcome
-from launcher.job.model_file import PARTS, RECIPE, ModelFile, Recipe, thresholds_in
+from launcher.job.job import Job, Outcome
 from launcher.job.optimizers import build_optimizer
-from launcher.job.predictions import write_rows
 from launcher.job.targets import Target
 from launcher.job.tasks import build_task
 from launcher.runs.differences import VALIDATION_SOURCES, holds_out
@@ -37,7 +38,7 @@ from trainers.world import World
 log = logging.getLogger(__name__)
 
 
-def run_inference(job: Job, request: Inference, world: World) -> Outcome:
+def run_inference(job: Job, request: Request, world: World) -> Outcome:
     folder = RunFolder(job.directory)
     config = HydraJob(job.config, folder.path, job.overrides).resolved()
     settings = config["trainer"]
@@ -93,7 +94,7 @@ def head_to_score(config: Tree, world: World) -> Callable[..., Head] | None:
     return build if getattr(constructor, "keeps_heads", True) else None
 
 
-def _scores(evaluator: Evaluator, request: Inference, config: Tree) -> dict[str, float]:
+def _scores(evaluator: Evaluator, request: Request, config: Tree) -> dict[str, float]:
     scores = numbers_in(evaluator.scores(request.split))
     if request.split == "val":
         scores |= numbers_in(evaluator.final_scores())
@@ -108,7 +109,7 @@ def _scores(evaluator: Evaluator, request: Inference, config: Tree) -> dict[str,
 
 
 def _thresholds(
-    evaluator: Evaluator, request: Inference, config: Tree, source: ModelFile | Path
+    evaluator: Evaluator, request: Request, config: Tree, source: ModelFile | Path
 ) -> dict[str, float]:
     """Only those that were measured on these very weights, with the same preprocessing."""
     if not has(config, "eval.targets"):

@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 
 from launcher.errors import ConfigError
-from launcher.job.predictions import write_rows
+from launcher.inference.predictions import write_rows
 from trainers.atomic_write import replace_file
 from trainers.domains.images.audit import Cosines, compare_with_classes
 from trainers.domains.images.selection import Selection
@@ -90,7 +90,7 @@ def _page(findings: _Findings, suspects: list[int]) -> str:
 
     if len(suspects) > _PAGE_ROWS:
         log.info("The page shows the worst %d. A .csv file lists them all.", _PAGE_ROWS)
-    template = (resources.files("launcher.job") / "audit.html").read_text(encoding="utf-8")
+    template = (resources.files("launcher.inference") / "audit.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         entries=[*map(entry, suspects[:_PAGE_ROWS])], suspects=len(suspects), images=len(images)
     )

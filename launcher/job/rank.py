@@ -38,8 +38,7 @@ from launcher.secrets import redact, redact_record
 from trainers.duration import Timeline
 from trainers.errors import TrainingError
 from trainers.loop import Trainer
-from trainers.monitor.console import FILE_ONLY, JobLog
-from trainers.monitor.lines import status_line
+from trainers.monitor.console import FILE_ONLY, JobLog, status_line
 from trainers.monitor.tracker import RunInfo
 from trainers.partial_fc.backends import triton_verdict
 from trainers.stopping import StopRequest

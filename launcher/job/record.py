@@ -20,7 +20,7 @@ from launcher.runs.provenance import provenance
 from trainers.errors import TrainingError
 from trainers.gpus import device_name
 from trainers.loop import Trainer
-from trainers.monitor.events import finite_or_none
+from trainers.monitor.recorder import finite_or_none
 
 _SECONDS_BETWEEN_UPDATES = 5
 

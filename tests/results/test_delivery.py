@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.command import TINY, all_gone, wait_until
 from trainers import Tracker
-from trainers.monitor.outbox import Call, Outbox
+from trainers.monitor.delivery import Call, Outbox
 
 TRACKERS = """
 import json, os, time

@@ -21,6 +21,7 @@ class Timings:
         self.data_seconds += data_seconds
 
     def take(self, global_batch: int) -> dict[str, float]:
+        """Return the mean timings, and start counting again."""
         values = {
             "time/step": self.seconds / self.steps,
             "time/data": self.data_seconds / self.steps,
@@ -31,6 +32,7 @@ class Timings:
 
 
 def peak_memory(device: torch.device) -> dict[str, float]:
+    """Return this process's peak memory so far, in MiB."""
     if device.type == "cuda":
         return {
             "memory/allocated_mb": torch.cuda.max_memory_allocated(device) / 2**20,

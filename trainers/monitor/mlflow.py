@@ -9,14 +9,16 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
-from PIL.Image import Image
 
 from trainers.atomic_write import replace_file
 from trainers.monitor.plots import chart
 from trainers.monitor.tracker import RunInfo, Tracker
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ class MLflow(Tracker):
         self._id = tracked.info.run_id
         replace_file(file, json.dumps({"run_id": self._id, "cwd": folder}).encode())
         # MLflow refuses another value for a parameter, so those of the first launch stay.
-        settings = {_name(key): str(value) for key, value in run.settings.items()}
+        settings = {_valid_name(key): str(value) for key, value in run.settings.items()}
         new = settings.keys() - tracked.data.params.keys()
         self._log_params([mlflow.entities.Param(key, settings[key]) for key in new])
 
@@ -68,20 +70,22 @@ class MLflow(Tracker):
             # The server ignores a repeated value only if its timestamp is the same.
             timestamp = self._timestamps.setdefault(step, int(1000 * time.time()))
             for name, value in metrics.items():
-                batch.append(self._mlflow.entities.Metric(_name(name), value, timestamp, step))
+                batch.append(
+                    self._mlflow.entities.Metric(_valid_name(name), value, timestamp, step)
+                )
         self._client.log_batch(self._id, batch, synchronous=True)
 
     def log_text(self, step: int, name: str, text: str) -> None:
-        self._client.log_text(self._id, text, f"text/{_name(name)}/step-{step}.txt")
+        self._client.log_text(self._id, text, f"text/{_valid_name(name)}/step-{step}.txt")
 
-    def log_image(self, step: int, name: str, image: Image) -> None:
-        key = _name(name).encode("ascii", "replace").decode().replace("?", "_")
+    def log_image(self, step: int, name: str, image: "Image") -> None:
+        key = _valid_name(name).encode("ascii", "replace").decode().replace("?", "_")
         self._client.log_image(self._id, image, key=key, step=step, synchronous=True)
 
     def log_histogram(
         self, step: int, name: str, counts: Sequence[int], edges: Sequence[float]
     ) -> None:
-        """As a picture, since MLflow has no histograms."""
+        """Log a histogram as a picture, since MLflow has no histograms."""
 
         def draw(figure: Any) -> None:
             figure.add_subplot().stairs(counts, edges, fill=True)
@@ -92,6 +96,7 @@ class MLflow(Tracker):
         self._client.set_terminated(self._id, _STATUSES.get(status, "KILLED"))
 
     def _reopen(self, run_id: str | None) -> Any:
+        """Return the MLflow run of an earlier launch, or None if it doesn't exist."""
         if not run_id:
             return None
         try:
@@ -122,7 +127,7 @@ class MLflow(Tracker):
         return client.create_run(experiment.experiment_id, run_name=name, tags=tags)
 
     def _log_params(self, params: list[Any]) -> None:
-        """Leave out only those that the server refuses, as an older one does a long value."""
+        """Log the parameters, except those that the server refuses, such as a long value."""
         try:
             self._client.log_batch(self._id, params=params, synchronous=True)
         except self._mlflow.MlflowException as error:
@@ -136,7 +141,10 @@ class MLflow(Tracker):
 
 
 def _locate(uri: str, folder: Path) -> tuple[str, AbstractContextManager[Any]]:
-    """With a lock for a local database, which jobs would spoil by all creating its tables."""
+    """Return the URI with an absolute path, and a lock if it names a local database.
+
+    Without the lock, jobs that start together would all create the database's tables.
+    """
     if not uri.startswith(_SQLITE):
         return uri, nullcontext()
     file, mark, options = uri.removeprefix(_SQLITE).partition("?")
@@ -144,7 +152,7 @@ def _locate(uri: str, folder: Path) -> tuple[str, AbstractContextManager[Any]]:
     return f"{_SQLITE}{path}{mark}{options}", FileLock(f"{path}.lock")
 
 
-def _name(name: str) -> str:
-    """MLflow takes few characters in a name, and only a name that is a tidy relative path."""
+def _valid_name(name: str) -> str:
+    """Return the name as MLflow takes it: a tidy relative path of a few kinds of character."""
     parts = (re.sub(r"[^\w.\- ]", "_", part).strip(".") for part in name.split("/"))
     return "/".join(part or "_" for part in parts)[:250]

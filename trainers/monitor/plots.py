@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from PIL.Image import Image
 
 Floats = NDArray[np.float64]
 
@@ -19,17 +19,21 @@ _MAX_CLASSES, _MAX_COUNTED_CLASSES, _MAX_COLUMNS = 50, 20, 8
 
 @dataclass(frozen=True)
 class Plot:
-    render: Callable[[], Image.Image]
+    """A picture that is drawn only when `render` is called."""
+
+    render: Callable[[], "Image"]
     #: Gives what the run keeps of this plot for `launcher report`, as JSON values.
     data: Callable[[], Mapping[str, Any]] | None = None
     #: Whether it shows the user's samples and not only scores. `log.images` says where those go.
     shows_data: bool = True
 
 
-def chart(inches: tuple[float, float], draw: Callable[["Figure"], None]) -> Image.Image:
+def chart(inches: tuple[float, float], draw: Callable[["Figure"], None]) -> "Image":
+    """Return the picture of a matplotlib figure of this size, which `draw` fills."""
     from matplotlib import rc_context
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
+    from PIL.Image import fromarray
 
     # Names are users' text, in which $ is no formula and letters may be missing from the font.
     plain = rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 8})
@@ -37,13 +41,16 @@ def chart(inches: tuple[float, float], draw: Callable[["Figure"], None]) -> Imag
         canvas = FigureCanvasAgg(Figure(inches, dpi=100))
         draw(canvas.figure)
         canvas.draw()
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    return fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
 
 
 def confusion(
     truth: NDArray[np.int64], guesses: NDArray[np.int64], names: Sequence[str]
 ) -> dict[str, Plot]:
-    """As a score, if the classes are few enough to show. Shades are shares of the true class."""
+    """Return a confusion matrix under the name "confusion", or nothing for too many classes.
+
+    A cell's shade is its share of the true class.
+    """
     size = len(names)
 
     def draw(figure: "Figure") -> None:
@@ -55,7 +62,9 @@ def confusion(
         labels = [_one_line(name, 20) for name in names]
         axes.set_xticks(range(size), labels, rotation=90)
         axes.set_yticks(range(size), labels)
-        for row, column in np.argwhere(counts) if size <= _MAX_COUNTED_CLASSES else ():
+        if size > _MAX_COUNTED_CLASSES:
+            return
+        for row, column in np.argwhere(counts):
             ink = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, counts[row, column], color=ink, ha="center", va="center")
 

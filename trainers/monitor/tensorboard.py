@@ -2,13 +2,16 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL.Image import Image
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from trainers.monitor.tracker import RunInfo, Tracker
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class TensorBoard(Tracker):
@@ -33,7 +36,7 @@ class TensorBoard(Tracker):
         # TensorBoard reads Markdown, in which only a code block stays as it is.
         self._writer.add_text(name, textwrap.indent(text, "    "), step)
 
-    def log_image(self, step: int, name: str, image: Image) -> None:
+    def log_image(self, step: int, name: str, image: "Image") -> None:
         self._writer.add_image(name, np.array(image), step, dataformats="HWC")
 
     def log_histogram(

@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from PIL.Image import Image
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Tracker(ABC):
             text: Plain text, without the run's secrets.
         """
 
-    def log_image(self, step: int, name: str, image: Image) -> None:
+    def log_image(self, step: int, name: str, image: "Image") -> None:
         """Log a picture. Figures arrive here too. `log.images` says which a tracker gets.
 
         Args:

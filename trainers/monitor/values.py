@@ -1,19 +1,21 @@
 """What a task or a callback can log, and the form in which trackers get it."""
 
 import io
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat, TypeGuard, Union
 
 import numpy as np
-import PIL.Image
 import torch
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from trainers.errors import InputError
 from trainers.monitor.plots import Plot
 from trainers.offers import offers
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _BINS = 64
 
@@ -34,28 +36,34 @@ class Histogram:
 
 
 #: A tensor or an array with one element is a number. Any other is logged as a histogram.
-Loggable = float | str | Image | Figure | Plot | torch.Tensor | NDArray[Any] | Histogram
+Loggable = Union[float, str, "Image", Figure, Plot, torch.Tensor, NDArray[Any], Histogram]
 Values = Mapping[str, Loggable]
-Converted = float | str | Image | Plot | Histogram
+Converted = Union[float, str, "Image", Plot, Histogram]
 
 
 def convert(values: Values) -> dict[str, Converted]:
-    """Copies of the values that no longer depend on a device, a graph or an open figure."""
+    """Return copies of the values that no longer depend on a device, a graph or an open figure."""
     if "step" in values:
         raise InputError("Can't log a value named step, since every event has one. Rename it.")
     return {name: _convert(name, value) for name, value in values.items()}
 
 
 def numbers_in(values: Values) -> dict[str, float]:
-    """The values that count as metrics: they go into metrics.jsonl, and can be an objective."""
+    """Return the values that are metrics: they go into metrics.jsonl, and can be an objective."""
     numbers = {name: _as_number(value) for name, value in values.items()}
     return {name: number for name, number in numbers.items() if number is not None}
+
+
+def is_image(value: object) -> TypeGuard["Image"]:
+    """Return whether the value is a PIL image. A job without images never imports PIL."""
+    pil = sys.modules.get("PIL.Image")
+    return pil is not None and isinstance(value, pil.Image)
 
 
 def _convert(name: str, value: Loggable) -> Converted:
     if (number := _as_number(value)) is not None:
         return number
-    if isinstance(value, str | Image | Plot | Histogram):
+    if isinstance(value, str | Plot | Histogram) or is_image(value):
         return value
     if isinstance(value, torch.Tensor):
         return _histogram(value.detach().cpu().double().numpy())
@@ -84,7 +92,9 @@ def _histogram(values: NDArray[np.float64]) -> Histogram:
     return Histogram(counts.tolist(), edges.tolist())
 
 
-def _picture(figure: Figure) -> Image:
+def _picture(figure: Figure) -> "Image":
+    import PIL.Image
+
     png = io.BytesIO()
     figure.savefig(png, format="png")
     if figure.canvas.manager:  # pyplot would keep it for ever

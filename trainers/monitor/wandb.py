@@ -9,14 +9,16 @@ import signal
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL.Image import Image
 
 from trainers.atomic_write import replace_file
 from trainers.errors import InputError
 from trainers.monitor.tracker import RunInfo, Tracker
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class WeightsAndBiases(Tracker):
                 entity=self._entity,
                 project=self._project,
                 name=f"{run.name}/{run.directory.name}",
-                id=_lasting_id(run.directory / "wandb" / "id"),
+                id=_run_id(run.directory / "wandb" / "id"),
                 resume="allow",
                 dir=run.directory,
                 config=_nested(run.settings),
@@ -76,7 +78,7 @@ class WeightsAndBiases(Tracker):
         page = self._wandb.Html(f"<pre>{html.escape(text)}</pre>", data_is_not_path=True)
         self._run.log({name: page, "step": step})
 
-    def log_image(self, step: int, name: str, image: Image) -> None:
+    def log_image(self, step: int, name: str, image: "Image") -> None:
         self._run.log({name: self._wandb.Image(image), "step": step})
 
     def log_histogram(
@@ -88,13 +90,16 @@ class WeightsAndBiases(Tracker):
     def close(self, status: str) -> None:
         folder = shlex.quote(str(Path(self._run.dir).parent))
         try:
-            self._run.finish(exit_code=int(status == "failed"))
+            self._run.finish(exit_code=1 if status == "failed" else 0)
         except Exception as error:  # a second call of finish() would do nothing
             log.warning("W&B's upload failed with %r. To complete it: wandb sync %s", error, folder)
 
 
-def _lasting_id(file: Path) -> str:
-    """Kept in the run folder, so that it survives a move and a fork gets its own."""
+def _run_id(file: Path) -> str:
+    """Return the run's W&B id.
+
+    It is kept in the run's folder, so it survives a move but not a fork.
+    """
     if not file.exists():
         file.parent.mkdir(exist_ok=True)
         replace_file(file, secrets.token_hex(8).encode())
@@ -102,7 +107,7 @@ def _lasting_id(file: Path) -> str:
 
 
 def _nested(settings: Mapping[str, object]) -> dict[str, Any]:
-    """W&B's filters don't take dots in a key."""
+    """Return the settings as nested dicts, since W&B's filters don't take dots in a key."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")

@@ -56,6 +56,16 @@ class Head(nn.Module):
         self._ranks = ranks
 
     @property
+    def first_row(self) -> int:
+        """This rank's first class, for `HasShardedState`."""
+        return self.first_class
+
+    @property
+    def total_rows(self) -> int:
+        """The number of classes, for `HasShardedState`."""
+        return self.num_classes
+
+    @property
     def centers_shape(self) -> tuple[int, ...]:
         """The shape of the centers of all ranks together."""
         return self.num_classes, *self.centers.shape[1:]

@@ -24,7 +24,7 @@ def main() -> None:
             imports = (
                 f"import os, sys\nfrom lab import m{(number + 1) % MODULES}\n# Module {number}.\n"
             )
-            net = "from trainers.domains.images.convnet import ConvNet as net\n"
+            net = "from trainers.domains.images.models import ConvNet as net\n"
             functions = "".join(FUNCTION.format(i) for i in range(FUNCTIONS))
             (lab / f"m{number}.py").write_text(imports + net + functions)
         started = time.perf_counter()

@@ -15,10 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainers.domains.recognition.retrieval import compare_all
-from trainers.domains.recognition.templates import pair_cosines
-from trainers.domains.recognition.verification import Roc, ScoredPairs
-from trainers.domains.recognition.worst_pairs import worst_of
+from trainers.domains.recognition.plots import worst_of
+from trainers.domains.recognition.scores import Roc, ScoredPairs, compare_all, pair_cosines
 
 _TEMPLATES, _GALLERY, _PAIRS, _WIDTH = 23_000, 3_500, 15_700_000, 512
 

@@ -1,5 +1,5 @@
 # Generated pen-stroke identities. Needs no files.
-_target_: trainers.domains.images.glyphs.Glyphs
+_target_: trainers.domains.images.generated.Glyphs
 num_classes: 1200
 samples_per_class: 16
 image_size: 16

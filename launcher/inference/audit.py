@@ -18,7 +18,7 @@ from launcher.errors import ConfigError
 from launcher.inference.predictions import write_rows
 from trainers.atomic_write import replace_file
 from trainers.domains.images.audit import Cosines, compare_with_classes
-from trainers.domains.images.selection import Selection
+from trainers.domains.images.dataset import Selection
 from trainers.domains.images.task import ImageTask, class_names_of, labels_of, scaled
 from trainers.evaluation import Evaluator
 from trainers.task import Row, evaluating

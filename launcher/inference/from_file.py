@@ -19,7 +19,7 @@ from trainers.checkpoint.torch_file import StateDict
 from trainers.checkpoint.weights_file import read_weights
 from trainers.data.migrations import SplitHistory
 from trainers.data.splits import Splits
-from trainers.domains.images.splits import ImageSplits
+from trainers.domains.images.files import ImageSplits
 from trainers.export.metadata import is_onnx
 from trainers.partial_fc.base import Head
 from trainers.task import Task

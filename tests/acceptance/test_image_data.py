@@ -9,8 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.domains.images.formats import open_data
-from trainers.domains.images.record_file import RecordFile
-from trainers.domains.images.record_index import parse_idx
+from trainers.domains.images.recordio import RecordFile, parse_idx
 
 SAMPLES = ("insightface_orl", "insightface_orl_vector_labels", "im2rec_orl")
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trainers import Task
-from trainers.domains.images.convnet import ConvNet
+from trainers.domains.images.models import ConvNet
 
 
 class Faulty(ConvNet):

@@ -12,7 +12,7 @@ from tests.runs.test_ranks import ENDLESS, free_address
 FAULTY = ("-cd", "conf", "model=faulty", "tracker=none")
 TELLS_ITS_INTERFACE = """
 import os
-from trainers.domains.images.convnet import ConvNet
+from trainers.domains.images.models import ConvNet
 
 class Model(ConvNet):
     def forward(self, images):

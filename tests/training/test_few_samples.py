@@ -12,8 +12,7 @@ from tests.composing import COMPOSER
 from tests.domains.recognition.ijb import write_ijb
 from tests.training.building import trainer_of
 from trainers.domains.images.decode import Preprocessing
-from trainers.domains.recognition.targets import read_target
-from trainers.domains.recognition.verification_sets import TemplateSet
+from trainers.domains.recognition.verification_sets import TemplateSet, read_target
 from trainers.evaluation import Evaluator
 from trainers.monitor.values import numbers_in
 from trainers.world import World

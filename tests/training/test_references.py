@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainers.domains.recognition.verification import Roc, fold_accuracies, squared_distances
+from trainers.domains.recognition.scores import Roc, fold_accuracies, squared_distances
 from trainers.duration import Timeline
 from trainers.optim import schedules
 from trainers.optim.lamb import Lamb

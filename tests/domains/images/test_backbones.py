@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from launcher.job.build import build_trainer
 from tests.composing import COMPOSER
 from trainers.domains.images.timm_model import timm_model
-from trainers.domains.recognition import iresnet
-from trainers.domains.recognition.mobilefacenet import MobileFaceNet
+from trainers.domains.recognition import models
+from trainers.domains.recognition.models import MobileFaceNet
 from trainers.errors import InputError
 from trainers.world import World
 
@@ -19,10 +19,10 @@ FACE = (3, 112, 112)
 @pytest.mark.parametrize(
     ("model", "width", "parameters"),
     [  # counted on arcface_torch's own models
-        (iresnet.IResNet18, 512, 24_025_600),
-        (iresnet.IResNet34, 512, 34_139_328),
-        (iresnet.IResNet50, 512, 43_590_848),
-        (iresnet.IResNet100, 512, 65_156_160),
+        (models.IResNet18, 512, 24_025_600),
+        (models.IResNet34, 512, 34_139_328),
+        (models.IResNet50, 512, 43_590_848),
+        (models.IResNet100, 512, 65_156_160),
         (MobileFaceNet, 128, pytest.approx(990_000, rel=0.02)),  # the paper's 0.99M
     ],
 )
@@ -34,7 +34,7 @@ def test_sizes_are_the_published_ones(model, width, parameters):
 
 
 def test_iresnet_computes_the_papers_formula_from_arcface_torchs_names():
-    net = iresnet.IResNet18((3, 16, 16), 8, 0.0, False)
+    net = models.IResNet18((3, 16, 16), 8, 0.0, False)
     net(torch.randn(64, 3, 16, 16))
     w, x = net.eval().state_dict(), torch.randn(2, 3, 16, 16)
 

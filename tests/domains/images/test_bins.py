@@ -11,7 +11,7 @@ from launcher import compose
 from launcher.errors import ConfigError
 from tests.domains.images.formats import flat, shades
 from trainers.domains.images.decode import Preprocessing
-from trainers.domains.recognition.targets import read_target
+from trainers.domains.recognition.verification_sets import read_target
 from trainers.errors import InputError
 
 SHADES = [1, 2, 3, 1, 4, 5]

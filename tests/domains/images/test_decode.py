@@ -9,8 +9,7 @@ from PIL import Image, ImageOps
 
 from tests.domains.images.formats import encode, open_data, write_files
 from trainers.domains.images import decode
-from trainers.domains.images.decode import Preprocessing, Unreadable, decode_image
-from trainers.domains.images.levels import UnknownRange
+from trainers.domains.images.decode import Preprocessing, UnknownRange, Unreadable, decode_image
 from trainers.errors import DamagedSample, InputError
 
 GREY = np.linspace(0, 255, 256).astype(np.uint8).reshape(8, 32)

@@ -11,7 +11,7 @@ from tests.command import Run
 from tests.composing import COMPOSER
 from tests.domains.images.formats import noise, write_files
 from trainers.data.holdout import hold_out_samples
-from trainers.domains.recognition.iresnet import IResNet18
+from trainers.domains.recognition.models import IResNet18
 
 SMALL = ("dataset.image_size=8", "model.widths=[4]", "model.embedding_size=8", "trainer.device=cpu")
 

@@ -8,12 +8,12 @@ from tests.domains.images.formats import flat, open_data, shades, write_files, w
 from trainers.data.damage import Damage
 from trainers.data.holdout import hold_out_identities
 from trainers.data.loader import Loader
-from trainers.domains.images import scans
+from trainers.domains.images import files
 from trainers.domains.images.augment import Augment
+from trainers.domains.images.dataset import Selection
 from trainers.domains.images.decode import Preprocessing
-from trainers.domains.images.glyphs import Glyphs
+from trainers.domains.images.generated import Glyphs
 from trainers.domains.images.inputs import open_images
-from trainers.domains.images.selection import Selection
 from trainers.domains.recognition.pairs import draw_pairs
 from trainers.errors import InputError
 from trainers.seeds import derive
@@ -114,7 +114,7 @@ def test_two_spellings_of_a_class_are_merged_or_refused(tmp_path):
 
 
 def test_extensions_choose_the_files_also_where_a_scan_was_cached(tmp_path, monkeypatch):
-    monkeypatch.setattr(scans, "_MIN_SAMPLES", 0)
+    monkeypatch.setattr(files, "_MIN_SAMPLES", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_images(root := tmp_path / "data", "a/1.JPG", "a/1_mask.png", "b/2.jpg")
     assert len(open_folder(root)) == 3

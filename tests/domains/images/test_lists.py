@@ -11,7 +11,7 @@ from tests.domains.images.formats import flat, open_data, packed, shades, write_
 from tests.tables.formats import save
 from trainers.data.tables import lines as line_reader
 from trainers.domains.images.decode import MAX_BYTES
-from trainers.domains.images.list_file import parse_list
+from trainers.domains.images.image_list import parse_list
 from trainers.domains.recognition.pairs_file import parse_pairs
 from trainers.errors import DamagedSample, InputError
 

@@ -14,8 +14,8 @@ from tests.domains.images.formats import (
     write_idx,
     write_rec,
 )
-from trainers.domains.images import record_file, record_index
-from trainers.domains.images.record_file import RecordFile
+from trainers.domains.images import recordio
+from trainers.domains.images.recordio import RecordFile
 from trainers.errors import DamagedSample, InputError
 
 LABELS = [0] * 5 + [1] * 4 + [2] + [3] * 5
@@ -45,9 +45,8 @@ def headers_read(monkeypatch):
 @pytest.mark.parametrize("indexed", [True, False])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_samples(tmp_path, monkeypatch, layout, indexed):
-    for module in (record_file, record_index):
-        monkeypatch.setattr(module, "BATCH", 4)
-    monkeypatch.setattr(record_file, "_SMALL_RECORD", 50)  # which the images are not
+    monkeypatch.setattr(recordio, "BATCH", 4)
+    monkeypatch.setattr(recordio, "_SMALL_RECORD", 50)  # which the images are not
     write_rec(tmp_path, LAYOUTS[layout])
     if not indexed:
         (tmp_path / "train.idx").unlink()
@@ -88,8 +87,8 @@ def test_ranges_that_float32_has_rounded_still_give_every_label(
         span[:] = [max(1, 4 * round(key / 4)) for key in span]
     write_rec(tmp_path, records)
     keys = np.float32([2**24 - 1, 2**24 + 1, 2**25 + 2])
-    assert record_index._rounding(keys).tolist() == [0, 1, 2]
-    monkeypatch.setattr(record_index, "_rounding", lambda keys: np.full(np.shape(keys), 2))
+    assert recordio._rounding(keys).tolist() == [0, 1, 2]
+    monkeypatch.setattr(recordio, "_rounding", lambda keys: np.full(np.shape(keys), 2))
     assert train(tmp_path).labels.tolist() == labels
     assert len(headers_read) < len(labels) / 2
 

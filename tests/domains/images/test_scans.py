@@ -8,8 +8,8 @@ import pytest
 
 from tests.command import wait_until
 from tests.domains.images.formats import flat, open_data, shades, write_files, write_idx, write_rec
-from trainers.domains.images import encoded, image_files, scans
-from trainers.domains.images.record_file import RecordFile
+from trainers.domains.images import files
+from trainers.domains.images.recordio import RecordFile
 from trainers.errors import InputError
 
 RECORDS = [(key, key % 2, flat(key)) for key in range(4)]
@@ -19,7 +19,7 @@ FILES = {"a/1.png": flat(0), "a/deep/2.png": flat(1), "b/1.png": flat(2)}
 @pytest.fixture(autouse=True)
 def scanned(monkeypatch):
     """Every scan counts as long. Lists the calls that one makes."""
-    monkeypatch.setattr(scans, "_MIN_SAMPLES", 1)
+    monkeypatch.setattr(files, "_MIN_SAMPLES", 1)
     calls, heads, scandir = [], RecordFile.heads, os.scandir
     monkeypatch.setattr(RecordFile, "heads", lambda *a: calls.append(a) or heads(*a))
     monkeypatch.setattr(os, "scandir", lambda path: calls.append(path) or scandir(path))
@@ -78,14 +78,14 @@ def test_of_several_at_once_only_one_scans(tmp_path, caplog):
         return {"labels": np.arange(3)}
 
     with ThreadPoolExecutor(3) as pool:
-        jobs = [pool.submit(scans.cached_scan, tmp_path, scan, bool) for _ in range(3)]
+        jobs = [pool.submit(files.cached_scan, tmp_path, scan, bool) for _ in range(3)]
     assert [job.result()["labels"].tolist() for job in jobs] == [[0, 1, 2]] * 3
     assert len(scanners) == 1
 
 
 def test_a_long_scan_shows_progress(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "trainers")
-    monkeypatch.setattr(scans, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(files, "_SECONDS_BETWEEN_REPORTS", 0)
     write_files(tmp_path, FILES)
     write_rec(tmp_path, RECORDS)
     assert [len(open_data(o, tmp_path).train) for o in ("image_folder", "recordio")] == [3, 4]
@@ -95,9 +95,9 @@ def test_a_long_scan_shows_progress(tmp_path, monkeypatch, caplog):
 
 def test_a_long_list_is_opened_and_fingerprinted_from_few_files(tmp_path, monkeypatch):
     write_files(tmp_path, FILES | {"label.txt": b"a/1.png 0\nb/1.png 1\n" * 25_000})
-    touched, read, isfile = [], image_files._read, os.path.isfile
-    monkeypatch.setattr(image_files, "_read", lambda path: touched.append(path) or read(path))
+    touched, read, isfile = [], files._read, os.path.isfile
+    monkeypatch.setattr(files, "_read", lambda path: touched.append(path) or read(path))
     monkeypatch.setattr(os.path, "isfile", lambda path: touched.append(path) or isfile(path))
-    monkeypatch.delattr(encoded, "decode_image")
+    monkeypatch.delattr(files, "decode_image")
     assert open_data("image_list", tmp_path).train.fingerprint()
     assert 0 < len(touched) < 2100

@@ -10,8 +10,7 @@ from torchvision.transforms import v2
 from tests.command import TINY, Run, assert_same_run
 from tests.domains.images.formats import noise, open_data, write_files
 from trainers.domains.images.augment import Augment
-from trainers.domains.images.glyphs import Glyphs
-from trainers.domains.images.synthetic import Synthetic
+from trainers.domains.images.generated import Glyphs, Synthetic
 from trainers.domains.images.task import scaled
 from trainers.errors import InputError
 from trainers.seeds import derive, signed_uniform

@@ -19,7 +19,7 @@ from launcher import load_model
 from tests.command import Command, Run
 from tests.domains.images.formats import write_rec
 from trainers.data.holdout import hold_out_samples
-from trainers.domains.images.convnet import ConvNet
+from trainers.domains.images.models import ConvNet
 from trainers.export.onnx_model import OnnxModel
 
 NAMES = ["=cmd", "b", "c", "d", "e", "f", "é g"]

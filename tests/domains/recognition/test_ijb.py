@@ -11,8 +11,8 @@ from launcher import compose
 from tests.domains.images.formats import encode, write_files
 from tests.domains.recognition import ijb, plain
 from trainers.domains.images.decode import Preprocessing
-from trainers.domains.recognition import templates
-from trainers.domains.recognition.targets import read_target
+from trainers.domains.recognition.scores import pair_cosines
+from trainers.domains.recognition.verification_sets import read_target
 from trainers.errors import InputError
 
 POWERS = range(1, 7)
@@ -97,11 +97,11 @@ def test_large_sets_are_scored_once_and_by_the_protocol(launcher, folder, crops)
 
 @pytest.mark.parametrize("rows", [1, 7, 512])
 def test_pairs_get_their_cosines_in_any_order_and_block(monkeypatch, rows):
-    monkeypatch.setattr(templates, "_BLOCK_ROWS", rows)
+    monkeypatch.setattr("trainers.domains.recognition.scores._BLOCK_ROWS", rows)
     draw = np.random.default_rng(0)
     units, members = draw.normal(size=(60, 8)), draw.integers(50, size=(300, 2), dtype=np.uint8)
     expected = (units[members[:, 0]] * units[members[:, 1]]).sum(axis=1)
-    assert templates.pair_cosines(torch.from_numpy(units), members) == pytest.approx(expected)
+    assert pair_cosines(torch.from_numpy(units), members) == pytest.approx(expected)
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from launcher.results.report import report_html
 from launcher.results.rows import rows_below
 from tests.domains.images.formats import encode, write_files
 from tests.domains.recognition import plain
-from trainers.domains.recognition.verification import ScoredPairs
-from trainers.domains.recognition.worst_pairs import worst_pairs_plot
+from trainers.domains.recognition.plots import worst_pairs_plot
+from trainers.domains.recognition.scores import ScoredPairs
 
 
 def test_the_report_and_tensorboard_show_the_weights_that_are_kept(launcher):

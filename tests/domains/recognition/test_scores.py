@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 
 from tests.domains.images.formats import encode, write_files
 from tests.domains.recognition import plain
-from trainers.domains.images.selection import Selection
-from trainers.domains.recognition import retrieval
+from trainers.domains.images.dataset import Selection
 from trainers.domains.recognition.pairs import Pairs, draw_pairs, images_to_compare
-from trainers.domains.recognition.verification import best_threshold
+from trainers.domains.recognition.scores import best_threshold, compare_all
 from trainers.domains.recognition.verification_sets import LabelledSet, PairList
 from trainers.monitor.values import numbers_in
 
@@ -48,9 +47,9 @@ def test_blocks_ties_and_lone_images_change_no_score(seed, classes, rows, tied):
     units = draw.normal(size=(classes, 16))[labels] + 1.5 * draw.normal(size=(90, 16))
     units = np.sign(units) / 4 if tied else units / np.linalg.norm(units, axis=1, keepdims=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retrieval, "_BLOCK_ROWS", rows)
-        found, hardest, roc = retrieval.compare_all(torch.from_numpy(units), labels)
-        assert retrieval.compare_all(torch.from_numpy(units), labels, roc=False)[0] == found
+        patch.setattr("trainers.domains.recognition.scores._BLOCK_ROWS", rows)
+        found, hardest, roc = compare_all(torch.from_numpy(units), labels)
+        assert compare_all(torch.from_numpy(units), labels, roc=False)[0] == found
     assert found == pytest.approx(plain.retrieval(units, labels))
 
     (cosines, same), powers = plain.all_pairs(units, labels), range(1, 5)
@@ -100,7 +99,7 @@ def test_embeddings_that_are_not_finite_give_no_score_and_no_picture():
 
 
 def test_a_collapsed_model_retrieves_nothing():
-    found = retrieval.compare_all(torch.full((12, 4), 0.5), np.arange(12) // 4).retrieval
+    found = compare_all(torch.full((12, 4), 0.5), np.arange(12) // 4).retrieval
     assert found == {"rank1": 0, "rank5": 0, "map_at_r": 0}
 
 

@@ -19,9 +19,14 @@ from trainers.data.listing import Listing
 from trainers.data.ragged import ByteStrings
 from trainers.data.splits import TRAINING
 from trainers.domains.images.decode import FORMATS, IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing
-from trainers.domains.images.image_files import ImageFiles
-from trainers.domains.images.scans import Arrays, Progress, cached_scan, unchanged
-from trainers.domains.images.splits import ImageSplits
+from trainers.domains.images.files import (
+    Arrays,
+    ImageFiles,
+    ImageSplits,
+    Progress,
+    cached_scan,
+    unchanged,
+)
 from trainers.errors import InputError
 
 _LOOKS_PER_SUFFIX = 8

@@ -1,21 +1,29 @@
-"""Images that a table lists with their labels."""
+"""`dataset=image_list`: images that a table lists with their labels."""
 
 import os
+import re
+from array import array
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from trainers.data.labels import refuse_lists
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainers.data.labels import label_key, merge_labels, refuse_lists
+from trainers.data.protocols import Indices
+from trainers.data.ragged import ByteStrings
 from trainers.data.splits import SPLIT_OF, TRAINING, existing
-from trainers.data.tables.lines import place
-from trainers.domains.images.decode import Preprocessing, Unreadable
-from trainers.domains.images.image_files import ImageFiles
-from trainers.domains.images.list_file import Listed, Purpose, parse_list, splits_in_list
-from trainers.domains.images.numbering import Numbering
+from trainers.data.tables.delimited import PADDING, to_numpy
+from trainers.data.tables.lines import place, quoted
+from trainers.data.tables.split_column import lines_by_split, lines_of_others
+from trainers.data.tables.table import Row, Table, folded
+from trainers.domains.images.decode import IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing, Unreadable
+from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, Progress
 from trainers.domains.images.pickles import as_bytes, load_plain
-from trainers.domains.images.splits import ImageSplits
 from trainers.errors import InputError
 
 _USUAL_NAMES = {
@@ -25,6 +33,22 @@ _USUAL_NAMES = {
 }
 _FILES_TO_FIND_THE_FOLDER = 32
 _FILES_LOOKED_FOR = 1024
+
+Purpose = Literal["train", "score", "predict"]
+_EXPECTED = "expected a path and then a label, which is a whole number from 0 or a name"
+
+SEPARATORS = "\t;|, "
+LABEL_NAMES = ("label", "labels", "class", "class_name", "class_id", "target", "identity")
+_INDEX_NAMES = ("", "index", "idx", "unnamed: 0")
+_PATH_NAMES = ("path", "filepath", "file_path", "image_path", "filename", "file_name", "image")
+ends_like_an_image = re.compile(rf'(?i)({IMAGE_SUFFIX}|{UNREAD_SUFFIX})"?$').search
+
+
+class Listed(NamedTuple):
+    names: ByteStrings
+    labels: Indices
+    lines: np.ndarray
+    classes: list[str] | None  # None if the labels are numbers, and empty if there are none
 
 
 class ListedImages(ImageFiles):
@@ -119,3 +143,194 @@ def _unpack(data: bytes) -> bytes:
     if end > len(data):
         raise Unreadable("it is cut short, or not packed as dataset.packed=true says")
     return as_bytes(load_plain(data[start:end]))
+
+
+def splits_in_list(path: Path) -> Collection[str]:
+    table = open_list(path)
+    if table.head:
+        find_columns(table, needs_labels=True)
+    return lines_by_split(table).keys()
+
+
+def parse_list(
+    path: Path, purpose: Purpose = "train", exact_labels: bool = False, split: str | None = None
+) -> Listed:
+    """With `split`, a list that has rows of several splits gives only those of this one."""
+    table, needs_labels = open_list(path), purpose != "predict"
+    columns = find_columns(table, needs_labels) if table.head else []
+    unclear = table.error(
+        table.start,
+        "it is not clear which column holds the label. "
+        "Give the file a header, in which that column is named label.",
+    )
+    if needs_labels and len(columns) == 1:
+        raise unclear
+    others = np.sort(lines_of_others(table, split))
+    # These grow in place, where joining blocks at the end would need twice the memory.
+    names, bounds, labels, lines = bytearray(), array("q", [0]), array("q"), array("i")
+    words: dict[str, int] = {}
+    progress, size = Progress(path), path.stat().st_size >> 20
+    for numbers, (paths, *beside) in table.blocks(columns) if columns else ():
+        cells = beside[0] if beside else pa.repeat("0", len(paths))
+        if len(others):
+            wanted = others.take(others.searchsorted(numbers), mode="clip") != numbers
+            if not wanted.any():
+                continue
+            numbers, paths, cells = numbers[wanted], paths.filter(wanted), cells.filter(wanted)
+        if table.delimited and table.delimited.split_once and table.delimited.separator == " ":
+            paths, cells = _split_after_suffix(paths, cells)
+        _, offsets, data = pc.ascii_trim(paths, PADDING).buffers()
+        ends = np.frombuffer(offsets, np.int32, len(paths) + 1)
+        text = data[: ends[-1]].to_pybytes()
+        wrong = (ends[1:] == ends[:-1]) | (to_numpy(cells.is_null(), "int8") > 0)
+        if (stray := max(text.find(b"\t"), text.find(b"\0"))) >= 0:
+            wrong[np.searchsorted(ends, stray, "right") - 1] = True
+        if wrong.any():
+            raise table.error(numbers[wrong.argmax()], f"{_EXPECTED}.")
+        bounds.frombytes((len(names) + ends[1:].astype(np.int64)).tobytes())
+        names += text.replace(b"\\", b"/")
+        labels.frombytes(_numbered(pc.ascii_trim(cells, PADDING), words).tobytes())
+        lines.frombytes(numbers.astype(np.int32).tobytes())
+        progress(min(len(names) >> 20, size), size, "MiB")
+    strings = ByteStrings(np.frombuffer(names, np.uint8), np.frombuffer(bounds, np.int64))
+    listed = Listed(strings, np.frombuffer(labels, np.int64), np.frombuffer(lines, np.int32), None)
+    if len(columns) == 1:
+        return listed._replace(classes=[])
+    listed = _by_name(table, listed, list(words), exact_labels) if words else listed
+    if purpose == "train" and columns and _is_doubtful(table, columns[1], listed):
+        raise unclear
+    return listed
+
+
+def _is_doubtful(table: Table, column: int, listed: Listed) -> bool:
+    """A column in which nothing repeats may hold the rows' ids, captions or masks."""
+    name, classes = folded(table.names[column]) if table.names else "", listed.classes
+    is_usual = column > 0 and not (classes and (name or ends_like_an_image(classes[0])))
+    if is_usual or name in LABEL_NAMES:
+        return False
+    return len(np.unique(listed.labels)) == len(listed.labels)
+
+
+def _split_after_suffix(paths: pa.Array, labels: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The name of a class may hold spaces, as in `a.jpg golden retriever`."""
+    is_numbered = pc.all(pc.ascii_is_decimal(labels)).as_py()
+    if is_numbered or not pc.any(pc.match_substring(paths, " ")).as_py():
+        return paths, labels
+    rows = pc.binary_join_element_wise(paths, labels, " ")
+    parts = pc.extract_regex(rows, rf'(?i)^(?P<path>.*{IMAGE_SUFFIX}"?) +(?P<label>.*)$').flatten()
+    return pc.coalesce(parts[0], paths), pc.coalesce(parts[1], labels)
+
+
+def _numbered(labels: pa.Array, words: dict[str, int]) -> Indices:
+    """Whole numbers as they are. Other labels are kept in `words`, and count down from −1."""
+    if pc.all(pc.ends_with(labels, ".000000")).as_py():  # as im2rec writes them
+        labels = pc.utf8_slice_codeunits(labels, 0, -7)
+    longest = pc.max(pc.binary_length(labels)).as_py()
+    if pc.all(pc.ascii_is_decimal(labels)).as_py() and longest <= 18:
+        return to_numpy(labels, "int64")
+    found, codes = labels.dictionary_encode(), []
+    for label in found.dictionary.to_pylist():
+        number = None if label in words else whole_number(label)
+        codes.append(~words.setdefault(label, len(words)) if number is None else number)
+    return np.array(codes)[to_numpy(found.indices, "int32")]
+
+
+def _by_name(table: Table, listed: Listed, words: list[str], exact: bool) -> Listed:
+    codes = np.unique(listed.labels)
+    wrong = [x for x in words if re.fullmatch(r"[\d\s.,]*", x) or not isinstance(label_key(x), str)]
+    # A stray word among numbers is no class, but A to F beside the digits are.
+    named_rows, real = np.count_nonzero(listed.labels < 0), len(words) - len(wrong)
+    few = real < 3 or 50 * named_rows < len(listed.labels)
+    if not all(map(str.strip, wrong)) or (few and (wrong or 2 * len(words) <= len(codes))):
+        word = (wrong or words)[0]
+        line = listed.lines[np.argmax(listed.labels == ~words.index(word))]
+        raise table.error(line, f"{_EXPECTED}, like the others, but got {quoted(word)}.")
+    spellings = [words[~code] if code < 0 else str(code) for code in codes.tolist()]
+    merged = merge_labels(spellings, table.path, exact)
+    named = np.array([merged[spelling] for spelling in spellings], object)
+    classes, numbers = np.unique(named, return_inverse=True)  # sorted, as class folders are
+    labels = numbers[np.searchsorted(codes, listed.labels)]
+    return listed._replace(labels=labels, classes=classes.tolist())
+
+
+def open_list(path: Path) -> Table:
+    """It starts at the first row that names a file, or else at the first that has a label."""
+    table = Table(path, _names_a_file, SEPARATORS)
+    if not table.start:
+        table = Table(path, lambda row: len(row) > 1 and row[-1].isdecimal(), SEPARATORS)
+    return table
+
+
+def find_columns(table: Table, needs_labels: bool) -> list[int]:
+    """That of the path, and that of the label if it is clear. Sets how the table is to be split."""
+    text, header = table.delimited, table.header()
+    rows = [row for line, row in table.head.items() if line not in table.above]
+    spaced = bool(text and text.separator == " ")
+    if spaced and any(len(row) != len(header) for row in rows):  # any title may have that width
+        header = []
+    names = list(map(folded, header)) or [""] * len(rows[0])
+    path = _path_column(names, rows[0])
+    labels = [names.index(name) for name in LABEL_NAMES if name in names]
+    filled = {at for row in rows for at, cell in enumerate(row[: len(names)]) if cell} - {path}
+    others = [at for at in sorted(filled) if labels or names[at] not in ("fold", "split")]
+
+    if text and spaced and "/" in rows[0][0] and path == len(rows[0]) - 1 and not needs_labels:
+        text.separator = "\t"  # each line is one path
+        return [0]
+    if not labels and 0 in others and _has_index(rows, header, path, others, spaced):
+        # im2rec writes an index, one label or several, and the path.
+        others = others[1:2] if not header and path > others[-1] else others[1:]
+    elif text and len(header) < 3 and (others or (needs_labels and not header)):
+        text.split_once = _is_path_and_label(rows, path, text.separator, bool(others))
+        if text.split_once:
+            return [0, 1]
+    table.names = header or names
+    return [path, *(labels[:1] or (others if len(others) == 1 else []))]
+
+
+def whole_number(cell: str) -> int | None:
+    """A number from 0, in any spelling but `1.000`, which may be a thousand."""
+    number = label_key(cell)
+    if isinstance(number, str) or re.fullmatch(r"[1-9]\d{0,2}[.,]000", cell):
+        return None
+    return int(number) if 0 <= number < 10**18 and number == int(number) else None
+
+
+def _names_a_file(row: Row) -> bool:
+    if len(row) == 1:  # a broken first row is no title
+        return bool(re.search(rf"{IMAGE_SUFFIX}\b", row[0], re.IGNORECASE))
+    *_, name, label = "", "", *filter(None, row)
+    is_packed = re.search(r'/\S+$|\.\w+"?$', name) and whole_number(label.strip('"')) is not None
+    return bool(is_packed or any(map(ends_like_an_image, row)))
+
+
+def _path_column(names: Row, first: Row) -> int:
+    """By its name or its suffix. PLSC's packed files have neither, and stand before the label."""
+    files = [at for at, cell in enumerate(first) if ends_like_an_image(cell)]
+    named = [names.index(name) for name in _PATH_NAMES if name in names]
+    before_last = [0, 0, *(at for at, cell in enumerate(first) if cell)][-2]
+    return [*(at for at in named if at in files or not files), *files, before_last][0]
+
+
+def _has_index(rows: list[Row], header: Row, path: int, others: list[int], spaced: bool) -> bool:
+    """Whether the first column numbers the rows."""
+    numbers = [number for row in rows if (number := whole_number(row[0])) is not None]
+    if len(set(numbers)) < len(rows):
+        return False
+    if header:  # beside the path alone, `id` is an identity
+        return folded(header[0]) in (*_INDEX_NAMES, *["id"] * (len(others) > 1))
+    counts = numbers == [*range(numbers[0], numbers[0] + len(rows))]
+    in_a_name = spaced and "/" not in rows[0][path]  # as in "01 intro.jpg"
+    return len(others) > 1 and (path > others[-1] or (counts and not in_a_name))
+
+
+def _is_path_and_label(rows: list[Row], path: int, separator: str, has_others: bool) -> bool:
+    """PLSC and PaddleClas quote nothing, so what looks like more columns may be part of a path."""
+    after = [whole_number(cell) for cell in rows[0][path + 1 :] if cell]
+    has_one_label = len(after) == 1 or not has_others
+    if separator == " ":  # rows of uneven width may have names of several words
+        return has_one_label or (set(after) == {None} and len(set(map(len, rows))) > 1)
+    if path and (separator == "\t" or all(whole_number(row[0]) is not None for row in rows)):
+        return False
+    has_quoted_name = any(separator in row[-1] for row in rows)
+    return has_one_label and None not in after and not has_quoted_name

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainers.data.damage import Damage
 from trainers.domains.images.decode import Preprocessing, is_image_name
-from trainers.domains.images.encoded import EncodedImages
+from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.folder import ImageFolder, find_images, is_unread_photo
 from trainers.domains.images.image_list import ImageList
 from trainers.domains.images.recordio import Records, find_rec

@@ -9,7 +9,7 @@ import timm
 import torch
 from torch import nn
 
-from trainers.domains.images.layers import EmbeddingNorm
+from trainers.domains.images.models import EmbeddingNorm
 from trainers.errors import InputError, nearest
 
 log = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from trainers.data.ragged import ByteStrings
 from trainers.data.tables.lines import place, quoted
 from trainers.data.tables.table import Row, Table, folded
 from trainers.domains.images.decode import Preprocessing, is_image_name
-from trainers.domains.images.image_files import ImageFiles
-from trainers.domains.images.list_layout import SEPARATORS, ends_like_an_image
+from trainers.domains.images.files import ImageFiles
+from trainers.domains.images.image_list import SEPARATORS, ends_like_an_image
 from trainers.domains.recognition.pairs import Pairs
 from trainers.errors import InputError
 

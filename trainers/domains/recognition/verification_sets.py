@@ -11,25 +11,36 @@ import torch
 
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import Indices, Samples
-from trainers.domains.images.selection import Selection
-from trainers.domains.recognition.pairs import Pairs, TemplatePairs, draw_pairs, images_to_compare
-from trainers.domains.recognition.retrieval import RETRIEVAL_SCORES, compare_all
-from trainers.domains.recognition.templates import pair_cosines, pooling_weights
-from trainers.domains.recognition.verification import (
+from trainers.data.splits import existing
+from trainers.domains.images.dataset import Selection
+from trainers.domains.images.decode import Preprocessing
+from trainers.domains.recognition.pairs import (
+    Pairs,
+    TemplatePairs,
+    draw_pairs,
+    images_to_compare,
+    read_bin,
+)
+from trainers.domains.recognition.plots import roc_plot, scores_plot, worst_of, worst_pairs_plot
+from trainers.domains.recognition.scores import (
     FAR_POWERS,
+    RETRIEVAL_SCORES,
     Floats,
     Roc,
     ScoredPairs,
     best_threshold,
+    compare_all,
     fold_accuracies,
+    pair_cosines,
+    pooling_weights,
     squared_distances,
 )
-from trainers.domains.recognition.verification_plots import roc_plot, scores_plot
-from trainers.domains.recognition.worst_pairs import worst_of, worst_pairs_plot
+from trainers.errors import InputError
 from trainers.seeds import Keys
 from trainers.task import Infer, Scores
 
 log = logging.getLogger(__name__)
+
 
 #: The most images of a labelled set or of templates that a validation during training embeds.
 ROUTINE_IMAGES = 20_000
@@ -250,3 +261,19 @@ def _if_finite(embeddings: torch.Tensor, scores: Scores) -> Scores:
     if embeddings.isfinite().all():
         return scores
     return {name: math.nan for name, value in scores.items() if isinstance(value, float)}
+
+
+def read_target(path: str, images: str | None, preprocessing: Preprocessing) -> Pairs:
+    file = existing("eval.targets", path)
+    try:
+        if path.lower().endswith(".bin"):
+            return read_bin(file, preprocessing)
+        # These load pyarrow, which most runs don't need.
+        from trainers.domains.recognition.ijb import read_ijb
+        from trainers.domains.recognition.pairs_file import read_pairs
+
+        if file.is_dir():
+            return read_ijb(file, preprocessing)
+        return read_pairs(file, existing("eval.images", images or "."), preprocessing)
+    except OSError as error:
+        raise InputError(f"eval.targets: can't read {error.filename}: {error.strerror}.") from error

@@ -1,0 +1,438 @@
+"""What the data sets that read encoded images share: folders, lists and RecordIO."""
+
+import hashlib
+import logging
+import math
+import os
+import time
+import unicodedata
+import uuid
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+from platformdirs import user_cache_path
+
+from trainers.data.file_sets import FileSet
+from trainers.data.holdout import keys_of, keys_of_paths
+from trainers.data.listing import stamp
+from trainers.data.overlap import overlap_error
+from trainers.data.protocols import Indices, Share
+from trainers.data.ragged import ByteStrings
+from trainers.data.splits import TRAINING, Splits, file_sets_of
+from trainers.domains.images.augment import Augment, Transform
+from trainers.domains.images.dataset import LabelledImages, Vary
+from trainers.domains.images.decode import (
+    MAX_BYTES,
+    TOO_MANY_BYTES,
+    Preprocessing,
+    Range,
+    UnknownRange,
+    Unreadable,
+    decode_image,
+    fills_range,
+)
+from trainers.errors import DamagedSample, InputError
+from trainers.seeds import Keys
+
+log = logging.getLogger(__name__)
+
+_CACHE_BYTES = 128 * 2**20
+_HASHED_IMAGES, _IMAGES_FOR_THE_RANGE = 1024, 64
+
+
+_COMPARED_IMAGES = 5000
+
+
+Arrays = dict[str, NDArray[Any]]
+
+_FORMAT = 4  # raise it when a scan comes to give other arrays
+_MIN_SAMPLES = 20_000
+_SECONDS_BETWEEN_REPORTS = 5
+
+
+class EncodedImages(LabelledImages):
+    labelled = True
+    remedy = "Replace or remove it."
+
+    def __init__(self, labels: Indices, preprocessing: Preprocessing) -> None:
+        shape = preprocessing.shape
+        self.labels, self.input_shape, self.preprocessing = labels, shape, preprocessing
+        self.num_classes = int(labels.max()) + 1
+        cached = len(labels) if len(labels) * math.prod(shape) <= _CACHE_BYTES else 0
+        self._cache, self._is_cached = np.empty((cached, *shape), np.uint8), np.zeros(cached, bool)
+
+    def encoded(self, index: int) -> bytes:
+        """Raises `Unreadable`."""
+        raise NotImplementedError
+
+    def place(self, index: int) -> str:
+        """Where the user finds this image: its file, and its line or key."""
+        raise NotImplementedError
+
+    def name(self, index: int) -> str:
+        """What `predict` calls this image: its path from the folder, or its key."""
+        return str(index)
+
+    def name_keys(self) -> Keys:
+        """A hash of each image's name, from which the hold-out follows."""
+        return keys_of(map(self.name, range(len(self))))
+
+    def storage(self) -> NDArray[np.int64]:
+        """A row for each image: a number for where it is stored, and about its size in bytes.
+
+        The number is the same under any path or link to the image. It is −1 for a missing one.
+        """
+        raise NotImplementedError
+
+    def label(self, index: int) -> str | None:
+        """Its class as the files write it, or None if they give no classes."""
+        number = self.labels[index]
+        return (
+            (self.class_names[number] if self.class_names else str(number))
+            if self.labelled
+            else None
+        )
+
+    def listing(self) -> Iterable[NDArray[np.integer]]:
+        """What says which images these are, besides their labels."""
+        raise NotImplementedError
+
+    def file_sets(self) -> list[FileSet]:
+        raise NotImplementedError
+
+    def preprocessing_of(self, index: int) -> Preprocessing:
+        return self.preprocessing
+
+    def read_images(self, indices: Indices) -> torch.Tensor:
+        if len(self._cache) == 0:
+            return torch.from_numpy(self._decode(indices))
+        new = indices[~self._is_cached[indices]]
+        self._cache[new], self._is_cached[new] = self._decode(new), True
+        return torch.from_numpy(self._cache[indices])
+
+    def read_varied(self, indices: Indices, varies: Sequence[Vary]) -> torch.Tensor:
+        return torch.from_numpy(self._decode(indices, varies))
+
+    def fingerprint(self) -> str:
+        """Covers every name and label, and the content of evenly spread images."""
+        digest = hashlib.sha256(self.labels.data)
+        for part in self.listing():
+            digest.update(part.data)
+        for data in self._some_encoded(_HASHED_IMAGES):
+            digest.update(data)
+        return digest.hexdigest()
+
+    def spread(self, at_most: int) -> range:
+        return range(0, len(self), math.ceil(len(self) / at_most))
+
+    def problem(self, index: int, cause: object) -> str:
+        return f"{self.place(index)}: can't be read ({cause}). {self.remedy}"
+
+    def _decode(self, indices: Indices, varies: Sequence[Vary] = ()) -> NDArray[np.uint8]:
+        images = np.empty((len(indices), *self.input_shape), np.uint8)
+        for row, (index, vary) in enumerate(zip_longest(indices.tolist(), varies)):
+            try:
+                data, preprocessing = self.encoded(index), self.preprocessing_of(index)
+                images[row] = decode_image(data, preprocessing, vary, lambda: self._fills_range)
+            except Unreadable as error:
+                raise DamagedSample(self.problem(index, error)) from error
+            except UnknownRange as error:
+                raise InputError(f"{self.place(index)}: {error}") from error
+        return images
+
+    @cached_property
+    def _fills_range(self) -> bool:
+        return any(map(fills_range, self._some_encoded(_IMAGES_FOR_THE_RANGE)))
+
+    def _some_encoded(self, at_most: int) -> Iterator[bytes]:
+        for index in self.spread(at_most):
+            with suppress(Unreadable):  # the loader decides whether to go on without it
+                yield self.encoded(index)
+
+
+class ImageFiles(EncodedImages):
+    #: The file that lists these images, or else a pattern for the paths that a scan would take.
+    table: Path | None = None
+    pattern = ""
+
+    def __init__(
+        self, root: Path, names: ByteStrings, labels: Indices, preprocessing: Preprocessing
+    ) -> None:
+        super().__init__(labels, preprocessing)
+        self.root, self._names = str(root), names
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self._names[index])
+
+    def name_keys(self) -> Keys:
+        return keys_of_paths(self._names)
+
+    def storage(self) -> NDArray[np.int64]:
+        root, found = os.fsencode(os.path.join(self.root, "")), array("q")
+        for index in range(len(self)):
+            name = self._names[index]
+            try:
+                status = os.stat(name if name.startswith(b"/") else root + name)
+                found.extend((hash((status.st_dev, status.st_ino)), status.st_size))
+            except OSError:
+                found.extend((-1, -1))
+        return np.frombuffer(found, np.int64).reshape(-1, 2)
+
+    def path(self, index: int) -> str:
+        return os.path.join(self.root, self.name(index))
+
+    def place(self, index: int) -> str:
+        return self.path(index)
+
+    def listing(self) -> Iterable[NDArray[np.integer]]:
+        return self._names.data, self._names.bounds
+
+    def file_sets(self) -> list[FileSet]:
+        names = np.insert(self._names.data, self._names.bounds[1:], 0).tobytes()
+        images = FileSet(os.path.abspath(self.root), names, pattern=self.pattern)
+        return [images, FileSet.table(self.table)] if self.table else [images]
+
+    def encoded(self, index: int) -> bytes:
+        try:
+            try:
+                return _read(self.path(index))
+            except FileNotFoundError:
+                return _read(self.find(index) or self.path(index))
+        except OSError as error:
+            raise Unreadable(error.strerror) from error
+
+    def find(self, index: int) -> str | None:
+        """The file, if there is one. Its accents may be decomposed, as macOS stores them."""
+        name = self.name(index)
+        spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+        return next(filter(os.path.isfile, (os.path.join(self.root, s) for s in spellings)), None)
+
+
+def _read(path: str) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for its writer
+    try:
+        size = os.fstat(descriptor).st_size
+        if size > MAX_BYTES:
+            raise Unreadable(TOO_MANY_BYTES)
+        return os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
+class ImageSplits(Splits[EncodedImages]):
+    def __init__(
+        self,
+        path: str,
+        val_path: str | None = None,
+        test_path: str | None = None,
+        num_classes: int | None = None,
+        image_size: int = 112,
+        channels: int = 3,
+        center_crop: float | None = None,
+        pixel_range: Range | None = None,
+        holdout: Share = 0,
+        max_damaged: int = 0,
+        augment: dict[str, Any] | None = None,
+        transform: Any = None,
+        exact_labels: bool = False,
+    ) -> None:
+        super().__init__((path, val_path, test_path), max_damaged)
+        self._stated_classes, self.exact_labels = num_classes, exact_labels
+        shape = (channels, image_size, image_size)
+        self.preprocessing = Preprocessing(shape, center_crop, pixel_range)
+        self._transform = Transform.of(transform)
+        self.holdout, self.augment = holdout, Augment(**augment or {})
+
+    def files_of(self, split: str) -> list[FileSet]:
+        return file_sets_of(self.split(split))
+
+    def refuse_overlap(self, key: str, split: str) -> None:
+        scored = self.split(split)
+        assert scored is not None
+        (places, sizes), (trained_places, trained_sizes) = scored.storage().T, self._storage.T
+        if len(same := np.flatnonzero(np.isin(places, trained_places) & (places != -1))):
+            raise overlap_error(
+                key,
+                f"{len(same):,} of its {len(scored):,} images are training images, such as "
+                f"{scored.place(int(same[0]))}.",
+            )
+        # Only images of equal size are read, and of a large set only some of those.
+        alike = np.flatnonzero(np.isin(trained_sizes, sizes))
+        alike = alike[:: max(1, -(-len(alike) // _COMPARED_IMAGES))]
+        trained = set(_digests(self.train, alike).values())
+        candidates = np.flatnonzero(np.isin(sizes, trained_sizes[alike]))[:_COMPARED_IMAGES]
+        if copies := [i for i, x in _digests(scored, candidates).items() if x in trained]:
+            log.warning(
+                "%s: at least %d of its %d images are copies of training images, such as %s.",
+                *(key, len(copies), len(scored), scored.place(copies[0])),
+            )
+
+    def stated_classes(self, key: str) -> int | None:
+        """Validation identities are other people, so only training is held to the count."""
+        return self._stated_classes if key == TRAINING else None
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "input_shape": self.preprocessing.shape,
+            "num_classes": self.train.num_classes,
+            "class_names": self.train.class_names,
+        }
+
+    @cached_property
+    def train(self) -> EncodedImages:
+        images = super().train
+        images.augment, images.transform = self.augment, self._transform
+        return images
+
+    @cached_property
+    def _storage(self) -> NDArray[np.int64]:
+        return self.train.storage()
+
+
+def _digests(images: EncodedImages, indices: Indices) -> dict[int, bytes]:
+    digests = {}
+    for index in indices.tolist():
+        with suppress(Unreadable):  # it is reported when it is used
+            digests[index] = hashlib.sha256(images.encoded(index)).digest()
+    return digests
+
+
+@dataclass(frozen=True)
+class Numbering:
+    source: Path
+    written: NDArray[np.integer]  # each sample's label, as in the file
+    present: NDArray[np.integer]  # the distinct ones, in rising order
+
+    @classmethod
+    def of(cls, source: Path, written: NDArray[np.integer]) -> "Numbering":
+        if len(written) == 0:
+            raise InputError(f"{source} holds no images.")
+        if not 0 <= written.min() <= (highest := int(written.max())) < len(written):
+            return cls(source, written, np.unique(written))
+        seen = np.zeros(highest + 1, bool)  # much quicker, for millions of labels
+        seen[written] = True
+        return cls(source, written, np.flatnonzero(seen))
+
+    def labels(self) -> Indices:
+        if self._is_plain:
+            return self.written.astype(np.int64, copy=False)
+        return np.searchsorted(self.present, self.written)
+
+    def class_names(self) -> list[str] | None:
+        return None if self._is_plain else [str(label) for label in self.present.tolist()]
+
+    def check_for_training(self, stated: int | None, place: Callable[[int], str]) -> None:
+        """`stated` may count the classes that have images, or all numbers up to the highest."""
+        if stated is not None:
+            self.check_within(stated, f"dataset.num_classes={stated}", place)
+            if stated not in (len(self.present), self.present[-1] + 1):
+                raise InputError(
+                    f"dataset.num_classes={stated}, but {self.source} has {len(self.present)} "
+                    "classes. Set it to null, or check dataset.path."
+                )
+        if len(self.present) < 2:
+            raise InputError(
+                f"{self.source}: every image has the label {self.present[0]}, and training needs "
+                "two classes."
+            )
+
+    def check_within(self, count: int, stated_by: str, place: Callable[[int], str]) -> None:
+        lowest = int(np.array_equal(self.present[[0, -1]], [1, len(self.present)]))
+        if self.present[-1] >= lowest + count:
+            index = int(np.argmax(self.written >= lowest + count))
+            raise InputError(
+                f"{place(index)}: the label {self.written[index]} is outside {lowest} to "
+                f"{lowest + count - 1}, the range of {stated_by}. Correct the label or the count."
+            )
+
+    @property
+    def _is_plain(self) -> bool:
+        return bool(self.present[-1] == len(self.present) - 1)
+
+
+class Progress:
+    """Says nothing of a short scan."""
+
+    def __init__(self, source: Path) -> None:
+        self._source, self._reported = source, time.monotonic()
+
+    def __call__(self, done: int, total: int, unit: str) -> None:
+        if time.monotonic() - self._reported >= _SECONDS_BETWEEN_REPORTS:
+            self._reported = time.monotonic()
+            log.info("Scanning %s: %s of %s %s.", self._source, f"{done:,}", f"{total:,}", unit)
+
+
+def unchanged(paths: Iterable[str | bytes | Path], stamps: NDArray[np.int64]) -> bool:
+    return np.array_equal([stamp(os.stat(path)) for path in paths], stamps)
+
+
+def cached_scan(
+    source: Path,
+    scan: Callable[[], Arrays],
+    is_current: Callable[[Arrays], bool],
+    settings: object = None,
+) -> Arrays:
+    """The arrays of `scan`, which include "labels". No fault of the cache can stop a run."""
+    name = hashlib.sha256(os.fsencode(f"{_FORMAT} {source.resolve()} {settings}")).hexdigest()[:32]
+    file = user_cache_path("launcher") / "indexes" / f"{name}.npz"
+    if arrays := _load(file, is_current):
+        return arrays
+    with _alone(file.parent.with_name("locks") / name, source):
+        if arrays := _load(file, is_current):
+            return arrays
+        arrays = scan()
+        if len(arrays["labels"]) >= _MIN_SAMPLES:
+            _save(file, arrays, source)
+    return arrays
+
+
+def _load(file: Path, is_current: Callable[[Arrays], bool]) -> Arrays | None:
+    # The archive has checksums, and its readers raise many kinds of error.
+    with suppress(Exception), file.open("rb") as stream, np.load(stream) as archive:
+        arrays = dict(archive)
+        return arrays if is_current(arrays) else None
+    return None
+
+
+def _save(file: Path, arrays: dict[str, Any], source: Path) -> None:
+    partial = file.with_suffix(f".{uuid.uuid4().hex}.npz")  # locks may not reach other nodes
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(partial, **arrays)
+        partial.replace(file)
+        log.info("Kept the index of %s in %s.", source, file)
+    except OSError as error:
+        log.warning(
+            "Can't keep the index of %s in %s (%s), so each start scans again. "
+            "Set XDG_CACHE_HOME to a folder that can be written.",
+            *(source, file.parent, error.strerror),
+        )
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def _alone(path: Path, source: Path) -> Iterator[None]:
+    """Other ranks and jobs wait for the first one's result. Without a lock, each scans."""
+    # A soft lock would outlive a killed job.
+    lock = FileLock(path, fallback_to_soft=False)
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            try:
+                stack.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                log.info("Waiting for another process that is scanning %s.", source)
+                stack.enter_context(lock)
+        yield

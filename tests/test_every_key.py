@@ -151,6 +151,13 @@ def test_another_value_trains_otherwise(choice, key):
     assert outcome((*base, f"{key}={other}")) != outcome(base)
 
 
+@pytest.mark.parametrize("choice", dict(CASES))
+def test_equal_settings_train_alike(choice):
+    """The control for the test above, which would pass for any key if outcomes varied by chance."""
+    base = small_config(choice, " ".join(extra for part, extra in NEEDS.items() if part == choice))
+    assert outcome((*base, "name=other")) == outcome(base)
+
+
 @pytest.mark.parametrize("on", [False, True])
 def test_the_settings_for_cuda_reach_torch(on, monkeypatch):
     calls, model, cuda = [], torch.nn.Conv2d(3, 3, 3), torch.device("cuda", 0)

@@ -32,6 +32,8 @@ POINTS = (*OWN, "dataset=points", "model=mlp", "trainer.batch_size=8", "trainer.
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "novograd", "lamb", "custom"])
 def test_every_optimizer_learns_the_default_job(launcher, optimizer):
     length = [] if optimizer == "sgd" else ["trainer.duration=200steps", "tracker=none"]
+    if optimizer in ("adam", "adamw", "custom"):  # torch's default rate needs more steps
+        length.append("optimizer.lr=5e-3")
     run = launcher.train(f"optimizer={optimizer}", "amp=fp32", "eval.every=100%", *length, base=())
     untrained, trained = run.series("val/accuracy").values()
     assert untrained < 0.75

@@ -1,15 +1,17 @@
 import itertools
+import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from trainers.data.loader import Loader
 from trainers.domains.images.glyphs import Glyphs
 from trainers.domains.images.selection import Selection
 from trainers.errors import InputError
+from trainers.seeds import Stream, derive
 from trainers.world import World
 
 STILL = dict.fromkeys(("flip", "rotate", "shift", "zoom", "shear", "brightness"), 0)
@@ -77,3 +79,45 @@ def test_an_early_read_fails_in_its_own_step(monkeypatch):
     assert len(list(itertools.islice(batches, 3))) == 3
     with pytest.raises(InputError, match="gone"):
         next(batches)
+
+
+DRAWS = {
+    "none": lambda: 0,
+    "python": lambda: random.gauss(),
+    "numpy": lambda: np.random.rand(),
+    "torch": lambda: torch.rand(1).item(),
+    "seed": lambda: torch.initial_seed(),
+}
+
+
+@pytest.mark.parametrize("every", [1, 13])
+@pytest.mark.parametrize("kind", DRAWS)
+def test_a_sample_draws_from_its_own_seed_however_rarely_samples_draw(kind, every):
+    draw = DRAWS[kind]
+
+    class Rare:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return index, draw() if index % every == 0 else None
+
+    def collate(samples):
+        return samples, random.random(), np.random.rand(), torch.rand(1).item()
+
+    loader = Loader(World(torch.device("cpu")), collate, 3, 4, 1, 0)
+    for (batch,) in loader.steps(Rare(), 0, 10):
+        expected = []
+        for index, _ in batch[0]:
+            key = int(derive(Stream.SAMPLE, 3, 0, index)[0])
+            random.seed(key), np.random.seed(key >> 32), torch.manual_seed(key)
+            expected.append(Rare()[index])
+        assert batch == collate(expected)
+
+
+def test_samples_that_draw_nothing_are_read_once_and_not_seeded_one_by_one(monkeypatch):
+    seeds, data = [], Subset(Counted(False, breaks_at=1000), range(640))
+    monkeypatch.setattr(np.random, "seed", lambda x, seed=np.random.seed: seeds.append(seed(x)))
+    steps(data, 0, 10, batch=64)
+    assert data.dataset.reads == 640
+    assert len(seeds) < 2 * 64

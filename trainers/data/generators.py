@@ -1,7 +1,7 @@
-"""Finds and seeds the random generators that a user's data set or transform holds.
+"""Seeds the random generators for each sample: the global ones, and those that a data set holds.
 
-Left alone, each loader worker would get a copy of such a generator and repeat the others' draws,
-and a resume would start it over. So it is seeded for each sample, as the global generators are.
+Left alone, each loader worker would get a copy of a held generator and repeat the others' draws,
+and a resume would start it over.
 """
 
 import gc
@@ -15,17 +15,17 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeGuard
+from typing import Any, Generic, TypeGuard
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from trainers.seeds import derive_seed, seed_globals
+from trainers.seeds import Keys, derive_seed, seed_globals
 
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
-_HOLD_NONE = (
+_HOLD_NO_GENERATOR = (
     *(str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor),
     *(ModuleType, CodeType, FrameType, logging.Logger, random.SystemRandom),
 )
@@ -35,8 +35,50 @@ _OURS = Path(__file__).parents[1]
 _LONG_CONTAINER = 256
 #: More generators are seeded once for each batch, since each takes up to 10 microseconds.
 _MOST_FOR_EACH_SAMPLE = 16
+#: The functions that read a global generator's seed or state, and leave it unchanged.
+_STATE_GETTERS = frozenset({"initial_seed", "get_rng_state", "fork_rng", "get_state", "getstate"})
 
 _in_use: ContextVar[Sequence[RandomGenerator]] = ContextVar("generators", default=())
+
+
+class SampleReader:
+    """Reads samples as if each one were seeded, but saves the seeding while none of them draws.
+
+    Seeding takes longer than reading a sample from a tensor. So a batch is seeded once, and the
+    generators are checked afterwards. If one has moved, the batch is read again with a seed for
+    each sample, and so is every later batch.
+    """
+
+    def __init__(self, data: Any, seed_each: bool = True) -> None:
+        self._data, self._seed_each, self._is_first_batch = data, seed_each, True
+
+    def read(self, indices: list[int], keys: Keys) -> list[Any]:
+        data, samples = self._data, []
+        if not self._seed_each and len(indices) > 1:
+            # The last sample is always seeded, since `collate` goes on with its generators. Most
+            # data sets that draw do so in their very first sample, which needs no second read.
+            count = 1 if self._is_first_batch else len(indices) - 1
+            seed_globals(keys[0])
+            samples = [data[index] for index in indices[:count]]
+            self._seed_each, self._is_first_batch = _has_drawn_since(keys[0]), False
+            if self._seed_each and count > 1:
+                samples = []
+        for position in range(len(samples), len(indices)):
+            seed_sample(keys[position])
+            samples.append(data[indices[position]])
+        return samples
+
+
+def _has_drawn_since(key: np.uint64) -> bool:
+    """Return whether any global generator has moved since they were seeded with this key."""
+
+    def states() -> tuple[float, float, bytes]:
+        # Drawing the next number is many times faster than asking Python or NumPy for the state.
+        return random.random(), np.random.random(), torch.get_rng_state().numpy().tobytes()
+
+    now = states()
+    seed_globals(key)
+    return now != states()
 
 
 def seed_sample(key: int | np.uint64) -> None:
@@ -74,7 +116,7 @@ def seed_generators(generators: Sequence[RandomGenerator], key: int | np.uint64)
             generator.seed(seed)
 
 
-def state_of(generator: RandomGenerator) -> Any:
+def generator_state(generator: RandomGenerator) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.BitGenerator):
@@ -89,28 +131,45 @@ def held_generators(data: object, collate: object = None) -> list[RandomGenerato
 
     Their order depends only on where they are held, so it is the same in every process.
     """
+    return [thing for thing in _reachable(data, collate) if _can_be_seeded(thing)]
+
+
+def reads_generator_state(data: object) -> bool:
+    """Return whether a data set's code may use a generator without moving it.
+
+    One example is `np.random.default_rng(torch.initial_seed() + index)`.
+    """
+    codes = (thing.__code__ for thing in _reachable(data) if isinstance(thing, FunctionType))
+    return any(
+        _STATE_GETTERS.intersection(_names_in(code))
+        for code in codes
+        if _is_users(code.co_filename) or code.co_name in ("__getitem__", "__call__", "forward")
+    )
+
+
+def _reachable(data: object, collate: object = None) -> Iterator[object]:
+    """Yield the objects, classes and functions that reading a batch may use."""
     seen: dict[int, object] = {id(generator): generator for generator in _GLOBAL}
-    found: list[RandomGenerator] = []
     waiting = [*_used_by(collate), data]
     while waiting:
         thing = waiting.pop()
-        if isinstance(thing, _HOLD_NONE) or id(thing) in seen:
+        if isinstance(thing, _HOLD_NO_GENERATOR) or id(thing) in seen:
             continue
         seen[id(thing)] = thing
-        if _can_be_seeded(thing):
-            found.append(thing)
-        else:
+        yield thing
+        if not _can_be_seeded(thing):
             waiting.extend(_parts_of(thing))
-    return found
 
 
 def _can_be_seeded(thing: object) -> TypeGuard[RandomGenerator]:
-    if isinstance(thing, np.random.RandomState):  # any other kind is seeded by its BitGenerator
+    if isinstance(thing, np.random.RandomState):  # other kinds are seeded via their BitGenerator
         return thing.get_state(legacy=False)["bit_generator"] == "MT19937"
     return isinstance(thing, RandomGenerator)
 
 
 def _parts_of(thing: object) -> Iterable[object]:
+    if thing is Generic or type(thing).__module__ == "typing":
+        return []  # Their caches lead to every generic class in the process.
     if isinstance(thing, FunctionType):
         return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, *_globals_of(thing)]
     if isinstance(thing, type):
@@ -155,7 +214,7 @@ def _used_by(collate: object) -> list[object]:
             for namespace in namespaces:
                 members = _named(namespace, _names_in(function.__code__))
                 used += [x for x in members if not any(x is other for other in used)]
-    return [*used]
+    return list(used)
 
 
 def _names_in(code: CodeType) -> list[str]:

@@ -14,7 +14,14 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from trainers.data.checks import is_built_in
 from trainers.data.damage import Damage
-from trainers.data.generators import RandomGenerator, held_generators, seed_sample, seeded_by_sample
+from trainers.data.generators import (
+    RandomGenerator,
+    SampleReader,
+    held_generators,
+    reads_generator_state,
+    seed_sample,
+    seeded_by_sample,
+)
 from trainers.data.order import epoch_order
 from trainers.data.protocols import (
     ChoosesGrouping,
@@ -46,8 +53,14 @@ class Request(NamedTuple):
         return derive(Stream.SAMPLE, self.indices) if self.keys is None else self.keys
 
 
-def read_batch(data: Samples, request: Request, collate: Collate = default_collate) -> Any:
-    if isinstance(data, IterableDataset):  # as an example of its batches
+def read_batch(
+    data: Samples,
+    request: Request,
+    collate: Collate = default_collate,
+    samples: SampleReader | None = None,
+) -> Any:
+    """Read one batch. A stream has no indices, so it gives its first samples, as an example."""
+    if isinstance(data, IterableDataset):
         return collate(first_samples(data, len(request.indices)))
     # A user's own code draws from the global generators, or from those that it holds.
     if offers(data, ReadsBatches):
@@ -57,11 +70,8 @@ def read_batch(data: Samples, request: Request, collate: Collate = default_colla
     if gets_items(data):
         seed_sample(request.seeds()[0])
         return collate(data.__getitems__(request.indices.tolist()))
-    samples = []
-    for index, key in zip(request.indices.tolist(), request.seeds(), strict=True):
-        seed_sample(key)
-        samples.append(data[index])
-    return collate(samples)
+    samples = samples or SampleReader(data)
+    return collate(samples.read(request.indices.tolist(), request.seeds()))
 
 
 @dataclass(frozen=True)
@@ -160,6 +170,7 @@ class _Reader(Dataset[Any]):
     collate: Collate
     damage: Damage | None = None
     _generators: list[RandomGenerator] | None = None
+    _samples: SampleReader | None = None
 
     def __getitem__(self, index: Request) -> Any:
         try:
@@ -168,11 +179,16 @@ class _Reader(Dataset[Any]):
             return error
 
     def _read_first(self, request: Request) -> tuple[Any, dict[int, str]]:
-        """A data set may make its generator at its first read, which is then repeated."""
+        """Read the first batch, and again if that made the data set create a generator."""
         self._generators = before = held_generators(self.data, self.collate)
+        if not (before or is_built_in(self.data) or reads_generator_state(self.data)):
+            self._samples = SampleReader(self.data, seed_each=False)
         result = self._read_seeded(request)
         self._generators = held_generators(self.data, self.collate)
-        return result if self._generators == before else self._read_seeded(request)
+        if self._generators == before:
+            return result
+        self._samples = None
+        return self._read_seeded(request)
 
     def _read_seeded(self, request: Request) -> tuple[Any, dict[int, str]]:
         if not self._generators:
@@ -183,7 +199,7 @@ class _Reader(Dataset[Any]):
     def _read(self, request: Request) -> tuple[Any, dict[int, str]]:
         unread: dict[int, str] = {}
         try:
-            return read_batch(self.data, request, self.collate), unread
+            return read_batch(self.data, request, self.collate, self._samples), unread
         except DamagedSample:
             if self.damage is None:
                 raise

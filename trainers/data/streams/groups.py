@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from trainers.data.generators import held_generators, seed_generators, state_of
+from trainers.data.generators import generator_state, held_generators, seed_generators
 from trainers.data.protocols import is_sharded
 from trainers.data.streams.cursor import Cursor, digest, untouched
 from trainers.data.workers import read_ahead
@@ -70,7 +70,7 @@ class Probe(IterableDataset[Any]):
         generators, samples, states = held_generators(self.data), [], []
         for sample in islice(Cursor(self.data, self.seed).rest_of_epoch(), self.count):
             samples.append(digest(sample))
-            states.append({digest(state_of(generator)) for generator in generators})
+            states.append({digest(generator_state(generator)) for generator in generators})
         if not samples:
             return Start(None)
         return Start(digest(samples), frozenset(set().union(*states) - states[0]))

@@ -2,7 +2,7 @@
 
 A secret is a value under one of a few fixed names, or a credential in a URL or a connection
 string. One that is typed or stands in a file is moved to an environment variable, which jobs
-inherit and a stored config refers to. `launcher.config.interpolation` decides which other values
+inherit and a stored config refers to. `launcher.config.freeze` decides which other values
 from the environment are hidden.
 """
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from launcher.config.built_in import option_defaults
 from launcher.config.compose import Composer
 from launcher.config.schema import OPTIONS, option_key
-from launcher.config.schema.optimization import Scheduler
-from launcher.config.schema.root import Config
+from launcher.config.schema.root import Config, Scheduler
 from launcher.config.tree import REQUIRED, Tree, has, select, show
 from trainers.schema.base import Setting, settings_of
 

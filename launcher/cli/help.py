@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from launcher.cli.parser import COMMANDS
+from launcher.config.keys import declaration
 from launcher.config.schema import GROUPS
 from launcher.config.search_path import FolderSource, SearchPath
-from launcher.config.sections import declaration
 from launcher.config.tree import Tree, leaves, show
 
 _FORMS = {

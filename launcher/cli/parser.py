@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn, Protocol, cast
 
-from launcher.config.old_names import instead_of_old
+from launcher.config.keys import hint_for_foreign_name
 from launcher.config.schema import SETTINGS
 from launcher.config.schema.root import Config
 from launcher.errors import ConfigError
@@ -108,7 +108,7 @@ def _unknown_command(word: str) -> ConfigError:
 def _instead_of(flag: str, parser: argparse.ArgumentParser) -> str:
     if flag in ("--build", "--junit"):
         return f"this flag goes with check{', a run or a sweep' * (flag == '--junit')}."
-    if ours := instead_of_old(flag):
+    if ours := hint_for_foreign_name(flag):
         return f"no such flag. {ours}"
     if close := nearest(flag, re.findall(r"(?<!\w)--?[a-z-]+", parser.format_help()), cutoff=0.8):
         return f"no such flag. Did you mean {close}?"

@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from launcher.config.built_in import option_defaults
+from launcher.config.keys import INSTANTIATE_KEYS
 from launcher.config.schema import OPTIONS
 from launcher.config.schema.root import NAMED, Config
-from launcher.config.sections import INSTANTIATE_KEYS
 from trainers.schema.base import Component, Section, Setting, members_of
 
 _FILLED_IN_LATER = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}

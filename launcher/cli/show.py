@@ -7,8 +7,8 @@ from launcher.cli.help import USAGE, help_text
 from launcher.cli.parser import add_config_dir, path_argument
 from launcher.config.choices import for_hydra, with_needed_plus
 from launcher.config.compose import Composer
-from launcher.config.environment import HiddenValues
-from launcher.config.hydra_settings import refer_to_copied_variables
+from launcher.config.freeze import refer_to_copied_variables
+from launcher.config.hidden import HiddenValues
 from launcher.config.overrides import Override
 from launcher.config.tree import select, show, to_tree, to_yaml, without_meta
 from launcher.errors import ConfigError

@@ -6,9 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher.config.hidden import hashed_settings
 from launcher.config.schema import COMPONENTS, OPTIONS, option_key
-from launcher.config.tree import Tree, assign, leaves, select
+from launcher.config.tree import Tree, assign, select
 from launcher.config.yaml_files import read_built_in
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -22,6 +21,7 @@ def _read(config_path: str) -> Tree:
 
 @cache
 def option_defaults(group: str, name: str) -> Tree:
+    """Return the values in a shipped option's file, with those of the option that it extends."""
     values = dict(_read(f"{group}/{name}"))
     bases = [entry for entry in values.pop("defaults", []) if entry in [*OPTIONS[group]]]
     own = values.get(name if group == "tracker" else group, values)
@@ -29,6 +29,7 @@ def option_defaults(group: str, name: str) -> Tree:
 
 
 def pretrained_rates() -> dict[str, dict[str, float]]:
+    """Return the learning rates for pretrained models, by model and optimizer."""
     return _read("pretrained_lr")
 
 
@@ -37,7 +38,7 @@ def root_defaults() -> Tree:
 
 
 def components(config: Tree) -> Iterator[tuple[str, str, Tree]]:
-    """The key, group and settings of each section that builds an object."""
+    """Yield the key, the group and the settings of each section that builds an object."""
     keys = {group: group for group in COMPONENTS}
     if isinstance(trackers := config.get("tracker"), dict):
         keys |= {option_key("tracker", name): "tracker" for name in trackers}
@@ -47,7 +48,7 @@ def components(config: Tree) -> Iterator[tuple[str, str, Tree]]:
 
 
 def built_in_option(group: str, node: Any) -> str | None:
-    """The shipped option that builds the same class as `node`, and so declares its keys."""
+    """Return the name of the shipped option that builds the same class as `node`, if any."""
     target = node.get("_target_") if isinstance(node, dict) else None
     return _names_by_target(group).get(target) if isinstance(target, str) else None
 
@@ -58,12 +59,12 @@ def _names_by_target(group: str) -> dict[str, str]:
 
 
 def is_ours(group: str, node: Tree) -> bool:
-    """Whether the class is in `trainers`, so that we know all of its arguments."""
+    """Return whether the section's class is in `trainers`, so that we know all of its arguments."""
     return bool(built_in_option(group, node)) and node["_target_"].startswith("trainers.")
 
 
 def missing_defaults(config: Tree) -> Iterator[tuple[str, Any]]:
-    """The keys that a user's file, or a config from an earlier release, leaves out."""
+    """Yield each key that the config leaves out, with its default."""
     defaults = {key: value for key, value in _read("config").items() if key != "defaults"}
     for entry in _read("config")["defaults"]:
         for group in {"scheduler", "amp"}.intersection(entry).difference(config):
@@ -87,12 +88,3 @@ def _missing(given: Tree, defaults: Tree, prefix: str) -> Iterator[tuple[str, An
 def fill_defaults(config: Tree) -> None:
     for key, value in list(missing_defaults(config)):
         assign(config, key, value)
-
-
-def comparable(config: Tree) -> dict[str, Any]:
-    """The settings by dotted key, with a shipped option's name in place of its `_target_`."""
-    settings = dict(leaves(config))
-    for key, group, node in components(config):
-        target = settings.pop(f"{key}._target_", None)
-        settings[key] = built_in_option(group, node) or target
-    return settings | hashed_settings(config)

@@ -1,4 +1,4 @@
-"""From overrides to a checked config: Hydra composes, and we validate and freeze."""
+"""Makes a checked config from overrides: Hydra composes, and we freeze and validate."""
 
 import copy
 import os
@@ -14,23 +14,23 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.config.built_in import fill_defaults, missing_defaults
 from launcher.config.choices import (
     RECIPES,
+    RecipeFiles,
     check_choice,
     for_hydra,
-    refuse_unsearched,
+    package_of,
+    rate_if_pretrained,
+    refuse_option_off_path,
+    use_if_pretrained,
     with_needed_plus,
-    with_own_synthetic,
+    with_synthetic_of_task,
 )
-from launcher.config.freeze import Draft, freeze
-from launcher.config.interpolation import schemas_in
-from launcher.config.overrides import Override
-from launcher.config.pretrained import rate_if_pretrained, use_if_pretrained
+from launcher.config.freeze import Draft, freeze, schemas_in
+from launcher.config.overrides import Override, UnknownKey, apply_override
 from launcher.config.saved import compose_saved
 from launcher.config.schema import COMPONENTS, OPTIONS, SETTINGS
 from launcher.config.search_path import SearchPath
-from launcher.config.switching import Recipes, package_of
 from launcher.config.tree import META, Tree, assign, copier, has, to_tree, unescape
-from launcher.config.validate import Validation, missing_extras, missing_files
-from launcher.config.values import UnknownKey, apply_override
+from launcher.config.validate import SchemaCheck, missing_extras, missing_files
 from launcher.errors import ConfigError
 
 
@@ -44,7 +44,10 @@ class _Composition(NamedTuple):
 
 
 class Composer:
-    """`saved` is a config that lies over the files, such as that of a run."""
+    """Composes configs from one search path, with one call to Hydra for each set of options.
+
+    `saved` is a config that is laid over the files, such as that of a run.
+    """
 
     def __init__(
         self, search_path: SearchPath | None = None, root: str = "config", saved: Tree | None = None
@@ -52,21 +55,24 @@ class Composer:
         self.search_path, self.root, self.saved = search_path or SearchPath(), root, saved
         #: What the user should know about the configs composed so far, each once.
         self.notes: dict[str, None] = {}
-        self._recipes = Recipes(self.search_path, root)
+        self._recipes = RecipeFiles(self.search_path, root)
         self._composition = lru_cache(maxsize=128)(self._compose_options)
 
     def compose(self, arguments: Sequence[str], complete: bool = True) -> Tree:
-        """Raises one ConfigError with every problem.
+        """Return the frozen config, or raise one `ConfigError` with every problem.
 
         Unless `complete`, files aren't looked for and required values may be missing.
         """
         return self.finish(self.draft(arguments), complete)
 
     def print_notes(self) -> None:
-        for note in self.notes if os.environ.get("LOCAL_RANK", "0") == "0" else ():
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            return
+        for note in self.notes:
             print(f"note: {note}", file=sys.stderr)
 
     def is_choice(self, override: Override) -> bool:
+        """Return whether the override chooses a group's option, rather than setting a value."""
         group, text = override.key.partition("@")[0], override.text or ""
         is_group = group != "hydra" and self.search_path.is_group(group)
         if group == "debug" and text.lower() in ("true", "false", "0", "1"):
@@ -74,18 +80,24 @@ class Composer:
         return (is_group or override.key == "hydra") and not text.startswith("{")
 
     def draft(self, arguments: Sequence[str], skip_missing: bool = False) -> Draft:
-        """Raises only if Hydra can't compose. With `skip_missing`, a group may be `???`."""
+        """Apply the overrides, and collect their problems. This raises only if Hydra can't compose.
+
+        With `skip_missing`, a group may be `???`.
+        """
         overrides, choices, values, problems = [], [], [], []
-        unsettled: list[str] = []  # the sections whose keys are unknown, as their option is
+        unknown_sections: list[
+            str
+        ] = []  # sections whose option was refused, so their keys are unknown
         # This is no key of the config, since many projects have a key or a group named `data`.
         accepts_data = "data=current" in arguments
         for argument in (argument for argument in arguments if argument != "data=current"):
             override = None
             try:
-                overrides.append(override := Override.parse(argument))
+                override = Override.parse(argument)
+                overrides.append(override)
                 if not self.is_choice(override):
-                    if override.prefix == "+":  # which would become a key of the user's
-                        refuse_unsearched(override)
+                    if override.prefix == "+":  # a + would make it a new key, with no error
+                        refuse_option_off_path(override)
                     if override.key != "hydra.searchpath":
                         values.append(override)
                     continue
@@ -99,7 +111,9 @@ class Composer:
                 problems += error.problems
                 if override:
                     overrides.pop()
-                    unsettled += COMPONENTS if override.key in RECIPES else [package_of(override)]
+                    unknown_sections += (
+                        COMPONENTS if override.key in RECIPES else [package_of(override)]
+                    )
         try:
             shared = self._composition(tuple(choices), skip_missing)
         except ConfigError as error:
@@ -111,7 +125,7 @@ class Composer:
             draft.meta["data"] = "current"
         for override in values:
             try:
-                if not override.key.startswith(tuple(f"{key}." for key in unsettled)):
+                if not override.key.startswith(tuple(f"{key}." for key in unknown_sections)):
                     apply_override(config, view, override)
                     if "_target_" in str(override):  # the section has another schema now
                         view = to_tree(config) | {META: draft.meta}
@@ -134,7 +148,7 @@ class Composer:
         if hidden := ", ".join(dict.fromkeys(resolver.hidden_values.moved)):
             self.notes[f"{hidden}: a secret is not saved, so a resume needs it again."] = None
         fill_defaults(config)
-        found = Validation(config, skipped=resolver.problems | resolver.waiting)
+        found = SchemaCheck(config, skipped=resolver.problems | resolver.waiting)
         problems = [*draft.problems, *draft.unknown.values(), *resolver.problems.values()]
         problems += [*found.problems.values(), *found.conflicts]
         if complete:
@@ -172,36 +186,45 @@ class Composer:
         chosen = view["hydra"]["runtime"]["choices"].items()
         options = {key: name for key, name in chosen if name and not key.startswith("hydra")}
         own = meta.get("own", [])
-        for group, name in options.items() if self.saved is None else ():
-            is_our_name = isinstance(name, str) and name in OPTIONS.get(group, ())
-            if is_our_name and not self.search_path.is_built_in(f"{group}/{name}"):
-                own.append(group)
+        if self.saved is None:
+            own += [group for group, name in options.items() if self._hides_ours(group, name)]
         schemas = {k: cls for k, cls in meta.get("schemas", {}).items() if has(view, k)}
         schemas |= schemas_in(config, view)
         view[META] = meta | {"options": options, "own": own, "schemas": schemas}
         rate = rate_if_pretrained(
-            view, self.saved or {}, self._named(choices), self._recipes, self.search_path
+            view,
+            self.saved or {},
+            self._with_synthetic_of_task(choices),
+            self._recipes,
+            self.search_path,
         )
         return _Composition(copier(config), view, notes, rate)
 
-    def _named(self, choices: Sequence[Override]) -> Sequence[Override]:
-        """With the task's own option in place of `dataset=synthetic`."""
+    def _hides_ours(self, group: str, name: object) -> bool:
+        """Return whether this option is a file of the user's with the name of one of ours."""
+        is_our_name = isinstance(name, str) and name in OPTIONS.get(group, ())
+        return is_our_name and not self.search_path.is_built_in(f"{group}/{name}")
+
+    def _with_synthetic_of_task(self, choices: Sequence[Override]) -> Sequence[Override]:
+        """Return the choices, with the task's own option in place of `dataset=synthetic`."""
         if not any(choice.key == "dataset" for choice in choices):
             return choices
         task = next(iter(self._recipes.chosen("task", choices, RECIPES)), None)
-        return [with_own_synthetic(choice, task) for choice in choices]
+        return [with_synthetic_of_task(choice, task) for choice in choices]
 
     def _compose_files(
         self, choices: Sequence[Override], skip_missing: bool, notes: list[str]
     ) -> DictConfig:
-        choices = self._named(choices)
-        edited = self._recipes.without_old_values(choices, notes)
+        choices = self._with_synthetic_of_task(choices)
+        edited = self._recipes.drop_replaced_values(choices, notes)
         search_path, root, recipes = self.search_path, self.root, self._recipes
         try:
             config = search_path.compose(root, for_hydra(choices), edited, skip_missing)
         except ConfigError:
             choices = with_needed_plus(search_path, root, choices)
             config = search_path.compose(root, for_hydra(choices), edited, skip_missing)
-        if recipes.without_orphans(choices, edited, config, notes):
+        before = dict(edited)
+        recipes.drop_unused_values(choices, edited, config, notes)
+        if edited != before:
             config = search_path.compose(root, for_hydra(choices), edited, skip_missing)
         return config

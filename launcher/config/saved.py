@@ -1,4 +1,4 @@
-"""A saved config in place of an experiment: its sections lie over those of the files."""
+"""Composes from a saved config, whose sections are laid over those of the files."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,11 +7,10 @@ from dataclasses import replace
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from launcher.config.built_in import built_in_option, components
-from launcher.config.choices import RECIPES, for_hydra, names_in
+from launcher.config.choices import RECIPES, drop_note, for_hydra, names_in, package_of
 from launcher.config.overrides import Override
 from launcher.config.schema import GROUPS
 from launcher.config.search_path import SearchPath
-from launcher.config.switching import drop_note, package_of
 from launcher.config.targets import class_name, why_not_found
 from launcher.config.tree import META, Tree, has, leaves, map_text, remove, select, without_meta
 from launcher.errors import ConfigError
@@ -20,7 +19,7 @@ _ComposeFiles = Callable[[Sequence[Override]], DictConfig]
 
 
 def is_whole(saved: Tree) -> bool:
-    """Whether it names its task, and so is more than some settings for the default one."""
+    """Return whether a saved config names its task, rather than only changing some settings."""
     return has(saved, "task._target_")
 
 
@@ -31,10 +30,11 @@ def compose_saved(
     search_path: SearchPath,
     notes: list[str],
 ) -> tuple[DictConfig, Tree]:
-    """The config, and what is still true of its `META` section."""
+    """Return the config, and what is still true of its `META` section."""
     values, meta = map_text(without_meta(saved), str), map_text(saved.get(META, {}), str)
     options = meta.setdefault("options", {})
-    under = set(GROUPS) - {"debug"}  # which goes on top, as a user's own groups do
+    # These groups lie under the saved values. `debug` and the user's own groups go on top.
+    under = set(GROUPS) - {"debug"}
     ours = [choice for choice in choices if choice.key in under or choice.key.startswith("hydra")]
     own = [choice for choice in choices if choice not in ours]
     # A shipped task brings its own files, and the default task's must not leak into another.
@@ -70,6 +70,7 @@ def compose_saved(
 
 
 def _is_same(choice: Override, values: Tree, options: Tree, config: DictConfig) -> bool:
+    """Return whether a choice names the option that the saved config has already."""
     if choice.prefix == "~" or choice.text == "null":
         return False
     names, key = names_in(choice), choice.key

@@ -1,13 +1,15 @@
-"""Hydra, set up to look in the user's folders before ours."""
+"""Where configs are found: the user's project and folders first, and then our conf/."""
 
 import os
+import sys
+import tomllib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.config_loader import ConfigLoader
@@ -44,6 +46,7 @@ _OWN_SEARCH = (
 _SUFFIXES = (".yaml", ".yml")
 # Hydra builds plugins itself, and copies them, so this is how they find their search path.
 _active: ContextVar["SearchPath"] = ContextVar("search_path")
+_PROJECT_KEYS = ("config_dir", "config_name")
 
 
 def allowing_targets() -> AbstractContextManager[Any]:
@@ -59,14 +62,17 @@ def allowing_targets() -> AbstractContextManager[Any]:
 
 
 class SearchPath:
-    """Reads each file once, so that edits can't reach a sweep's later jobs."""
+    """Our own instance of Hydra, which looks in the given folders first.
+
+    It reads each file once, so that edits can't reach a sweep's later jobs.
+    """
 
     def __init__(self, uris: Sequence[str] = ()) -> None:
         self.uris = [uri.replace("file://", "folder://", 1) for uri in uris]
         self.read = cache(read_config_file)
-        #: What stands in for files during one composition, by config path.
+        #: Content that replaces files during one composition, by config path.
         self.edited: Mapping[str, ConfigFile] = {}
-        #: The same, for every composition.
+        #: Content that replaces files in every composition.
         self.replaced: dict[str, ConfigFile] = {}
         self._hydra = None
         with self.active() as instance:
@@ -80,7 +86,7 @@ class SearchPath:
 
     @contextmanager
     def active(self, edited: Mapping[str, ConfigFile] | None = None) -> Iterator[GlobalHydra]:
-        """Makes this the global Hydra, whose errors become ours. A caller's own is put back."""
+        """Make this the global Hydra for a while, and turn its errors into `ConfigError`."""
         instance, token = GlobalHydra.instance(), _active.set(self)
         before, instance.hydra = instance.hydra, self._hydra
         self.edited = {**self.replaced, **(edited or {})}
@@ -113,7 +119,7 @@ class SearchPath:
         edited: Mapping[str, ConfigFile] | None = None,
         skip_missing: bool = False,
     ) -> DictConfig:
-        """With `skip_missing`, a group may still be `???`, as before a sweep has chosen."""
+        """Compose a config. With `skip_missing`, a group may still be `???`, as in a sweep."""
         with self.active(edited):
             if skip_missing:
                 return self._loader.load_configuration(root, list(choices), RunMode.MULTIRUN)
@@ -160,8 +166,10 @@ class SearchPath:
 
     def groups(self, parent: str = "") -> Iterator[str]:
         for name in self._options(parent, ObjectType.GROUP):
-            if (group := f"{parent}/{name}".lstrip("/")) != "hydra":
-                yield from [group] if self.options(group) else []
+            group = f"{parent}/{name}".lstrip("/")
+            if group != "hydra":
+                if self.options(group):
+                    yield group
                 yield from self.groups(group)
 
     def _options(self, group: str, kind: ObjectType = ObjectType.CONFIG) -> list[str]:
@@ -181,7 +189,7 @@ class _UserFoldersFirst(SearchPathPlugin):
 
 
 class FolderSource(ConfigSource):
-    """Unlike Hydra's own source, it finds `.yml` files and sees past a byte-order mark."""
+    """Serves a folder. Unlike Hydra's own source, it finds `.yml` and reads a byte-order mark."""
 
     @staticmethod
     def scheme() -> str:
@@ -189,7 +197,7 @@ class FolderSource(ConfigSource):
 
     def find(self, config_path: str) -> Path | None:
         if self.path == str(CONF):
-            # The ConfigStore comes last in any search path, but what is in it is the user's.
+            # A user's config in the ConfigStore wins over ours, though Hydra looks there last.
             if ConfigStore.instance().get_type(f"{config_path}.yaml") is ObjectType.CONFIG:
                 return None
             config_path = "config" if config_path == BUILT_IN_ROOT else config_path
@@ -251,6 +259,7 @@ def _result(source: ConfigSource, file: ConfigFile) -> ConfigResult:
 
 
 def _check_shape(path: Path, group: str, content: Any) -> None:
+    """Refuse a file that is a list, or whose defaults list has a name that YAML misread."""
     if isinstance(content, list):
         if group in ("", *GROUPS):
             raise ConfigError(f"{path}: expected lines of 'key: value', not a list.")
@@ -264,3 +273,47 @@ def _check_shape(path: Path, group: str, content: Any) -> None:
                     f"{path}: in the defaults list, '{name}' needs an option's name, but YAML "
                     f"read its value as {option}; {fix}."
                 )
+
+
+class Project(NamedTuple):
+    folder: Path | None = None
+    config_dir: Path | None = None
+    config_name: str | None = None
+
+
+def find_project() -> Project:
+    """Return the settings in the nearest pyproject.toml that has a `[tool.launcher]` table."""
+    here = Path.cwd()
+    for file in (folder / "pyproject.toml" for folder in (here, *here.parents)):
+        try:
+            text = file.read_text(encoding="utf-8-sig", errors="replace")
+            if "launcher" not in text:  # another project's file, which need not even be valid
+                continue
+            table = tomllib.loads(text).get("tool", {}).get("launcher")
+        except OSError:
+            continue
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(f"{file}: not valid TOML: {error}.") from error
+        if isinstance(table, dict):
+            return _project(file, table)
+    return Project()
+
+
+def _project(file: Path, table: dict[str, str]) -> Project:
+    for key, value in table.items():
+        if key not in _PROJECT_KEYS:
+            raise ConfigError(
+                f"{file}: [tool.launcher] has no key {key}. {suggest(key, _PROJECT_KEYS)}"
+            )
+        if not isinstance(value, str):
+            raise ConfigError(f'{file}: tool.launcher.{key} takes text, such as "conf".')
+    folder = file.parent / Path(table["config_dir"]).expanduser() if "config_dir" in table else None
+    if folder and not folder.is_dir():
+        raise ConfigError(f"{file}: tool.launcher.config_dir: there is no folder {folder}.")
+    return Project(file.parent, folder, table.get("config_name"))
+
+
+def extend_import_path() -> None:
+    """Add the user's folders to the import path, last, so that they can't hide our packages."""
+    folders = (str(folder) for folder in (Path.cwd(), find_project().folder) if folder)
+    sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]

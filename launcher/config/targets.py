@@ -19,7 +19,7 @@ _DYNAMIC = ("__getattr__", "globals()", "sys.modules", "exec(", "__path__")
 
 
 def targets_in(node: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """The key and the value of each `_target_` in a config."""
+    """Yield the key and the value of each `_target_` in a config."""
     for name, value in node.items() if isinstance(node, dict) else enumerate(node):
         if name == "_target_" and isinstance(value, str):
             yield f"{prefix}{name}", value
@@ -32,7 +32,7 @@ def class_name(target: str) -> str:
 
 
 def why_not_found(target: str) -> str | None:
-    """None if it exists, or if only an import could tell."""
+    """Return why a `_target_` doesn't exist, or None if it does or only an import could tell."""
     parts = target.split(".")
     if not all(part.isidentifier() for part in parts) or parts[0] == "__main__":
         return None
@@ -56,8 +56,10 @@ def find_module(module: str) -> ModuleSpec | None:
         if module in sys.modules:  # which may have no spec, as a script's __main__ has none
             return getattr(sys.modules[module], "__spec__", None)
         return find_spec(module)
-    folders = list(outer.submodule_search_locations or []) if (outer := find_module(parent)) else []
-    folders += [os.path.abspath("trainers")] if parent == "trainers" else []  # the user's own
+    outer = find_module(parent)
+    folders = list(outer.submodule_search_locations or []) if outer else []
+    if parent == "trainers":  # the user may have a package of that name too
+        folders.append(os.path.abspath("trainers"))
     # By its last name alone, since a namespace package would look for its parent in sys.modules.
     if not (found := PathFinder.find_spec(module.rpartition(".")[2], folders)):
         return None
@@ -67,7 +69,7 @@ def find_module(module: str) -> ModuleSpec | None:
 
 
 def _names(module: str, importing: tuple[str, ...] = ()) -> set[str] | None:
-    """All that a module may define; None if its source can't tell."""
+    """Return all names that a module may define, or None if its source can't tell."""
     if (spec := find_module(module)) is None or module in importing:
         return None
     if module == "trainers":
@@ -88,7 +90,7 @@ def _names(module: str, importing: tuple[str, ...] = ()) -> set[str] | None:
 
 @cache
 def _parse(source: bytes) -> tuple[set[str], list[str]] | None:
-    """The names that are bound anywhere in the source, and the modules that it imports * from."""
+    """Return the names that the source binds anywhere, and the modules that it imports * from."""
     if any(word.encode() in source for word in _DYNAMIC):
         return None
     try:

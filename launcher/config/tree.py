@@ -1,4 +1,4 @@
-"""A frozen config is nested plain dicts, which are quick to compare and simple to store."""
+"""Helpers for a frozen config, which is nested plain dicts."""
 
 import copy
 import json
@@ -12,15 +12,18 @@ from omegaconf import DictConfig, OmegaConf
 
 Tree = dict[str, Any]
 REQUIRED = "???"
-#: The section that records how a config was composed. It holds no settings, but:
-#: `options`, the option of each group; `built_in`, the shipped option whose class each section
-#: builds; `own`, names that look like ours and are the user's; `schemas`, the dataclass of each
-#: structured node; `hidden`, what each hidden value is compared by; `plain`, whether users'
-#: classes get plain lists and dicts; and `hydra`, those of Hydra's settings that the job follows.
+#: The section that records how a config was composed. It holds no settings, only these entries:
+#: - `options`: the chosen option of each group.
+#: - `built_in`: the shipped option whose class each section builds.
+#: - `own`: the names that look like ours but are the user's.
+#: - `schemas`: the dataclass of each structured node.
+#: - `hidden`: the text by which each hidden value is compared.
+#: - `hydra`: those of Hydra's settings that the job follows.
 META = "_meta_"
 
 
 def select(tree: Any, key: str, default: Any = None) -> Any:
+    """Return the value at a dotted key, or the default."""
     for part in key.split("."):
         if not (isinstance(tree, dict) and part in tree):
             return default
@@ -33,6 +36,7 @@ def has(tree: Tree, key: str) -> bool:
 
 
 def assign(tree: Tree, key: str, value: Any) -> None:
+    """Set the value at a dotted key, and create the sections above it."""
     *parents, name = key.split(".")
     for part in parents:
         tree = tree.setdefault(part, {})
@@ -40,13 +44,13 @@ def assign(tree: Tree, key: str, value: Any) -> None:
 
 
 def remove(tree: Tree, key: str) -> Any:
-    """Returns the key's value."""
+    """Remove a dotted key, and return its value."""
     parent, _, name = key.rpartition(".")
     return (select(tree, parent) if parent else tree).pop(name)
 
 
 def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting with its dotted key."""
+    """Yield the dotted key and the value of each setting."""
     for name, value in tree.items():
         if not isinstance(value, dict):
             yield f"{prefix}{name}", value
@@ -59,7 +63,7 @@ def without_meta(tree: Tree) -> Tree:
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """A deep copy, with each string changed."""
+    """Return a deep copy in which `change` was applied to each string."""
     if isinstance(value, dict):
         return {name: map_text(item, change) for name, item in value.items()}
     if isinstance(value, list):
@@ -68,7 +72,7 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
 
 
 def escape(text: str) -> str:
-    """So that OmegaConf reads it as text, and not as an interpolation."""
+    """Escape each `${`, so that OmegaConf reads it as text and not as an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if "${" in text else text
 
 
@@ -77,7 +81,7 @@ def unescape(text: str) -> str:
 
 
 def show(value: Any) -> str:
-    """A value as it would be typed."""
+    """Return a value as it would be typed on the command line."""
     if isinstance(value, str) and value:
         return value
     return json.dumps(value, ensure_ascii=False, default=str)
@@ -88,7 +92,10 @@ def to_tree(config: DictConfig, resolve: bool = False) -> Tree:
 
 
 def copier(config: DictConfig) -> Callable[[], DictConfig]:
-    """Gives copies of the config as it is now. Unpickling is five times as fast as `deepcopy`."""
+    """Return a function that copies the config as it is now.
+
+    It unpickles, which is five times as fast as `deepcopy`.
+    """
     try:
         return partial(pickle.loads, pickle.dumps(config))
     except (pickle.PicklingError, AttributeError, TypeError):  # as for a schema inside a function

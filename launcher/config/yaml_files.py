@@ -1,4 +1,4 @@
-"""Reads config files as people save them."""
+"""Reads the user's config files and ours, with a message for each way in which one can be wrong."""
 
 import io
 import json
@@ -24,7 +24,7 @@ class ConfigFile(NamedTuple):
 
 
 def read_config_file(path: Path) -> ConfigFile:
-    """A user's YAML or JSON file, as OmegaConf reads it."""
+    """Read a user's YAML or JSON file as OmegaConf does."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
@@ -32,7 +32,7 @@ def read_config_file(path: Path) -> ConfigFile:
         else:
             document = yaml.compose(text, yaml.SafeLoader) if "&" in text else None
             sizes: dict[int, int] = {}
-            if _count(document, sizes) - len(sizes) > _MAX_REPEATED:
+            if _count_values(document, sizes) - len(sizes) > _MAX_REPEATED:
                 raise ConfigError(
                     f"{path}: its aliases repeat over {_MAX_REPEATED:,} values. Nest them less."
                 )
@@ -60,17 +60,17 @@ def _package(text: str) -> str | None:
     return header[1] if (header := _PACKAGE.match(text)) else None
 
 
-def _count(node: yaml.Node | None, known: dict[int, int]) -> int:
-    """How many values a document has once its aliases are expanded."""
+def _count_values(node: yaml.Node | None, known: dict[int, int]) -> int:
+    """Return how many values a document has once its aliases are expanded."""
     if id(node) not in known:
         children = node.value if isinstance(node, yaml.CollectionNode) else []
         values = (child[1] if isinstance(child, tuple) else child for child in children)
-        known[id(node)] = 1 + sum(_count(value, known) for value in values)
+        known[id(node)] = 1 + sum(_count_values(value, known) for value in values)
     return known[id(node)]
 
 
 class QuickLoader(yaml.CSafeLoader):
-    """For the files that we wrote or ship. It is ten times as fast as OmegaConf's."""
+    """Loads the files that we wrote or ship, ten times as fast as OmegaConf does."""
 
 
 QuickLoader.add_implicit_resolver(

@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from launcher import secrets
-from launcher.config.project import extend_import_path
+from launcher.config.search_path import extend_import_path
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
 from launcher.execution.server import start_from_server

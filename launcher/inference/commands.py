@@ -29,7 +29,7 @@ from launcher.runs.inputs import accepts_changes
 from trainers.checkpoint.trained import load_trained, read_trained
 from trainers.evaluation import Evaluator
 from trainers.export.formats import export
-from trainers.monitor.events import finite_or_none
+from trainers.monitor.recorder import finite_or_none
 from trainers.monitor.values import numbers_in
 from trainers.partial_fc.base import Head
 from trainers.task import Task

@@ -17,12 +17,10 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.freeze import Resolver, describe_job
 from launcher.config.hidden import has_same_value, hidden_in, value_of
-from launcher.config.hydra_settings import describe_job
-from launcher.config.interpolation import Resolver
 from launcher.config.overrides import Override
-from launcher.config.project import extend_import_path
-from launcher.config.search_path import JOB_NAME, allowing_targets
+from launcher.config.search_path import JOB_NAME, allowing_targets, extend_import_path
 from launcher.config.tree import META, Tree, escape, map_text, select, to_tree, without_meta
 from launcher.errors import ConfigError
 from launcher.secrets import redact, redact_record

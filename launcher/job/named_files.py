@@ -13,8 +13,8 @@ import psutil
 from platformdirs import user_cache_path
 
 from launcher.config.built_in import CONF
+from launcher.config.keys import is_users_own
 from launcher.config.schema import COMPONENTS
-from launcher.config.sections import is_users_own
 from launcher.config.tree import Tree, leaves, map_text
 from launcher.runs.differences import resume_rule
 from launcher.runs.folder import RunFolder

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.config.built_in import comparable
+from launcher.config.hidden import comparable
 from launcher.config.tree import Tree, show
 from launcher.runs.folder import RunFolder
 from trainers.checkpoint.sources import Origin

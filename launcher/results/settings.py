@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.config.built_in import built_in_option, comparable, option_defaults
-from launcher.config.hidden import spelled_alike
+from launcher.config.built_in import built_in_option, option_defaults
+from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import COMPONENTS, OPTIONS
 from launcher.config.tree import META, Tree, leaves, select
 from launcher.runs.differences import resume_rule

@@ -6,11 +6,10 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from launcher.config.built_in import comparable, components
-from launcher.config.hidden import spelled_alike
+from launcher.config.built_in import components
+from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import SETTINGS
-from launcher.config.schema.optimization import follows_scores
-from launcher.config.schema.root import Config
+from launcher.config.schema.root import Config, follows_scores
 from launcher.config.tree import Tree, select, show
 from trainers.schema.base import Resume, members_of
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from launcher.config.built_in import comparable, root_defaults
+from launcher.config.built_in import root_defaults
+from launcher.config.hidden import comparable
 from launcher.config.tree import META, Tree, select, to_tree, to_yaml
 from launcher.errors import ConfigError
 from launcher.job.job import Job

@@ -9,12 +9,17 @@ from hydra.types import RunMode
 
 from launcher.config.choices import RECIPES
 from launcher.config.compose import Composer
-from launcher.config.freeze import Draft
-from launcher.config.hydra_settings import is_customized
-from launcher.config.interpolation import Resolver, absolute, hydra_config_of, plain_path
+from launcher.config.freeze import (
+    Draft,
+    Resolver,
+    absolute,
+    hydra_config_of,
+    is_customized,
+    plain_path,
+)
 from launcher.config.overrides import key_of
 from launcher.config.tree import Tree, leaves, select, to_tree
-from launcher.config.validate import Validation
+from launcher.config.validate import SchemaCheck
 from launcher.errors import ConfigError
 
 
@@ -49,7 +54,7 @@ class SharedSettings:
 
     def sweep(self) -> Tree:
         section = {"sweep": self._value("sweep")}
-        if problems := [*self._mistakes, *Validation(section).problems.values()]:
+        if problems := [*self._mistakes, *SchemaCheck(section).problems.values()]:
             raise ConfigError(*problems)
         return section["sweep"]
 

@@ -180,7 +180,7 @@ def test_a_recipe_that_lacks_its_path_asks_for_that_alone(problems):
 
 def test_options_that_dont_fit_the_task_are_refused_with_those_that_do(problems):
     (dataset,) = problems("task=speech", "dataset=glyphs")
-    assert "takes synthetic_speech, manifest. For glyphs, add task=recognition or class" in dataset
+    assert "takes synthetic_speech, manifest. For glyphs, add task=classification or rec" in dataset
     assert "For dlinear, add task=forecasting" in problems("model=dlinear")[0]
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from launcher.cli import run_command
-from launcher.config.old_names import OLD_NAMES
+from launcher.config.keys import OLD_NAMES
 from launcher.config.schema import SETTINGS
 from tests.composing import COMPOSER
 

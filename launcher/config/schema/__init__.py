@@ -7,8 +7,8 @@ from launcher.config.schema.root import Config
 from trainers import domains
 from trainers.schema.base import OPTIONS, Component, Setting, members_of, settings_of
 
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
+# Importing a module registers its options.
+import_module(f"{__name__}.options")
 import_module("trainers.partial_fc.schema")
 for _module in pkgutil.iter_modules(domains.__path__):
     import_module(f"{domains.__name__}.{_module.name}.schema")
@@ -24,11 +24,11 @@ GROUPS = (*COMPONENTS, "tracker", "cluster", "experiment", "debug")
 
 
 def option_key(group: str, name: str) -> str:
-    """Where an option's settings are in a config. Trackers stand side by side."""
+    """Return the key of an option's settings. Each tracker has a key of its own."""
     return f"tracker.{name}" if group == "tracker" else group
 
 
-#: By key. Where options declare the same key, they agree on all but its help and its type.
+#: Every setting, by key. Options that share a key agree on all but its help and its type.
 SETTINGS: dict[str, Setting] = dict(settings_of(Config)) | {
     key: declared
     for group, options in OPTIONS.items()

@@ -31,9 +31,10 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
-        with suppress(ValueError):
-            if (match := _CONDITION.fullmatch(text)) and math.isfinite(bound := float(match[3])):
-                return cls(match[1], match[2], bound)
+        match = _CONDITION.fullmatch(text)
+        with suppress(ValueError):  # the bound may be no number
+            if match and math.isfinite(float(match[3])):
+                return cls(match[1], match[2], float(match[3]))
         raise ValueError(
             f"expect: can't read the condition {text!r}. Write a metric, one of "
             f"{' '.join(_COMPARISONS)}, and a number. Quote it for the shell, as in "
@@ -41,6 +42,7 @@ class Condition:
         )
 
     def why_unmet(self, metrics: Metrics) -> str | None:
+        """Return why the metrics fail this condition, or None if they meet it."""
         if self.metric not in metrics:
             return no_such_metric(self.metric, metrics)
         value = metrics[self.metric]
@@ -65,7 +67,7 @@ def metrics_in(conditions: Iterable[str]) -> list[str]:
 
 
 def unmet(conditions: Iterable[str], metrics: Metrics) -> tuple[str, ...]:
-    """A sentence for each condition that fails."""
+    """Return a sentence for each condition that fails."""
     causes = ((text, Condition.parse(text).why_unmet(metrics)) for text in conditions)
     return tuple(f"Expected {text.strip()}, but {cause}" for text, cause in causes if cause)
 

@@ -1,12 +1,11 @@
 """The top of a config, and the sections that every run has."""
 
 import re
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 from launcher.config.schema.conditions import syntax_errors
 from launcher.config.schema.evaluation import Eval
-from launcher.config.schema.optimization import Group, Optimizer, Scheduler
 from trainers.duration import Duration
 from trainers.schema.base import Component, Section, option, rule, setting
 from trainers.schema.components import Dataset, Head, Loss, Model, Task
@@ -14,13 +13,71 @@ from trainers.schema.field_types import (
     FilePath,
     Interval,
     PathOrUrl,
+    Period,
     RunLength,
     SlurmTime,
     Time,
 )
 
 
-class Trainer(Section):
+class Group(Section):
+    """A parameter group.
+
+    It also takes the optimizer's other settings, or a `_target_` of its own.
+    """
+
+    params: list[str] = setting("Globs of the group's modules or parameters, such as [layer1].")
+    lr: float = setting("The group's peak learning rate. Default: optimizer.lr.", gt=0)
+    weight_decay: float = setting("The group's weight decay.", ge=0)
+
+
+class Groups(Section):
+    """Holds a `Group` under each name."""
+
+    @rule
+    def each_has_parameters(self, config: Any) -> Iterator[str]:
+        for name, group in vars(self).items():
+            if not vars(group).get("params"):
+                key = f"optimizer.groups.{name}.params"
+                yield f"{key}: name the group's modules or parameters, as in {key}=[layer1]."
+
+
+class Optimizer(Component):
+    """The keys of `optimizer` that apply to a user's own class too."""
+
+    lr: float = setting("Peak learning rate.", gt=0)
+    weight_decay: float = setting("Weight decay, for the model and the sampled centers.", ge=0)
+    no_decay: list[str] = setting("Globs of the parameters that don't decay, such as *.bias.")
+    groups: Groups
+
+
+class Scheduler(Component):
+    """The keys of `scheduler` that apply to torch's schedulers and to a user's own."""
+
+    interval: Period = setting("How often a torch scheduler is stepped.")
+    monitor: str | None = setting(
+        "The validation score that ReduceLROnPlateau follows. Default: the run's objective."
+    )
+
+    @rule
+    def has_scores_to_follow(self, config: Any) -> Iterator[str]:
+        if not follows_scores(vars(self)):
+            return
+        if Duration.parse(vars(self).get("interval", 1)) != Duration.parse(1):
+            yield "scheduler.interval: this scheduler is stepped at each eval.every. Set that."
+        if config.eval.every is None:
+            yield "scheduler: it follows a score, and so needs validation. Set eval.every."
+        elif Duration.parse(config.eval.every).is_time:
+            yield "eval.every: the scheduler counts evaluations, so give steps or epochs here."
+
+
+def follows_scores(scheduler: Mapping[str, Any]) -> bool:
+    """Return whether the scheduler with these settings is stepped at each validation."""
+    is_plateau = str(scheduler.get("_target_")).endswith(".ReduceLROnPlateau")
+    return is_plateau or bool(scheduler.get("monitor"))
+
+
+class TrainerSection(Section):
     duration: RunLength | Literal["auto"] = setting(
         "Length of the run, and of its learning-rate schedule. auto is 20 epochs of image files, "
         "50 of speech or 10 of a series. For your own data it is 600 steps, or one epoch if that "
@@ -138,7 +195,7 @@ class Trainer(Section):
             yield "eval.every: trainer.patience counts evaluations, so give steps or epochs here."
 
 
-class Objective(Section):
+class ObjectiveSection(Section):
     name: str | None = setting(
         "The metric that picks the best checkpoint and ranks runs. Default: the task's own."
     )
@@ -147,7 +204,7 @@ class Objective(Section):
     )
 
 
-class Checkpoint(Section):
+class CheckpointSection(Section):
     resume = "free"
     every: Interval | None = setting("How often to save, besides at each best score and the end.")
     keep: int | None = setting(
@@ -155,7 +212,7 @@ class Checkpoint(Section):
     )
 
 
-class Log(Section):
+class LogSection(Section):
     resume = "free"
     every: Interval = setting("How often to log the loss and the other training metrics.")
     images: Literal["local", "all", "none"] = setting(
@@ -175,7 +232,7 @@ class Log(Section):
             yield f"log.ranks: this run has ranks 0 to {ranks - 1}, not {max(self.ranks)}."
 
 
-class Sweep(Section):
+class SweepSection(Section):
     resume = "free"
     parallel: int | None = setting(
         "How many jobs run at once. Default: one on this machine, or a whole grid on Slurm.", ge=1
@@ -185,7 +242,7 @@ class Sweep(Section):
 
 
 @option("cluster/slurm")
-class Cluster(Section):
+class ClusterSection(Section):
     resume = "free"
     partition: str | None = setting("The Slurm partition to submit to.")
     time: SlurmTime = setting("Time limit, at which the job saves and is requeued.")
@@ -199,28 +256,28 @@ class Cluster(Section):
     options: list[str] = setting("More sbatch options, such as [qos=high,exclusive].")
 
 
-class Trackers(Section):
-    """Holds a `Tracker` under each name."""
+class TrackersSection(Section):
+    """Holds a `TrackerSection` under each name."""
 
     resume = "free"
 
 
-class Tracker(Component):
+class TrackerSection(Component):
     resume = "free"
 
 
-class Callbacks(Section):
-    """Holds a `Callback` under each name."""
+class CallbacksSection(Section):
+    """Holds a `CallbackSection` under each name."""
 
 
-class Callback(Component):
+class CallbackSection(Component):
     pass
 
 
 #: The sections that hold any number of others, under names of the user's choice.
 NAMED: dict[str, type[Section]] = {
-    "tracker": Tracker,
-    "callbacks": Callback,
+    "tracker": TrackerSection,
+    "callbacks": CallbackSection,
     "optimizer.groups": Group,
 }
 
@@ -260,12 +317,12 @@ class Config(Section):
         resume="free",
         inference="eval",
     )
-    trainer: Trainer
-    objective: Objective
+    trainer: TrainerSection
+    objective: ObjectiveSection
     eval: Eval
-    checkpoint: Checkpoint
-    log: Log
-    sweep: Sweep
+    checkpoint: CheckpointSection
+    log: LogSection
+    sweep: SweepSection
     task: Task
     dataset: Dataset
     model: Model
@@ -274,9 +331,9 @@ class Config(Section):
     optimizer: Optimizer
     scheduler: Scheduler
     amp: Amp
-    tracker: Trackers
-    callbacks: Callbacks
-    cluster: Cluster
+    tracker: TrackersSection
+    callbacks: CallbacksSection
+    cluster: ClusterSection
 
     @rule
     def conditions_can_be_read(self, config: "Config") -> Iterator[str]:

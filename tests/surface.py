@@ -8,8 +8,8 @@ import inspect
 import launcher
 import trainers
 from launcher.api import Run
-from launcher.cli.inference import open_keys
 from launcher.cli.parser import COMMANDS, parser_of
+from launcher.inference.request import accepted_keys
 
 
 def surface():
@@ -19,7 +19,7 @@ def surface():
     names |= {
         f"{name} takes {key}"
         for name in ("eval", "predict", "export", "audit")
-        for key in open_keys(name)
+        for key in accepted_keys(name)
     }
     for package in (launcher, trainers):
         for name in package.__all__:

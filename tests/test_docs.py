@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cli.inference import open_keys
 from launcher.cli.parser import parse
 from launcher.config.schema import SETTINGS
-from launcher.inference.model_file import PARTS
+from launcher.inference.request import MODEL_GROUPS, accepted_keys
 from launcher.sweeps.axes import read_axes
 from scripts import key_reference
 from tests.composing import COMPOSER
@@ -64,8 +63,10 @@ def test_links_and_keys_exist(page):
 @pytest.mark.parametrize("words", USES, ids=" ".join)
 def test_the_uses_of_a_run_that_the_docs_show_are_accepted(words):
     for override in parse(words)[1].overrides:
-        describes_file = Path(words[1]).suffix and override.startswith((*PARTS, "experiment"))
-        assert describes_file or override.split("=")[0] in open_keys(words[0])
+        describes_file = Path(words[1]).suffix and override.startswith(
+            (*MODEL_GROUPS, "experiment")
+        )
+        assert describes_file or override.split("=")[0] in accepted_keys(words[0])
 
 
 def test_the_key_reference_is_current():

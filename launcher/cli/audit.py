@@ -1,4 +1,4 @@
-"""`launcher audit`: list the training images that look mislabelled."""
+"""`launcher audit`: list the training samples that look mislabelled."""
 
 import argparse
 

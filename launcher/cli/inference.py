@@ -14,10 +14,9 @@ from launcher.errors import ConfigError
 from launcher.execution.launch import report
 from launcher.execution.process import run_in_process
 from launcher.extras import require_extra
-from launcher.inference.file_config import compose_for_file
+from launcher.inference.config import compose_for_file, compose_for_run, locate_run, values_in
 from launcher.inference.model_file import ModelFile
-from launcher.inference.request import Request
-from launcher.inference.run_config import compose_for_run, has_effect, locate, open_keys, values_in
+from launcher.inference.request import Request, accepted_keys, has_effect, task_schemas
 from launcher.job.job import Job, Outcome
 from launcher.runs.code import imported_code
 from launcher.runs.folder import RunFolder
@@ -30,8 +29,8 @@ if TYPE_CHECKING:
 
 
 def add_run(parser: argparse.ArgumentParser, command: str) -> None:
-    files = "a weights file" if command == "export" else "a weights file, or an ONNX file"
-    text = f"A run's folder, one of its checkpoints, {'or ' * (command == 'export')}{files}."
+    files = "or a weights file" if command == "export" else "a weights file, or an ONNX file"
+    text = f"A run's folder, one of its checkpoints, {files}."
     parser.add_argument("run", type=path_argument, metavar="RUN", help=text)
     parser.set_defaults(out=None)
     add_config_dir(parser)
@@ -39,7 +38,8 @@ def add_run(parser: argparse.ArgumentParser, command: str) -> None:
 
 def add_out(parser: argparse.ArgumentParser, suffixes: Sequence[str]) -> None:
     def out_file(text: str) -> Path:
-        if (path := path_argument(text)).suffix.lower() not in suffixes or path.is_dir():
+        path = path_argument(text)
+        if path.suffix.lower() not in suffixes or path.is_dir():
             raise argparse.ArgumentTypeError(f"name a file that ends in {', '.join(suffixes)}")
         return path
 
@@ -49,22 +49,25 @@ def add_out(parser: argparse.ArgumentParser, suffixes: Sequence[str]) -> None:
 
 def add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
     text = (
-        f"Overrides of your own classes' arguments, or of {', '.join(open_keys(command))}. "
+        f"Overrides of your own classes' arguments, or of {', '.join(accepted_keys(command))}. "
         "For a weights file, also describe the task, the model and the data set as for training, "
-        "such as model=iresnet50."
+        "such as model=NAME."
     )
-    if command != "export":
-        text += " For an ONNX file, model.mean, model.std and model.bgr say how pixels are scaled."
+    onnx_keys = {f"model.{name}": None for x in task_schemas().values() for name in x.onnx_settings}
+    if onnx_keys and command != "export":
+        text += f" For an ONNX file, {', '.join(onnx_keys)} say how its inputs are prepared."
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=text)
 
 
 def run(args: argparse.Namespace, request: Request) -> int:
     request = replace(request, given=frozenset(values_in(args.overrides)))
-    path = _run_in_place_of(args.run, request)
-    job, read = (_job_for_file if path.is_file() else _job_for_run)(path, request, args)
+    path = _run_or_file(args.run, request)
+    make_job = _job_for_file if path.is_file() else _job_for_run
+    job, inputs = make_job(path, request, args)
+    if request.command == "predict":
+        inputs = [*inputs, request.input]
     if args.out:
-        inputs = [request.input] * (request.command == "predict")
-        check_output("--out", args.out, [*read, *paths_in(job.config), path, *inputs])
+        check_output("--out", args.out, [*inputs, *paths_in(job.config), path])
     for name in metrics_in(job.config["expect"]):
         if not name.startswith(f"{request.split}/"):
             raise ConfigError(
@@ -81,16 +84,18 @@ def run(args: argparse.Namespace, request: Request) -> int:
     return report(Outcome.of_metrics(outcome.result, job.config))
 
 
-def _run_in_place_of(path: Path, request: Request) -> Path:
-    """A run's own weights file stands for the run, unless the overrides describe another."""
-    if not (path.is_file() and (owner := RunFolder.of_weights(path))):
+def _run_or_file(path: Path, request: Request) -> Path:
+    """Return the run that wrote this weights file, unless the overrides describe another model."""
+    owner = RunFolder.of_weights(path) if path.is_file() else None
+    if owner is None:
         return path
     saved = owner.read_config()
     return path.parent if all(has_effect(key, request, saved) for key in request.given) else path
 
 
 def _job_for_run(path: Path, request: Request, args: argparse.Namespace) -> tuple[Job, list[Path]]:
-    folder, checkpoint = locate(path)
+    """Return the job, and the paths that `--out` must not replace."""
+    folder, checkpoint = locate_run(path)
     config = compose_for_run(request, folder, args.overrides, args.config_dir)
     request = replace(request, checkpoint=checkpoint)
     job = Job(
@@ -100,6 +105,7 @@ def _job_for_run(path: Path, request: Request, args: argparse.Namespace) -> tupl
 
 
 def _job_for_file(path: Path, request: Request, args: argparse.Namespace) -> tuple[Job, list[Path]]:
+    """Return the job, and the paths that `--out` must not replace."""
     if is_onnx(path) and request.command == "export":
         raise ConfigError(f"export: {path} is exported already. Name a run or a weights file.")
     if is_onnx(path):

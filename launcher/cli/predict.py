@@ -1,4 +1,4 @@
-"""`launcher predict`: write embeddings, labels, answers, transcripts or forecasts."""
+"""`launcher predict`: write a run's predictions for a file or a folder."""
 
 import argparse
 

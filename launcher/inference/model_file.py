@@ -1,4 +1,4 @@
-"""What an export records of its run's config, and what a model's file so says about itself."""
+"""What an export records of its run's config, and how a model's file is read back."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,100 +9,106 @@ from launcher.config.built_in import built_in_option
 from launcher.config.schema import OPTIONS, SETTINGS
 from launcher.config.tree import Tree, has, leaves
 from launcher.errors import ConfigError
+from launcher.inference.request import MODEL_GROUPS, schema_of
 from launcher.runs.folder import RunFolder
 from trainers.export.metadata import read_metadata
+from trainers.schema.components import Task
 
-#: The groups that make up a trained model.
-PARTS = ("task", "dataset", "model")
-IMAGE_TASKS = ("recognition", "classification")
-#: The entry of an export's metadata that holds its `Recipe`.
-RECIPE = "launcher"
+#: The entry of an export's metadata that holds its `ExportedConfig`.
+CONFIG_ENTRY = "launcher"
 
 _Value = bool | int | float | str | None
 
 
-class Recipe(msgspec.Struct):
-    """Holds no `_target_` and no path, so that a stranger's file has nothing run or read."""
+class ExportedConfig(msgspec.Struct):
+    """The part of a run's config that is needed to use its model.
+
+    It holds no `_target_` and no path, so a stranger's file can't make us run or read anything.
+    """
 
     #: The shipped option of each group, or None for a class of the user's.
     options: dict[str, str | None] = {}
+    #: The values of the options' settings, by dotted key.
     settings: dict[str, _Value | list[_Value]] = {}
-    #: As in a run's data.json.
+    #: What the model knows of its training data, as in a run's data.json.
     data: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, config: Tree, data: dict[str, Any]) -> "Recipe":
-        options = {group: built_in_option(group, config[group]) for group in PARTS}
+    def of(cls, config: Tree, data: dict[str, Any]) -> "ExportedConfig":
+        options = {group: built_in_option(group, config[group]) for group in MODEL_GROUPS}
         settings = dict(leaves(config))
-        if has(config, "dataset.path"):  # there it is only a check of the training data
+        if has(config, "dataset.path"):  # for files, this key only checks the training data
             settings.pop("dataset.num_classes", None)
-        if options["task"] == "recognition":  # its classes are people's names, and of no use
+        if not schema_of(config, "task", Task).keeps_classes:
             data = {key: value for key, value in data.items() if key != "class_names"}
-        return cls(options, settings, data).checked()
+        return cls(options, settings, data).safe_part()
 
-    def checked(self) -> "Recipe":
+    def safe_part(self) -> "ExportedConfig":
+        """Return a copy without unknown options, paths and interpolations."""
         options = {
             group: name if name in OPTIONS[group] else None
             for group, name in self.options.items()
-            if group in PARTS
+            if group in MODEL_GROUPS
         }
+        settings = {
+            key: value
+            for key, value in self.settings.items()
+            if _is_exported(key, options) and "${" not in str(value)
+        }
+        return ExportedConfig(options, settings, self.data)
 
-        def is_safe(key: str) -> bool:
-            if not (key == "eval.flip" or (options.get(key.partition(".")[0]) and key in SETTINGS)):
-                return False
-            is_timm_name = key == "model.name" and options["model"] == "timm"
-            is_path = "path" in SETTINGS[key].type.expected and not is_timm_name
-            return SETTINGS[key].resume == "fixed" and not is_path
 
-        settings = {k: x for k, x in self.settings.items() if is_safe(k) and "${" not in str(x)}
-        return Recipe(options, settings, self.data)
+def _is_exported(key: str, options: dict[str, str | None]) -> bool:
+    """Return whether the key shapes the model's results, and can't hold a path."""
+    setting = SETTINGS.get(key)
+    if setting is None or setting.resume != "fixed":
+        return False
+    group, _, name = key.partition(".")
+    if group == "eval":
+        return setting.inference == "export"
+    option = options.get(group)
+    if option is None:
+        return False
+    schema: Any = OPTIONS[group][option]
+    return "path" not in setting.type.expected or name in schema.exported_names
 
 
 class ModelFile(NamedTuple):
+    """A weights file or an ONNX file, and what it says about itself."""
+
     path: Path
     metadata: dict[str, Any]
-    recipe: Recipe
+    config: ExportedConfig
 
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
         metadata = read_metadata(path)
         if run := RunFolder.of_weights(path):
-            return cls(path, metadata, Recipe.of(run.read_config(), run.read_metadata() or {}))
+            config = ExportedConfig.of(run.read_config(), run.read_metadata() or {})
+            return cls(path, metadata, config)
+        metadata = migrate_export_metadata(metadata)
         try:
-            recipe = msgspec.convert(metadata.get(RECIPE, {}), Recipe)
+            config = msgspec.convert(metadata.get(CONFIG_ENTRY, {}), ExportedConfig)
         except msgspec.ValidationError as error:
             raise ConfigError(
                 f"{path}: its metadata is damaged ({error}). Export it again."
             ) from error
-        if not recipe.options:
-            recipe = _from_first_release(metadata)
-        return cls(path, metadata, recipe.checked())
-
-    @property
-    def thresholds(self) -> dict[str, float]:
-        return thresholds_in(self.metadata, prefix="")
+        return cls(path, metadata, config.safe_part())
 
 
-def thresholds_in(scores: dict[str, Any], prefix: str = "val/") -> dict[str, float]:
-    """Under their names in an export's metadata."""
-    return {
-        name.removeprefix(prefix): value
-        for name, value in scores.items()
-        if name.startswith(f"{prefix}threshold") and isinstance(value, float)
-    }
-
-
-def _from_first_release(metadata: dict[str, Any]) -> Recipe:
-    """Its exports have no recipe, but those of image runs describe their input."""
+def migrate_export_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Add the entry "launcher" to a format-1 export of an image run, which describes its input."""
     about = metadata.get("preprocessing")
-    if not isinstance(about, dict) or not {"colours", "height"} <= about.keys():
-        return Recipe()
+    is_ours = isinstance(about, dict) and {"colours", "height"} <= about.keys()
+    if "launcher" in metadata or not about or not is_ours:
+        return metadata
     size, side = about["height"], about.get("shorter_side")
     settings = {
         "dataset.image_size": size,
         "dataset.channels": 3 if about["colours"] == "RGB" else 1,
-        "dataset.center_crop": side and size / (side + 0.5),  # the side was rounded down
+        "dataset.center_crop": size / (side + 0.5) if side else None,  # the side was rounded down
         "dataset.augment.flip": metadata.get("flip", False),
     }
     task = "classification" if "classes" in metadata else "recognition"
-    return Recipe({"task": task, "dataset": "image_folder"}, settings)
+    options = {"task": task, "dataset": "image_folder"}
+    return metadata | {"launcher": {"options": options, "settings": settings}}

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,13 +27,21 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def write_rows(path: Path, rows: Iterable[Row], columns: Sequence[str] = ()) -> int:
-    """Returns their number. After a failure, `path` is as it was.
+    """Write the rows, and return their number. After a failure, `path` is as it was.
 
-    With the names of the `columns`, a text file may have no rows.
+    Having no rows is an error, unless `columns` gives the names for the header.
     """
-    counter, suffix = count(), path.suffix.lower()
-    counted = (_as_numpy(row) for row, _ in zip(rows, counter, strict=False))
-    if (first := next(counted, None)) is None:
+    suffix, written = path.suffix.lower(), 0
+
+    def convert_and_count() -> Iterator[Row]:
+        nonlocal written
+        for row in rows:
+            written += 1
+            yield _as_numpy(row)
+
+    counted = convert_and_count()
+    first = next(counted, None)
+    if first is None:
         if not columns:
             raise ConfigError("predict: the input holds nothing to predict.")
         header = f"{_DELIMITERS[suffix].join(columns)}\n" if suffix in _DELIMITERS else ""
@@ -47,7 +55,7 @@ def write_rows(path: Path, rows: Iterable[Row], columns: Sequence[str] = ()) -> 
                 "w", encoding="utf-8", errors="backslashreplace", newline=""
             ) as file:
                 _TEXT_WRITERS[suffix](file, chain([first], counted))
-    return next(counter)
+    return written
 
 
 def _as_numpy(row: Row) -> Row:
@@ -57,29 +65,31 @@ def _as_numpy(row: Row) -> Row:
     return {name: convert(x) if isinstance(x, torch.Tensor) else x for name, x in row.items()}
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        # By way of text, since the float32 0.1 would otherwise become 0.10000000149.
+        # Convert through text, since the float32 0.1 would otherwise become 0.10000000149.
         value = (value.astype(str).astype(float) if value.dtype.kind == "f" else value).tolist()
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write_json_lines(file: IO[str], rows: Iterator[Row]) -> None:
     for row in rows:
-        file.write(json.dumps({k: _plain(v) for k, v in row.items()}, ensure_ascii=False) + "\n")
+        file.write(
+            json.dumps({k: _json_value(v) for k, v in row.items()}, ensure_ascii=False) + "\n"
+        )
 
 
 def _write_json_object(file: IO[str], rows: Iterator[Row]) -> None:
-    """From the first column to the second, as SQuAD's scorer wants."""
+    """Write one object that maps the first column to the second, as SQuAD's scorer reads."""
     seen = set()
     for number, row in enumerate(rows):
         if len(row) < 2:
             raise ConfigError("--out: .json maps one column to another, and there is only one.")
         if number == 0 and len(row) > 2:
             log.info("A .json file leaves out %s. For all, use .jsonl.", ", ".join(list(row)[2:]))
-        key, value, *_ = map(_plain, row.values())
+        key, value, *_ = map(_json_value, row.values())
         if key in seen:
             raise ConfigError(f"--out: .json has one entry for {key}, and it has more. Use .jsonl.")
         seen.add(key)
@@ -93,9 +103,9 @@ def _write_table(file: IO[str], rows: Iterator[Row], delimiter: str) -> None:
         cells: dict[str, Any] = {}
         for name, value in row.items():
             if np.ndim(value):
-                cells |= {f"{name}_{i}": x for i, x in enumerate(_plain(np.ravel(value)))}
+                cells |= {f"{name}_{i}": x for i, x in enumerate(_json_value(np.ravel(value)))}
             else:
-                cells[name] = _plain(value)
+                cells[name] = _json_value(value)
         if number == 0:
             file.write(csv_line(cells, delimiter))
         file.write(csv_line(cells.values(), delimiter))
@@ -130,7 +140,7 @@ def _write_arrays(path: Path, first: Row, rows: Iterator[Row], zipped: bool) -> 
 
 
 class _Column:
-    """Waits on disk, since an array's header comes first and holds its length."""
+    """An array that is collected in a temporary file, since its header must state its length."""
 
     def __init__(self, spool: IO[bytes], first: Any) -> None:
         self._spool, self._rows = spool, 0
@@ -140,7 +150,7 @@ class _Column:
         self._rows += 1
         if self._dtype.kind == "U":
             self._dtype = np.promote_types(self._dtype, np.asarray(value).dtype)
-            self._spool.write(json.dumps(_plain(value)).encode() + b"\n")
+            self._spool.write(json.dumps(_json_value(value)).encode() + b"\n")
         elif np.shape(value) != self._shape or self._dtype.hasobject:
             raise ConfigError("--out: these results don't fit in arrays. Use .jsonl.")
         else:

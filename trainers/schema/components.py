@@ -1,14 +1,18 @@
 """The bases of every data set, model, task, head and loss, and the settings that several share."""
 
-from typing import ClassVar, Literal
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
-from trainers.schema.base import OPTIONS, Component, setting
+from trainers.schema.base import OPTIONS, Component, Section, setting
 from trainers.schema.field_types import FilePath, NameOrPath
 
 
 class Dataset(Component):
     #: What `trainer.duration=auto` stands for. Files take epochs, so that a run covers them.
     auto_duration: ClassVar[str] = "600steps"
+    #: Whether `dataset.path` is also needed to read `dataset.val_path`.
+    val_needs_path: ClassVar[bool] = False
 
 
 class Model(Component):
@@ -21,12 +25,52 @@ class Task(Component):
     models: ClassVar[tuple[type[Model], ...]] = (Model,)
     #: The option that `dataset=synthetic` stands for.
     synthetic: ClassVar[str] = "synthetic"
+    #: The data set that reads the user's files for a weights file, if nothing names another.
+    default_reader: ClassVar[str]
+    #: False if the trained model doesn't depend on its classes. Exports then omit their names.
+    keeps_classes: ClassVar[bool] = True
+    #: Whether the task has a method `audit`, for `launcher audit`.
+    has_audit: ClassVar[bool] = False
+    #: The `_target_` that runs an ONNX file as the task's model, if one does, and its settings.
+    onnx_model: ClassVar[str | None] = None
+    onnx_settings: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def fitting(cls, group: str) -> list[str]:
-        """The names of the shipped data sets or models that fit."""
+        """Return the names of the shipped data sets or models that fit the task."""
         classes = cls.datasets if group == "dataset" else cls.models
         return [name for name, other in OPTIONS[group].items() if issubclass(other, classes)]
+
+    @classmethod
+    def readers_for(cls, path: Path) -> list[str]:
+        """Return the shipped data sets that could read this path, or none if it doesn't tell."""
+        return []
+
+
+class TaskEval(Section):
+    """The keys that a task adds to the section `eval`. A domain declares them in a subclass.
+
+    The task's YAML file gives their defaults, and its constructor gets them as arguments. Those
+    with `resume="data"` give validation data, as `dataset.val_path` does.
+    """
+
+    #: An override that gives validation data, for error messages.
+    example: ClassVar[str | None] = None
+    #: An export records the validation scores whose names begin with this.
+    exported_score: ClassVar[str | None] = None
+
+    @classmethod
+    def kept_with(cls, given: Mapping[str, list[str]]) -> Collection[str]:
+        """Return the keys of a run's validation data that stay when the user gives new data.
+
+        Args:
+            given: The paths that the user has given, by key.
+        """
+        return ()
+
+    @classmethod
+    def fit_to_onnx(cls, values: dict[str, Any], path: Path, metadata: Mapping[str, Any]) -> None:
+        """Change the section's `values` to suit an ONNX file, or raise an `InputError`."""
 
 
 class Head(Component):
@@ -85,7 +129,9 @@ class Layers(Dropout):
 
 
 class Checkpointing(Model):
-    checkpointing: bool = setting("Recompute activations in the backward pass, to save memory.")
+    checkpointing: bool = setting(
+        "Recompute activations in the backward pass, to save memory.", training_only=True
+    )
 
 
 class Pretrained(Checkpointing):

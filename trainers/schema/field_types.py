@@ -15,8 +15,10 @@ from trainers.duration import Duration
 
 @dataclass(frozen=True, eq=False)
 class FieldType:
-    expected: str
-    convert: Callable[[Any], Any]  # raises ValueError
+    """What a setting accepts."""
+
+    expected: str  # in words, for error messages
+    convert: Callable[[Any], Any]  # returns the value in its normal form, or raises ValueError
     json_schema: dict[str, Any]
     is_text: bool = False  # on the command line, 1.10 and a,b stay as they were typed
     is_list: bool = False
@@ -24,7 +26,7 @@ class FieldType:
 
 
 def field_type(annotation: Any, bounds: Mapping[str, float]) -> FieldType:
-    """`bounds` apply to the numbers in the annotation, also inside a list."""
+    """Return the type for an annotation. `bounds` apply to its numbers, also inside a list."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return arguments[1]
@@ -59,10 +61,12 @@ def _number(kind: type, bounds: Mapping[str, float]) -> FieldType:
     # Bounds on both sides are what refuse nan and inf.
     largest = 2**63 - 1 if kind is int else sys.float_info.max
     limits: dict[str, Any] = dict(bounds)
-    limits |= {} if {"le", "lt"} & limits.keys() else {"le": largest}
-    limits |= {} if {"ge", "gt"} & limits.keys() else {"ge": -largest}
-    expected = f"a {'whole ' * (kind is int)}number{words}"
-    return _checked(expected, Annotated[kind, msgspec.Meta(**limits)], schema)
+    if "lt" not in limits:
+        limits.setdefault("le", largest)
+    if "gt" not in limits:
+        limits.setdefault("ge", -largest)
+    noun = "a whole number" if kind is int else "a number"
+    return _checked(noun + words, Annotated[kind, msgspec.Meta(**limits)], schema)
 
 
 def _choice(options: tuple[Any, ...]) -> FieldType:
@@ -72,6 +76,7 @@ def _choice(options: tuple[Any, ...]) -> FieldType:
 
 
 def _or(main: FieldType, special: str | None) -> FieldType:
+    """Return a type that also accepts one special value, such as null or "auto"."""
     return replace(
         main,
         expected=f"{main.expected}, or {special or 'null'}",
@@ -82,7 +87,9 @@ def _or(main: FieldType, special: str | None) -> FieldType:
 
 def _list(item: FieldType, length: int | None) -> FieldType:
     def convert(value: Any) -> list[Any]:
-        values = value if isinstance(value, list) else [] if value is None else [value]
+        if value is None:
+            value = []
+        values = value if isinstance(value, list) else [value]
         if length not in (None, len(values)):
             raise ValueError(value)
         return [item.convert(each) for each in values]
@@ -92,8 +99,8 @@ def _list(item: FieldType, length: int | None) -> FieldType:
         schema |= {"minItems": length, "maxItems": length}
     else:
         schema = {"anyOf": [schema, item.json_schema, {"const": None}]}
-    expected = f"a list{f' of {length}' if length else ''}, each {item.expected}"
-    return FieldType(expected, convert, schema, item.is_text, is_list=True)
+    noun = f"a list of {length}" if length else "a list"
+    return FieldType(f"{noun}, each {item.expected}", convert, schema, item.is_text, is_list=True)
 
 
 def _text(value: Any) -> str:
@@ -120,7 +127,9 @@ def _slurm_time(value: Any) -> str:
     # Slurm's [D-]HH:MM:SS. YAML reads 2:00:00 as 7200, so a bare number is too ambiguous to take.
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value), re.ASCII):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
-        value = f"{(24 * days + hours) * 60 + minutes + bool(seconds)}min"
+        if seconds:  # Slurm rounds up to whole minutes
+            minutes += 1
+        value = f"{(24 * days + hours) * 60 + minutes}min"
     return _TIME.convert(value)
 
 

@@ -1,13 +1,20 @@
-"""The `eval` section."""
+"""The `eval` section, with the keys that the domains' tasks add to it."""
 
-import os
-from collections.abc import Iterator
+import pkgutil
+from importlib import import_module
 
-from trainers.schema.base import Section, rule, setting
-from trainers.schema.field_types import FilePath, Interval
+from trainers import domains
+from trainers.schema.base import Section, setting, settings_of
+from trainers.schema.components import TaskEval
+from trainers.schema.field_types import Interval
+
+# Importing a domain's schema registers its options, and defines its subclass of `TaskEval`.
+for _domain in pkgutil.iter_modules(domains.__path__):
+    import_module(f"{domains.__name__}.{_domain.name}.schema")
+TASK_EVALS = tuple(TaskEval.__subclasses__())
 
 
-class Eval(Section):
+class _CommonEval(Section):
     every: Interval | None = setting(
         "How often to validate, besides at the start and the end. null turns validation off."
     )
@@ -16,40 +23,14 @@ class Eval(Section):
         "a quick check. launcher eval always scores all.",
         ge=8,
     )
-    targets: list[FilePath] = setting(
-        "Verification sets: .bin files, pairs.txt files, or IJB-B and IJB-C folders. "
-        "With none, identities are held out.",
-        resume="data",
-        inference="eval",
-        exists="either",
-    )
-    images: FilePath | None = setting(
-        "Folder of the images that a pairs.txt names.",
-        resume="data",
-        inference="eval",
-        exists="folder",
-    )
-    flip: bool | None = setting(
-        "Add the mirror image's embedding. Default: if training mirrors images, and on IJB.",
-        inference="export",
-    )
-
-    @rule
-    def pairs_have_images(self, config: Section) -> Iterator[str]:
-        lists = pair_lists(self.targets)
-        # A target that has gone may have been a folder, and export must work without it.
-        files = [x for x in lists if os.path.isfile(x) or x.lower().endswith((".txt", ".csv"))]
-        if files and not self.images:
-            yield f"eval.images: give the folder of the images that {files[0]} names."
-        elif self.images and not self.targets:
-            yield "eval.targets: give the pairs.txt that goes with eval.images."
-        elif self.images and not lists:
-            yield (
-                "eval.images: .bin files and IJB folders hold their own images. "
-                "Set eval.images=null."
-            )
 
 
-def pair_lists(targets: list[str]) -> list[str]:
-    """The verification targets that only name their images."""
-    return [x for x in targets if not x.lower().endswith(".bin") and not os.path.isdir(x)]
+class Eval(*TASK_EVALS, _CommonEval):  # type: ignore[misc]
+    pass
+
+
+#: The keys that give validation data.
+VALIDATION_KEYS = (
+    *(key for key, declared in settings_of(Eval, "eval.") if declared.resume == "data"),
+    "dataset.val_path",
+)

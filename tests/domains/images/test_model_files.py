@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from sklearn.metrics import roc_auc_score
 
-from launcher.inference.file_config import compose_for_file
+from launcher.inference.config import compose_for_file
 from launcher.inference.model_file import ModelFile
 from launcher.inference.request import Request
 from launcher.job.targets import Target
@@ -153,7 +154,7 @@ def test_a_weights_file_is_scored_and_audited_without_a_run(folder):
         ("eval m.onnx model=iresnet50", "model: eval --split val has no use for this"),
         ("eval m.onnx", "no labelled val data"),
         ("eval m.onnx dataset.val_path=val dataset.image_size=8", "takes images of 3×6×4"),
-        ("eval m.onnx task=speech", "only recognition and classification"),
+        ("eval m.onnx task=speech", "only task=classification or recognition"),
         ("eval junk.onnx", "junk.onnx can't be read as an ONNX file"),
         ("export m.onnx --out n.onnx", "exported already"),
         ("export longer.safetensors --out longer.safetensors", "is the input"),
@@ -199,3 +200,11 @@ def test_a_files_metadata_names_no_code_and_no_path(folder):
     }
     write_onnx(folder.cwd / "odd.onnx", launcher=json.dumps(recipe))
     assert "no labelled val data" in folder.refused("eval", "odd.onnx")
+
+
+def test_a_stray_list_among_class_folders_does_not_choose_the_reader(folder):
+    shutil.copytree(folder.cwd / "val", folder.cwd / "both")
+    (folder.cwd / "both/label.txt").write_text("a/0.png 0\na/1.png 1\nb/3.png 1\n")
+    command = ("eval", "m.onnx", "dataset.val_path=both")
+    assert "Add dataset=image_list or dataset=image_folder" in folder.refused(*command)
+    assert folder(*command, "dataset=image_folder").out == folder("eval", "m.onnx", *VAL).out

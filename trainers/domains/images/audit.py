@@ -1,20 +1,32 @@
-"""Finds the samples whose embedding is nearer to another class's mean than to their own."""
+"""`launcher audit`: the images whose embedding is nearer to another class than to their own."""
 
+import base64
+import io
+import logging
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch.nn import functional as F
 
 from trainers.data.protocols import Indices
-from trainers.errors import TrainingError
+from trainers.domains.images.dataset import Selection
+from trainers.errors import InputError, TrainingError
+from trainers.task import Row
+
+log = logging.getLogger(__name__)
 
 _BLOCK_SAMPLES, _BLOCK_CLASSES = 2048, 4096
+_PAGE_ROWS = 500
+_EXAMPLES_PER_CLASS = 3
+_THUMBNAIL_SIDE = 112
 
 
 class Cosines(NamedTuple):
@@ -27,7 +39,7 @@ class Cosines(NamedTuple):
     nearest: Indices
 
     def suspects(self) -> Indices:
-        """The samples that are nearer to another class, worst first."""
+        """Return the samples that are nearer to another class, worst first."""
         margins = self.own - self.other
         found = np.flatnonzero(margins < 0)
         return found[np.argsort(margins[found], kind="stable")]
@@ -36,7 +48,9 @@ class Cosines(NamedTuple):
 def compare_with_classes(
     batches: Iterable[torch.Tensor], labels: Indices, device: torch.device, scratch: Path
 ) -> Cosines:
-    """Holds one vector for each class in memory. The embeddings wait on disk, in half precision.
+    """Compare each embedding with the mean of every class.
+
+    Memory holds only one vector for each class. The embeddings are kept on disk, in half precision.
 
     Args:
         batches: The samples' embeddings, in order.
@@ -66,8 +80,9 @@ def compare_with_classes(
         for start in range(0, len(labels), _BLOCK_SAMPLES):
             stored = np.frombuffer(spool.read(2 * width * _BLOCK_SAMPLES), np.float16)
             judged = np.flatnonzero(has_peers[start : start + _BLOCK_SAMPLES])
-            if len(rows := start + judged) == 0:
+            if len(judged) == 0:
                 continue
+            rows = start + judged
             units = torch.from_numpy(stored.reshape(-1, width)[judged]).to(device).float()
             # A sample would pull its class's mean towards itself, and so hide in a small class.
             rest = means[targets[rows]] * lengths[targets[rows]] - units
@@ -80,6 +95,7 @@ def compare_with_classes(
 def _nearest_other(
     units: torch.Tensor, targets: torch.Tensor, means: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each sample's highest cosine to the mean of another class, and that mean's index."""
     best, places = units.new_full((len(units),), -math.inf), targets
     for first in range(0, len(means), _BLOCK_CLASSES):
         cosines = units @ means[first : first + _BLOCK_CLASSES].T
@@ -88,3 +104,74 @@ def _nearest_other(
         top, columns = cosines.max(dim=1)
         best, places = best.maximum(top), torch.where(top > best, first + columns, places)
     return best, places
+
+
+class Findings:
+    """The images that look mislabelled, as the rows of a table or as a page."""
+
+    columns = ("path", "label", "nearest", "cosine", "nearest_cosine", "margin")
+
+    def __init__(
+        self, images: Selection, class_names: Sequence[str] | None, cosines: Cosines
+    ) -> None:
+        self._images, self._class_names, self._cosines = images, class_names, cosines
+        self._suspects = cosines.suspects().tolist()
+        self.summary = {"rows": len(self._suspects), "images": len(images)}
+        if alone := int(np.isnan(cosines.own).sum()):
+            log.warning("Not judged: %d image(s) that are alone in their class.", alone)
+
+    def rows(self) -> Iterator[Row]:
+        return map(self._row, self._suspects)
+
+    def page(self) -> str:
+        import jinja2  # training imports this module too
+
+        if len(self._suspects) > _PAGE_ROWS:
+            log.info("The page shows the worst %d. A .csv file lists them all.", _PAGE_ROWS)
+        text = (resources.files(__package__) / "audit.html").read_text(encoding="utf-8")
+        return jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined).render(
+            entries=[self._entry(index) for index in self._suspects[:_PAGE_ROWS]],
+            suspects=len(self._suspects),
+            images=len(self._images),
+        )
+
+    def _row(self, index: int) -> Row:
+        own, other, nearest = (column[index] for column in self._cosines)
+        classes = [int(self._images.labels[index]), int(nearest)]
+        names = [self._class_names[number] if self._class_names else number for number in classes]
+        numbers = [round(float(cosine), 4) for cosine in (own, other, own - other)]
+        return dict(zip(self.columns, [self._images.name(index), *names, *numbers], strict=True))
+
+    def _entry(self, index: int) -> dict[str, Any]:
+        return {
+            **self._row(index),
+            "image": self._picture(index),
+            "own": self._examples(self._images.labels[index], besides=index),
+            "other": self._examples(self._cosines.nearest[index], besides=index),
+        }
+
+    def _examples(self, label: int, besides: int) -> list[dict[str, str]]:
+        """Return pictures of the class's most typical images."""
+        members = np.flatnonzero(self._images.labels == label)
+        members = members[members != besides]
+        order = np.argsort(-self._cosines.own[members], kind="stable")
+        return [self._picture(index) for index in members[order[:_EXAMPLES_PER_CLASS]].tolist()]
+
+    def _picture(self, index: int) -> dict[str, str]:
+        # This shows the model's input and not the file, since that is what was judged.
+        return {"name": self._images.name(index), "source": _thumbnail(self._images[index][0])}
+
+
+def _thumbnail(image: Any) -> str:
+    """Return a small JPEG of the image, as a data URL."""
+    pixels = torch.as_tensor(image)
+    if pixels.ndim != 3 or len(pixels) not in (1, 3):
+        raise InputError("--out: this data set's samples aren't images. Write a .csv file.")
+    if pixels.dtype != torch.uint8:  # a user's own data set, normalised in some way
+        pixels = pixels.float() - pixels.min()
+        pixels = (255 * pixels / pixels.max().clamp(min=1e-12)).byte()
+    picture = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -8,9 +8,9 @@ import time
 import unicodedata
 import uuid
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -276,6 +276,35 @@ class ImageSplits(Splits[EncodedImages]):
                 "%s: at least %d of its %d images are copies of training images, such as %s.",
                 *(key, len(copies), len(scored), scored.place(copies[0])),
             )
+
+    def describe_inputs(
+        self, shape: Sequence[int | None] | None, given: Collection[str]
+    ) -> dict[str, Any]:
+        """Resize the images for a model from a file, and return the metadata of its inputs.
+
+        Args:
+            shape: The channels, height and width that the file states, with None for any.
+            given: The keys that the user has set. Those sizes stay, even if they don't fit.
+        """
+        if shape:
+            keys = ("dataset.channels", "dataset.image_size", "dataset.image_size")
+            channels, height, width = (
+                configured if size is None or key in given else size
+                for key, size, configured in zip(keys, shape, self.preprocessing.shape, strict=True)
+            )
+            if channels not in (1, 3):
+                raise InputError(f"model: it takes {channels} channels, and images have 1 or 3.")
+            self.preprocessing = replace(self.preprocessing, shape=(channels, height, width))
+        channels, height, width = self.preprocessing.shape
+        log.info("Images are resized to %d×%d, with %d channel(s).", width, height, channels)
+        return {"input_shape": self.preprocessing.shape}
+
+    def describe_classes(self, count: int | None, split: str) -> dict[str, Any]:
+        """Return the data's classes if there are `count` of them, or else classes without names."""
+        data = self.train if self.paths["train"] else self.split(split)
+        if data is not None and count in (None, data.num_classes):
+            return {"num_classes": data.num_classes, "class_names": data.class_names}
+        return {"num_classes": count, "class_names": None} if count else {}
 
     def stated_classes(self, key: str) -> int | None:
         """Validation identities are other people, so only training is held to the count."""

@@ -1,8 +1,9 @@
 """The settings of image classification, and of the data sets and models for images."""
 
 import os
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 from trainers.schema.base import Section, option, rule, setting
 from trainers.schema.components import (
@@ -17,11 +18,13 @@ from trainers.schema.components import (
     Pretrained,
     SkipsDamage,
     SmoothsLabels,
+    Task,
 )
 from trainers.schema.field_types import FilePath, Instance
 
 
 class Augment(Section):
+    training_only = True
     flip: bool = setting("Mirror half of the training images.")
     rotate: float = setting("Largest random rotation, in degrees.", ge=0, le=180)
     shift: float = setting("Largest random shift, as a share of the side.", ge=0, lt=1)
@@ -38,12 +41,20 @@ class Images(Dataset):
     image_size: int = setting("Side of the square that images are resized to.", ge=1)
     transform: Instance | None = setting(
         "A _target_ that changes each training image, such as a torchvision Compose. It takes a "
-        "PIL image. Its result is resized and scaled as validation images are."
+        "PIL image. Its result is resized and scaled as validation images are.",
+        training_only=True,
     )
 
 
 class Colors(Images):
     channels: Literal[1, 3] = setting("Use 1 for grayscale images and 3 for color.")
+
+    @classmethod
+    def settings_for_file(cls, metadata: Mapping[str, Any], is_onnx: bool) -> dict[str, Any]:
+        preprocessing = metadata.get("preprocessing")
+        if not isinstance(preprocessing, dict) or "colours" not in preprocessing:
+            return {}
+        return {"dataset.channels": 3 if preprocessing["colours"] == "RGB" else 1}
 
 
 class GeneratedImages(Images):
@@ -96,6 +107,7 @@ class ImageFolder(NamesClasses, ImageFiles):
 
 @option("dataset/image_list")
 class ImageList(NamesClasses, ImageFiles):
+    val_needs_path = True  # the paths in a list may start from the training folder
     label_file: FilePath | None = setting(
         "The list of the images in dataset.path.", resume="data", inference="eval", exists="file"
     )
@@ -123,12 +135,43 @@ class SmallNetwork(OwnImageModel, Layers):
 @option("model/timm")
 class Timm(ImageModel, Pretrained):
     extra = "timm"
+    exported_names = ("name",)
     embedding_size: int | None = setting(
         "Length of an embedding. Default: that of the model's own features.", ge=1
     )
-    pretrained: bool = setting("Download timm's weights for this name, and start from them.")
+    pretrained: bool = setting(
+        "Download timm's weights for this name, and start from them.", training_only=True
+    )
+
+    @classmethod
+    def settings_for_file(cls, metadata: Mapping[str, Any], is_onnx: bool) -> dict[str, Any]:
+        return {"model.pretrained": False}  # the file replaces those weights
+
+
+class ImageTask(Task):
+    datasets = (Images,)
+    models = (ImageModel,)
+    default_reader = "image_folder"
+    has_audit = True
+    onnx_model = "trainers.export.onnx_model.OnnxModel"
+    onnx_settings = ("mean", "std", "bgr")
+
+    @classmethod
+    def readers_for(cls, path: Path) -> list[str]:
+        if path.suffix in (".rec", ".idx"):
+            return ["recordio"]
+        if path.is_file():
+            return ["image_list"]
+        readers = []
+        if any(path.glob("[!.]*.rec")):
+            readers.append("recordio")
+        if any(path.glob("*_list.txt")) or (path / "label.txt").is_file():
+            readers.append("image_list")
+        if not readers or any(entry.is_dir() for entry in path.glob("[!.]*")):
+            readers.append("image_folder")
+        return readers
 
 
 @option("task/classification")
-class Classification(SmoothsLabels):
-    datasets, models = (Images,), (ImageModel,)
+class Classification(ImageTask, SmoothsLabels):
+    pass

@@ -1,5 +1,6 @@
 """What the image tasks share."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -24,18 +25,22 @@ from trainers.data.protocols import (
     damage_of,
 )
 from trainers.data.splits import Splits, training_split
+from trainers.domains.images.audit import Findings, compare_with_classes
 from trainers.domains.images.augment import ToMirror
 from trainers.domains.images.inputs import open_images
 from trainers.domains.images.labelled import LabelledImages
 from trainers.domains.images.own_labels import label_lists, label_of, listed_labels, own_labels
 from trainers.domains.images.selection import Selection
 from trainers.errors import InputError
+from trainers.evaluation import Evaluator
 from trainers.graph import Graph
 from trainers.monitor.pictures import image_grid
 from trainers.offers import offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import globals_kept
 from trainers.task import Stream, classes_fingerprint, evaluating
+
+log = logging.getLogger(__name__)
 
 Batch = Sequence[torch.Tensor]  # images and labels
 
@@ -188,6 +193,19 @@ class ImageTask(ScoredTask):
         whole = self.without_damaged(files, files.labels)
         names, labels = map(files.name, whole.indices), map(files.label, whole.indices)
         return zip(names, labels, stream(whole), strict=True)
+
+    def audit(self, evaluator: Evaluator, scratch: Path) -> Findings:
+        """Find the training images that look mislabelled. `scratch` takes a temporary file."""
+        if isinstance(self.source, IterableDataset):
+            raise InputError("dataset: audit needs a data set with __getitem__, and not a stream.")
+        images = self.without_damaged(self.source, labels_of(self.source))
+        log.info("Embedding %s images.", f"{len(images):,}")
+        device = evaluator.loader.world.device
+        with evaluating(self):
+            batches = evaluator.outputs(images, lambda batch: self.model(scaled(batch[0])))
+            cosines = compare_with_classes(batches, images.labels, device, scratch)
+        # The names are the data's and not the run's, since the data may have been cleaned since.
+        return Findings(images, class_names_of(self.source), cosines)
 
     def image_graph(self, function: Callable[..., Any], output: str, **about: Any) -> Graph:
         if offers(self.dataset, HasPreprocessing):

@@ -62,4 +62,8 @@ class DLinear(Forecaster):
 
 @option("task/forecasting")
 class Forecasting(Task):
-    datasets, models, synthetic, extra = (Series,), (Forecaster,), "synthetic_series", "forecasting"
+    extra = "forecasting"
+    datasets = (Series,)
+    models = (Forecaster,)
+    synthetic = "synthetic_series"
+    default_reader = "timeseries"

@@ -15,6 +15,7 @@ from trainers.schema.components import (
 
 
 class SpecAugment(Section):
+    training_only = True
     freq_masks: int = setting("Number of SpecAugment's masks across the mel bands.", ge=0)
     freq_width: float = setting("Widest frequency mask, as a share of the bands.", ge=0, lt=1)
     time_masks: int = setting("Number of SpecAugment's masks across time.", ge=0)
@@ -57,4 +58,8 @@ class QuartzNet(Tokenized, Layers):
 
 @option("task/speech")
 class Speech(Task):
-    datasets, models, synthetic, extra = (Audio,), (QuartzNet,), "synthetic_speech", "speech"
+    extra = "speech"
+    datasets = (Audio,)
+    models = (QuartzNet,)
+    synthetic = "synthetic_speech"
+    default_reader = "manifest"

@@ -70,7 +70,9 @@ class Transformer(Tokenized, Pretrained):
 
 
 class TextTask(Task):
-    models, synthetic = (Transformer,), "synthetic_text"
+    models = (Transformer,)
+    synthetic = "synthetic_text"
+    default_reader = "text"
     max_tokens: int = setting("Longest input in tokens, with its special tokens.", ge=8)
 
 
@@ -95,6 +97,7 @@ class TextClassification(TextTask, SmoothsLabels):
 @option("task/question_answering")
 class QuestionAnswering(TextTask):
     datasets = (SyntheticText, Squad)
+    default_reader = "squad"
     stride: int = setting("Tokens between the starts of two windows on a long passage.", ge=1)
     max_answer_tokens: int = setting("Longest answer in tokens.", ge=1, inference="predict")
     no_answer_threshold: float | None = setting(

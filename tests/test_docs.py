@@ -7,7 +7,7 @@ import pytest
 from launcher.cli.parser import parse
 from launcher.config.schema import SETTINGS
 from launcher.inference.request import MODEL_GROUPS, accepted_keys
-from launcher.sweeps.axes import read_axes
+from launcher.sweeps.matrix import read_axes
 from scripts import key_reference
 from tests.composing import COMPOSER
 from tests.tutorial import EXPECTED, follow_tutorial

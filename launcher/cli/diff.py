@@ -5,8 +5,8 @@ from pathlib import Path
 
 from launcher.cli.parser import path_argument
 from launcher.errors import ConfigError
-from launcher.results.diff import print_diff
 from launcher.results.rows import Row, read_row
+from launcher.results.table import print_diff
 from launcher.runs.folder import RunFolder
 
 

@@ -10,7 +10,7 @@ from launcher.config.tree import unescape
 from launcher.errors import ConfigError
 from launcher.execution.launch import launch, report, torchrun_sizes
 from launcher.results.junit import check_junit_path, write_junit
-from launcher.sweeps.shared import asks_for_sweep
+from launcher.sweeps.matrix import asks_for_sweep
 
 add_arguments = show.add_arguments
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.hidden import has_same_value, hidden_in, value_of
+from launcher.config.keys import is_users_own
 from launcher.config.overrides import Override, parse_with_hydra, quoted, split_items
 from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.search_path import BUILT_IN_ROOT
-from launcher.config.sections import is_users_own
 from launcher.config.tree import REQUIRED, Tree, has, leaves, select, show
 from launcher.config.validate import missing_extras, missing_files, required
 from launcher.errors import ConfigError

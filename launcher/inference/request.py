@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from launcher.config.built_in import built_in_option
+from launcher.config.keys import is_users_own
 from launcher.config.schema import GROUPS, OPTIONS, SETTINGS
 from launcher.config.schema.evaluation import TASK_EVALS, VALIDATION_KEYS
-from launcher.config.sections import is_users_own
 from launcher.config.tree import Tree, has
 from launcher.errors import ConfigError
 from trainers.export.metadata import is_onnx

@@ -16,7 +16,10 @@ _SKIPPED = ("pending", "paused", "pruned")
 
 
 def check_junit_path(path: Path | None, configs: Iterable[Tree], folder: str | None = None) -> None:
-    """`folder` is that of the run or the sweep, which may not exist yet."""
+    """Refuse a path that would overwrite something.
+
+    `folder` is that of the run or the sweep, and may not exist yet.
+    """
     if path is None:
         return
     if path.is_dir() or (path.is_file() and path.read_bytes().lstrip()[:1] not in (b"", b"<")):
@@ -30,7 +33,7 @@ def check_junit_path(path: Path | None, configs: Iterable[Tree], folder: str | N
 
 
 def write_junit(path: Path | None, command: str, jobs: Sequence[tuple[str, Outcome]]) -> None:
-    """Each job, given with its name, is a test case. Without a `path`, nothing is written."""
+    """Write a test case for each named job, unless `path` is None."""
     if path is None:
         return
     suites = ET.Element("testsuites")
@@ -50,4 +53,5 @@ def write_junit(path: Path | None, command: str, jobs: Sequence[tuple[str, Outco
 
 
 def _legal(text: str) -> str:
+    """Return the text without the characters that XML forbids."""
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]", "\ufffd", text)

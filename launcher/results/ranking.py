@@ -7,32 +7,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launcher.results.inputs import differing_runs
+from launcher.results.comparison import Settings, differing_runs, is_bookkeeping
 from launcher.results.rows import Row
-from launcher.results.settings import Settings, is_bookkeeping
 
 
-class Objective(NamedTuple):
+class Criterion(NamedTuple):
+    """The objective by which a ranking is ordered, as the runs' records name it."""
+
     name: str
     mode: str
 
     def cost(self, score: float | None) -> float:
-        return float("inf") if score is None else -score if self.mode == "max" else score
+        """Return a sort key that puts the best score first, and a missing one last."""
+        if score is None:
+            return float("inf")
+        return -score if self.mode == "max" else score
 
 
 @dataclass
 class Entry:
+    """A run in a ranking."""
+
     row: Row
-    name: str  # the folder, from where the runs' paths part
+    name: str  # the folder's path, without the part that all runs share
     settings: Settings
     score: float | None  # the objective's value; until the run has one, its latest score
     is_final: bool
-    rank: int | None = None  # equal scores share one
+    rank: int | None = None  # equal scores share a rank
 
 
 @dataclass
 class Average:
-    """One choice of settings, over its seeds."""
+    """The mean score of the runs that differ only in their seed."""
 
     settings: Settings
     mean: float
@@ -44,7 +50,9 @@ class Average:
 
 @dataclass
 class Ranking:
-    objective: Objective | None
+    """The runs that share an objective, best first."""
+
+    objective: Criterion | None
     keys: list[str]  # of the settings and the inputs that differ
     input_keys: list[str]
     entries: list[Entry]
@@ -58,7 +66,7 @@ class Ranking:
 
     @property
     def swept_keys(self) -> list[str]:
-        """Runs are averaged only if they agree on these."""
+        """The keys on which runs must agree to be averaged."""
         return [
             key
             for key in self.keys
@@ -74,16 +82,17 @@ class Ranking:
 
     @property
     def errors(self) -> list[tuple[str, str]]:
-        """Each run that has one, by name, with its cause on one line."""
+        """The name of each run that has an error, with its cause on one line."""
         rows = {entry.name: entry.row for entry in self.entries}
         causes = {k: x.record.get("error") or " ".join(x.unmet or ()) for k, x in rows.items()}
         return [(name, " ".join(cause.split())) for name, cause in causes.items() if cause]
 
     def averages(self) -> list[Average]:
-        """Best first; empty unless some settings were tried with several seeds."""
+        """Return the means over seeds, best first, or nothing if no settings had several."""
         if not self.objective or "seed" not in self.keys:
             return []
-        keys, cost, alike = self.swept_keys, self.objective.cost, defaultdict(list)
+        keys, cost = self.swept_keys, self.objective.cost
+        alike = defaultdict(list)
         for entry in self.entries:
             if entry.row.config:
                 alike[repr([entry.settings.get(key, ...) for key in keys])].append(entry)
@@ -94,8 +103,8 @@ class Ranking:
 
 
 def rank(rows: Sequence[Row]) -> list[Ranking]:
-    """A ranking for each objective, largest first, since their scores can't be compared."""
-    groups: dict[Objective | None, list[Row]] = defaultdict(list)
+    """Return a ranking for each objective, the largest first. Their scores can't be compared."""
+    groups: dict[Criterion | None, list[Row]] = defaultdict(list)
     for row in rows:
         groups[_objective_of(row)].append(row)
     unknown = groups.pop(None, [])
@@ -108,12 +117,12 @@ def rank(rows: Sequence[Row]) -> list[Ranking]:
     return [_ranking(objective, members, root) for objective, members in ordered]
 
 
-def _objective_of(row: Row) -> Objective | None:
+def _objective_of(row: Row) -> Criterion | None:
     objective = row.record.get("objective")
-    return Objective(objective["name"], objective["mode"]) if objective else None
+    return Criterion(objective["name"], objective["mode"]) if objective else None
 
 
-def _ranking(objective: Objective | None, rows: list[Row], root: str) -> Ranking:
+def _ranking(objective: Criterion | None, rows: list[Row], root: str) -> Ranking:
     differing, entries = differing_runs(rows), []
     for row, values in zip(rows, differing.values, strict=True):
         name = str(row.dir.absolute()).removeprefix(root).lstrip("/")

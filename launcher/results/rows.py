@@ -15,6 +15,8 @@ _RUN_PARTS = ("checkpoints", "tensorboard", "wandb")
 
 @dataclass
 class Row:
+    """A run as the tables and the report show it."""
+
     dir: Path
     record: Record  # only `status` is sure to be there
     config: Tree  # empty if it can't be read
@@ -29,11 +31,13 @@ class Row:
 
     @property
     def verdict(self) -> str:
-        return "" if self.unmet is None else "failed" if self.unmet else "passed"
+        if self.unmet is None:
+            return ""
+        return "failed" if self.unmet else "passed"
 
 
 def find_rows(dir: Path) -> list[Row]:
-    """Every run at or below `dir`, once each, by path. Links are followed."""
+    """Return every run at or below `dir`, once each and sorted by path. Links are followed."""
     rows, seen = [], set()
     for folder, children, files in os.walk(dir, followlinks=True):
         stat = os.stat(folder)
@@ -58,7 +62,10 @@ def rows_below(folder: Path) -> list[Row]:
 
 
 def read_row(dir: Path) -> Row:
-    """Never raises for a bad file: `error` names it, and a bad record's status is "damaged"."""
+    """Read a run. A bad file raises nothing, but is named in the record's `error`.
+
+    If the record itself is bad, the status is "damaged".
+    """
     folder = RunFolder(dir)
     record = _record(folder)
     if record["status"] == "running" and not may_be_locked(dir):

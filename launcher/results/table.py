@@ -1,4 +1,4 @@
-"""Ranked runs as a table for people, as CSV and as JSON."""
+"""Prints runs: ranked in a table, as CSV or as JSON, or two of them side by side."""
 
 import csv
 import io
@@ -6,16 +6,21 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.config.tree import show
+from launcher.config.tree import leaves, show
 from launcher.csv_cells import escape_csv_formula
 from launcher.results import cells
-from launcher.results.columns import Column, print_columns, wrapped
-from launcher.results.inputs import differing_runs
+from launcher.results.cells import Column, print_columns, printable, wrapped
+from launcher.results.comparison import (
+    Settings,
+    differing_inputs,
+    differing_runs,
+    differing_settings,
+)
 from launcher.results.ranking import Average, Entry, Ranking, rank
 from launcher.results.rows import Row
-from launcher.results.settings import Settings
 
 _CSV_FIELDS = ("rank", "dir", "status", "step", "objective", "mode", "value")
+_ABSENT = "-"
 
 
 def print_table(rows: Sequence[Row]) -> None:
@@ -31,14 +36,15 @@ def print_table(rows: Sequence[Row]) -> None:
         if averages := ranking.averages():
             print("\nOver seeds:")
             print_columns(_average_columns(averages, ranking.swept_keys))
-        if errors := ranking.errors:
+        errors = ranking.errors
+        if errors:
             print("\nErrors:")
         for name, cause in errors:
             print("\n".join(wrapped(f"{name}: {cause}", hanging="  ")))
 
 
 def csv_text(rows: Sequence[Row]) -> str:
-    """A line for each run, in ranked order, with the settings that differ and every metric."""
+    """Return a line for each run, best first, with the settings that differ and all metrics."""
     entries = _ranked(rows)
     differing = differing_runs([entry.row for entry in entries])
     keys, settings = differing.keys, differing.values
@@ -54,13 +60,14 @@ def csv_text(rows: Sequence[Row]) -> str:
         line += [objective.get(field) for field in ("name", "mode", "value")]
         line += [values.get(key) for key in keys]
         line += [record.get("metrics", {}).get(name) for name in metrics]
-        line += [entry.row.verdict] if "verdict" in last else []
+        if "verdict" in last:
+            line.append(entry.row.verdict)
         writer.writerow(map(_csv_cell, [*line, record.get("error")]))
     return text.getvalue()
 
 
 def json_text(rows: Sequence[Row]) -> str:
-    """A list in ranked order, with a run on each line."""
+    """Return the runs' records as a JSON list in ranked order, with a run on each line."""
     objects = (entry.row.record | {"dir": str(entry.row.dir)} for entry in _ranked(rows))
     return "[" + ",\n ".join(map(json.dumps, objects)) + "]\n"
 
@@ -101,3 +108,63 @@ def _csv_cell(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
     return escape_csv_formula(cells.printable(show(value)) if value != "" else "")
+
+
+def print_diff(first: Row, second: Row) -> None:
+    """Print the settings, inputs and results that differ between two runs."""
+    for label, row in (("A", first), ("B", second)):
+        print(printable(f"{label}: {row.dir}"))
+        if error := row.record.get("error"):
+            print(*wrapped(" ".join(error.split()), indent="   "), sep="\n")
+    _, (a, b) = differing_settings([first.config, second.config], with_implied=True)
+    _print_section("settings", a, b)
+    inputs = differing_inputs([first, second])
+    if any(inputs):
+        _print_section("inputs", inputs[0], inputs[1])
+    _print_section("results", _results(first), _results(second), with_change=True)
+    _print_section("environment", _environment(first), _environment(second))
+
+
+def _results(row: Row) -> dict[str, Any]:
+    fields = ("status", "step", "samples", "objective")
+    head = dict(leaves({field: row.record.get(field) for field in fields}))
+    return head | dict(sorted(row.record.get("metrics", {}).items()))
+
+
+def _environment(row: Row) -> dict[str, Any]:
+    provenance = row.record.get("provenance")
+    return dict(leaves(provenance)) if isinstance(provenance, dict) else {}
+
+
+def _print_section(
+    title: str, a: dict[str, Any], b: dict[str, Any], with_change: bool = False
+) -> None:
+    keys = [key for key in a | b if a.get(key, ...) != b.get(key, ...)]
+    if not with_change:
+        keys.sort()
+    print()
+    if not keys:
+        print(f"No difference in {title}.")
+        return
+    pairs = [_format_pair(a.get(key, ...), b.get(key, ...)) for key in keys]
+    columns = [
+        Column(title, keys),
+        Column("A", [pair[0] for pair in pairs]),
+        Column("B", [pair[1] for pair in pairs]),
+    ]
+    if with_change:
+        columns.append(Column("B - A", [_format_change(a.get(key), b.get(key)) for key in keys]))
+    print_columns(columns)
+
+
+def _format_pair(*values: Any) -> list[str]:
+    """Format two values, rounded unless rounding would hide their difference."""
+    exact = [_ABSENT if value is ... else show(value) for value in values]
+    short = [f"{v:.6g}" if isinstance(v, float) else e for v, e in zip(values, exact, strict=True)]
+    return exact if short[0] == short[1] else short
+
+
+def _format_change(a: Any, b: Any) -> str:
+    if not (isinstance(a, int | float) and isinstance(b, int | float)):
+        return ""
+    return f"{b - a:+}" if isinstance(b - a, int) else f"{b - a:+.4g}"

@@ -5,44 +5,49 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
 from launcher.config.compose import Composer
 from launcher.config.overrides import Override, quoted
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import META, Tree, select
 from launcher.errors import ConfigError
-from launcher.execution.launch import torchrun_sizes
+from launcher.execution.launch import launch, report, torchrun_sizes
 from launcher.execution.limits import check_process_count
 from launcher.execution.local import LocalRunner
 from launcher.execution.process import run_in_process
 from launcher.execution.runner import Runner
 from launcher.extras import require_extra
 from launcher.job.hydra_job import HydraCallbacks
-from launcher.job.job import Job
-from launcher.results.junit import check_junit_path
+from launcher.job.job import Job, Outcome
+from launcher.results.junit import check_junit_path, write_junit
+from launcher.results.rows import find_rows
 from launcher.runs.differences import describe, identity, result_changing
-from launcher.runs.folder import new_run_path
+from launcher.runs.folder import RunFolder, new_run_path
 from launcher.runs.lock import lock_folder
 from launcher.runs.migrate import in_terms_of
 from launcher.secrets import redact_override
 from launcher.source import Source
+from launcher.sweeps.dispatch import Dispatcher, Grid, Strategy
 from launcher.sweeps.folder import SweepFolder
 from launcher.sweeps.matrix import Matrix, refuse_problems
-from launcher.sweeps.scheduler import Grid, Scheduler, Strategy
+from trainers.errors import TrainingError
 
 
 def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: Path | None) -> int:
+    """Run the sweep that the overrides describe, and return the exit code."""
     if torchrun_sizes():
         raise ConfigError("-m: a sweep starts its own ranks. Use trainer.devices, not torchrun.")
     matrix = Matrix(composer, overrides)
     named = matrix.shared.folder()
     if matrix.shared.uses_plugins:
-        from launcher.sweeps.plugins import sweep_with_plugins
-
         named = named or str(new_run_path("sweep"))
         return sweep_with_plugins(source, composer, overrides, named, junit)
 
     if named:
-        (earlier := SweepFolder(Path(named))).load()  # also refuses a folder before it is locked
+        earlier = SweepFolder(Path(named))
+        earlier.load()  # also refuses a folder before it is locked
         matrix.earlier = next((job["config"] for job in earlier.jobs.values()), {})
     points, settings = matrix.points(), matrix.shared.sweep()
     refuse_problems(points)
@@ -59,7 +64,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
         folder.load()
         if "search" in folder.command and not search:
             raise ConfigError(f"output_dir: {folder.path} holds a search. Choose another folder.")
-        folder.settle_code(configs)
+        folder.choose_code_snapshot(configs)
         strategy: Strategy
         if search:
             from launcher.sweeps.search import Search
@@ -70,9 +75,10 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
             folder.command = {"search": search}
             strategy = Search(folder, matrix, configs[0], search["objective"])
         else:
-            strategy = Grid(jobs := folder.enrol(points))
+            jobs = folder.register_jobs(points)
+            strategy = Grid(jobs)
             folder.command = {"jobs": [*map(folder.name_of, jobs)], "parallel": parallel}
-        exit_code = Scheduler(folder, lock, strategy, runner).run(junit, configs[0])
+        exit_code = Dispatcher(folder, lock, strategy, runner).run(junit, configs[0])
     callbacks.notify("on_multirun_end", config_name=composer.root)
     return exit_code
 
@@ -80,6 +86,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
 def resume_sweep(
     path: Path, overrides: Sequence[str], config_dirs: Sequence[str], junit: Path | None
 ) -> int:
+    """Continue the sweep in this folder, and return the exit code."""
     folder = SweepFolder(path)
     folder.load()
     if search := folder.command.get("search"):
@@ -107,19 +114,21 @@ def resume_sweep(
             configs[name] = config
         _refuse_what_cannot_run([*configs.values()], min(parallel or 1, len(configs)))
         check_junit_path(junit, configs.values())
-        folder.settle_code([*configs.values()])
+        folder.choose_code_snapshot([*configs.values()])
         jobs = [folder.add(name, x, folder.jobs[name]["overrides"]) for name, x in configs.items()]
         folder.command["parallel"] = parallel
         runner = _runner(jobs[0].config, path, parallel)
-        return Scheduler(folder, lock, Grid(jobs), runner).run(junit, jobs[0].config)
+        return Dispatcher(folder, lock, Grid(jobs), runner).run(junit, jobs[0].config)
 
 
 def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
-    """Its ranges and objective. Refuses a folder that holds another sweep."""
+    """Return a search's ranges and objective. Refuse a folder that holds another sweep."""
     require_extra("sweep.trials", "search")
     axes = sorted(redact_override(str(axis.override)) for axis in matrix.swept)
     is_same = select(folder.command, "search.axes") == axes
-    if folder.command and not (is_same and all(_is_same(matrix, x) for x in folder.jobs.values())):
+    if folder.command and not (
+        is_same and all(_composes_as_before(matrix, x) for x in folder.jobs.values())
+    ):
         raise ConfigError(
             f"output_dir: {folder.path} holds a sweep with other settings or ranges. A search can "
             "only go on as it was, with more sweep.trials. Choose another folder."
@@ -128,21 +137,24 @@ def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
     return {"axes": axes, "objective": objective}
 
 
-def _is_same(matrix: Matrix, trial: Tree) -> bool:
-    """Whether the values that a trial drew give the same config today."""
+def _composes_as_before(matrix: Matrix, trial: Tree) -> bool:
+    """Return whether the values that a trial drew give the same config today."""
     drawn = [Override.parse(text) for text in trial["overrides"]]
     values = {}
     for axis in matrix.swept:
         texts = [override.text for override in drawn if override.key == axis.key]
         # A key that the trial's options lack is not among its overrides, and any value will do.
-        values[axis.name] = texts[axis.repeat] if axis.repeat < len(texts) else axis.probes[0]
+        values[axis.name] = (
+            texts[axis.repeat] if axis.repeat < len(texts) else axis.choices_or_ends[0]
+        )
     config = matrix.point(values, select(trial["config"], f"{META}.hydra.job.num", 0)).config
     return bool(config) and identity(in_terms_of(trial["config"], config)) == identity(config)
 
 
 def _objective_of(config: Tree) -> Sequence[str]:
-    """A task names its own objective, so unless the config does, the task must be built."""
-    if all(named := [config["objective"][key] for key in ("name", "mode")]):
+    """Return the objective's name and mode. Unless the config has both, this builds the task."""
+    named = [config["objective"]["name"], config["objective"]["mode"]]
+    if all(named):
         return named
     if "cluster" in config:
         raise ConfigError("objective.name: a search on a cluster needs this, and objective.mode.")
@@ -173,3 +185,41 @@ def _runner(config: Tree, path: Path, parallel: int | None) -> Runner:
     from launcher.execution.slurm import SlurmRunner
 
     return SlurmRunner(path / "slurm", parallel)
+
+
+def sweep_with_plugins(
+    source: Source, composer: Composer, overrides: Sequence[str], folder: str, junit: Path | None
+) -> int:
+    """Run a sweep under a third-party Hydra sweeper or launcher, and return the exit code."""
+    if composer.saved:
+        raise ConfigError("--from: Hydra's plugins compose from the config groups. Leave it out.")
+    check_junit_path(junit, [], folder)
+
+    def run_job(_config: DictConfig) -> float | None:
+        hydra = HydraConfig.get()
+        own, folder = list(hydra.overrides.task), hydra.runtime.output_dir
+        typed = [*(text for text in overrides if text.lstrip("+").startswith("hydra")), *own]
+        jobs_composer = source.composer(typed)
+        config = jobs_composer.finish(jobs_composer.draft(typed), True, hydra.job.num)
+        config[META]["hydra"].pop("callbacks", None)  # Hydra's runner calls them
+        outcome = launch(config | {"output_dir": folder}, own, from_server=True)
+        if outcome.error:
+            RunFolder(Path(folder)).write_failure(config, outcome.error)
+        if (report(outcome) and not outcome.unmet) or not outcome.directory:
+            raise TrainingError(f"{folder}: {outcome.error or outcome.status}")
+        return RunFolder(outcome.directory).read_record()["objective"]["value"]
+
+    # Hydra saves its arguments, and the values of env_copy, which jobs inherit anyway.
+    arguments = [redact_override(text) for text in overrides if not text.startswith("output_dir=")]
+    arguments += [f"hydra.sweep.dir={quoted(folder)}", "hydra.job.chdir=false"]
+    arguments.append("hydra.job.env_copy=[]")
+    code = 0
+    try:
+        composer.search_path.run_main(composer.root, ["--multirun", *arguments], run_job)
+    except TrainingError:  # the job has printed its cause
+        code = 1
+    # A launcher plugin may have run the jobs elsewhere, so only their folders know.
+    rows = {os.path.relpath(row.dir, folder): row for row in find_rows(Path(folder))}
+    jobs = [(name, Outcome.of_record(row.record, row.config)) for name, row in rows.items()]
+    write_junit(junit, "launcher sweep", jobs)
+    return 1 if any(row.unmet for row in rows.values()) else code

@@ -42,9 +42,9 @@ class SweepFolder:
         file = self.path / "sweep.json"
         if not file.is_file():
             # A launch that was killed at its very start leaves the lock and the code.
-            began = ["code"] if (self.path / ".lock").exists() else []
+            left_by_launch = ["code"] if (self.path / ".lock").exists() else []
             for name in ("results.csv", "study.journal", "code"):
-                if os.path.lexists(self.path / name) and name not in began:
+                if os.path.lexists(self.path / name) and name not in left_by_launch:
                     raise ConfigError(
                         f"output_dir: {self.path} has no sweep.json, but a {name} that a sweep "
                         "would overwrite. Choose another folder."
@@ -75,40 +75,51 @@ class SweepFolder:
             content["code"] = write_code(self.path, self.code or {})
         replace_file(self.path / "sweep.json", json.dumps(content).encode())
 
-    def settle_code(self, configs: list[Tree]) -> None:
-        """Comes before jobs are added. Refuses code other than the sweep's, unless told."""
+    def choose_code_snapshot(self, configs: list[Tree]) -> None:
+        """Choose the code that the jobs run, before any is added.
+
+        Code that differs from the sweep's is refused, unless the `code` key says which to use.
+        """
         self.code = code_to_run(configs, self.code, self.path)
 
-    def adopt_code(self, job: Job) -> None:
-        """Later jobs also run the modules that this one imported only as it ran."""
+    def store_code_snapshot(self, job: Job) -> None:
+        """Store the modules that a job imported only as it ran, so that later jobs run them too."""
         run = RunFolder(job.directory)
-        code = read_code(run.path, run.read_record().get("code")) if run.holds_run else None
-        if self.code is not None and (new := (code or {}).keys() - self.code.keys()):
-            self.code.update({file: module for file, module in (code or {}).items() if file in new})
+        if self.code is None or not run.holds_run:
+            return
+        code = read_code(run.path, run.read_record().get("code")) or {}
+        new = {file: module for file, module in code.items() if file not in self.code}
+        if new:
+            self.code.update(new)
             self.save()
 
-    def enrol(self, points: Sequence[Point]) -> list[Job]:
-        """The jobs for these points. One that the sweep already knows keeps its folder."""
-        # Operational keys count only where they alone set jobs apart, so a rerun may change them.
+    def register_jobs(self, points: Sequence[Point]) -> list[Job]:
+        """Return the jobs for these points. One that the sweep already knows keeps its folder."""
+        # A key such as log.every counts only if jobs differ in nothing else. Otherwise a rerun
+        # may change it.
         first: dict[str, Tree] = {}
-        also: set[str] = set()
+        telling_keys: set[str] = set()
         for point in points:
             alike = first.setdefault(identity(point.config), point.config)
-            also |= differences(alike, point.config).keys()
-        known = {identity(job["config"], also): name for name, job in self.jobs.items()}
-        keys = [identity(point.config, also) for point in points]
+            telling_keys |= differences(alike, point.config).keys()
+        known = {identity(job["config"], telling_keys): name for name, job in self.jobs.items()}
+        keys = [identity(point.config, telling_keys) for point in points]
         # A job's class may have moved since, or its config be of an older format.
         unclaimed: dict[str, list[str]] = {}
         claimed = {known.get(key) for key in keys}
-        # In their first order, which is all that tells jobs apart if they differ only in secrets.
+        # The order is kept, since it alone tells apart the jobs that differ only in secrets.
         for name in (name for name in self.jobs if name not in claimed):
-            unclaimed.setdefault(_numbers(self.jobs[name]["config"]), []).append(name)
+            unclaimed.setdefault(_numeric_settings(self.jobs[name]["config"]), []).append(name)
         jobs = []
         for point, key in zip(points, keys, strict=True):
-            candidates = [] if key in known else unclaimed.get(_numbers(point.config), [])
+            candidates = [] if key in known else unclaimed.get(_numeric_settings(point.config), [])
             for name in candidates:
-                if identity(in_terms_of(self.jobs[name]["config"], point.config), also) == key:
-                    candidates.remove(known.setdefault(key, name))
+                if (
+                    identity(in_terms_of(self.jobs[name]["config"], point.config), telling_keys)
+                    == key
+                ):
+                    known[key] = name
+                    candidates.remove(name)
                     break
             name = known.get(key) or self._new_name(point, key)
             jobs.append(self.add(name, point.config, point.overrides))
@@ -137,21 +148,21 @@ class SweepFolder:
         return "_".join(filter(None, [chosen or slug(point.swept), key]))
 
 
-def _numbers(config: Tree) -> str:
-    """The settings that no migration changes, to narrow the search for a job."""
+def _numeric_settings(config: Tree) -> str:
+    """Return a text of the numbers that no migration changes, to narrow the search for a job."""
     ours = {name: config[name] for name in ("seed", "model", "dataset", "optimizer")}
     numbers = ((k, float(x)) for k, x in comparable(ours).items() if type(x) in (int, float))
     return repr(sorted(pair for pair in numbers if resume_rule(pair[0]) == "fixed"))
 
 
 def subdir(config: Tree) -> str:
-    """The user's hydra.sweep.subdir, if any, kept inside the sweep's folder."""
+    """Return the user's `hydra.sweep.subdir`, if any, as a path inside the sweep's folder."""
     parts = str(select(config, f"{META}.hydra.sweep.subdir", "")).split("/")
     return "/".join(part for part in parts if part.strip("."))
 
 
 def slug(overrides: Sequence[str]) -> str:
-    """Readable, and safe as a file name: `optimizer.lr=0.1` gives `lr-0.1`."""
+    """Return a readable and safe file name for the overrides: `optimizer.lr=0.1` gives `lr-0.1`."""
     parts = []
     for override in overrides:
         key, _, value = override.partition("=")

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import statistics
 import sys
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,19 +17,23 @@ from optuna.trial import Trial, TrialState
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.job.job import Job
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import RunFolder, Unreadable
 from launcher.secrets import redact_override
-from launcher.sweeps.axes import Axis, Span
 from launcher.sweeps.folder import SweepFolder, slug, subdir
-from launcher.sweeps.matrix import Matrix, Point
-from launcher.sweeps.pruning import Curve, is_behind, read_curve
+from launcher.sweeps.matrix import Axis, Matrix, Point, SearchRange
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_CHECKS = 0.1
 #: Optuna takes whole steps, and its sampler ranks pruned trials by them. Every trial has this many.
 _STUDY_STEPS = 10_000
+#: A trial's scores, each after the share of the run that was done.
+ScoreHistory = list[tuple[float, float]]
+
+_MIN_FINISHED_TRIALS = 5
 
 
 class Search:
+    """Draws each job's values with Optuna, and prunes the jobs that fall behind."""
+
     def __init__(
         self, folder: SweepFolder, matrix: Matrix, first: Tree, objective: Sequence[str]
     ) -> None:
@@ -55,9 +61,9 @@ class Search:
         self._new = max(0, settings["trials"] - len(self._study.trials))
         self.total = len(self._unfinished) + self._new
         self._trials: dict[str, Trial] = {}  # by the job's id
-        self._looked: dict[str, float] = {}
+        self._checked_at: dict[str, float] = {}
         self._reported: dict[str, int] = {}  # how many scores, by the job's id
-        self._finished: dict[int, Curve] = {}  # by the trial's number
+        self._finished: dict[int, ScoreHistory] = {}  # by the trial's number
 
     def next_jobs(self, active: int) -> Sequence[Job]:
         while active < self._parallel and (self._unfinished or self._new):
@@ -80,9 +86,9 @@ class Search:
         return []
 
     def should_prune(self, job: Job) -> bool:
-        if time.monotonic() - self._looked.get(job.id, 0) < _SECONDS_BETWEEN_LOOKS:
+        if time.monotonic() - self._checked_at.get(job.id, 0) < _SECONDS_BETWEEN_CHECKS:
             return False
-        self._looked[job.id] = time.monotonic()
+        self._checked_at[job.id] = time.monotonic()
         curve = self._report_scores(job)
         return bool(curve) and is_behind(curve, self._finished_curves(), self._mode)
 
@@ -107,9 +113,9 @@ class Search:
         values = {axis.name: _suggest(trial, axis) for axis in self._matrix.swept}
         return self._matrix.point(values, trial.number)
 
-    def _report_scores(self, job: Job) -> Curve:
+    def _report_scores(self, job: Job) -> ScoreHistory:
         """Pass new values of the objective to Optuna. If there were any, return the job's curve."""
-        curve, reported = read_curve(job.directory, self._objective), self._reported.get(job.id, 0)
+        curve, reported = read_scores(job.directory, self._objective), self._reported.get(job.id, 0)
         if len(curve) == reported:
             return []
         self._reported[job.id] = len(curve)
@@ -120,12 +126,12 @@ class Search:
             trial.report(scores[step], step)
         return curve
 
-    def _finished_curves(self) -> list[Curve]:
-        """They come from the runs' folders, since only those say how long each trial was."""
+    def _finished_curves(self) -> list[ScoreHistory]:
+        """Return the finished trials' scores. Only their folders know each trial's length."""
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
             if trial.number not in self._finished:
                 names = [x for x in self._folder.jobs if x.startswith(_prefix(trial.number))]
-                curve = read_curve(self._folder.path / names[-1], self._objective) if names else []
+                curve = read_scores(self._folder.path / names[-1], self._objective) if names else []
                 self._finished[trial.number] = curve
         return list(self._finished.values())
 
@@ -154,10 +160,54 @@ def _drop_torn_line(journal: Path) -> None:
 
 def _suggest(trial: Trial, axis: Axis) -> object:
     span = axis.values
-    if not isinstance(span, Span):
+    if not isinstance(span, SearchRange):
         # The study is stored, and a choice may hold a secret.
         choices = {redact_override(axis.at(value)).partition("=")[2]: value for value in span}
         return choices[str(trial.suggest_categorical(axis.name, list(choices)))]
     if span.whole:
         return trial.suggest_int(axis.name, int(span.low), int(span.high), log=span.log)
     return f"{trial.suggest_float(axis.name, span.low, span.high, log=span.log):.6g}"
+
+
+def read_scores(path: Path, objective: str) -> ScoreHistory:
+    """Return a trial's scores, without that of step 0, which says nothing about its values."""
+    run = RunFolder(path)
+    try:
+        total_steps = run.read_record()["timeline"]["total_steps"]
+    except Unreadable:  # the job has not begun
+        return []
+    scores = {event["step"]: event[objective] for event in run.read_events(having=objective)}
+    return [
+        (step / total_steps, math.nan if score is None else score)
+        for step, score in scores.items()
+        if step > 0
+    ]
+
+
+def is_behind(curve: ScoreHistory, finished: Sequence[ScoreHistory], mode: str) -> bool:
+    """Return whether a trial's best score is worse than the others' median at the same share.
+
+    Optuna's own pruner compares equal steps, which mean nothing if the batch or the duration is
+    swept.
+    """
+    share = curve[-1][0]
+    if len(finished) < _MIN_FINISHED_TRIALS or share >= 1:
+        return False
+    if not (scores := [score for _, score in curve if not math.isnan(score)]):
+        return True
+    others = [x for x in (_score_at(other, share) for other in finished) if not math.isnan(x)]
+    if not others:
+        return False
+    median = statistics.median(others)
+    return max(scores) < median if mode == "max" else min(scores) > median
+
+
+def _score_at(curve: ScoreHistory, share: float) -> float:
+    """Interpolate between the two nearest scores. Before the first or past the last, it is NaN."""
+    place = bisect_left(curve, share, key=lambda point: point[0])
+    if place < len(curve) and curve[place][0] == share:
+        return curve[place][1]
+    if place in (0, len(curve)):
+        return math.nan
+    (start, before), (end, after) = curve[place - 1], curve[place]
+    return before + (after - before) * (share - start) / (end - start)

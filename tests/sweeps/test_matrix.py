@@ -9,8 +9,7 @@ from omegaconf import OmegaConf
 
 from launcher.source import Source
 from launcher.sweeps.folder import SweepFolder
-from launcher.sweeps.matrix import Matrix
-from launcher.sweeps.shared import asks_for_sweep
+from launcher.sweeps.matrix import Matrix, asks_for_sweep
 from tests.command import TINY
 from tests.composing import COMPOSER
 
@@ -134,7 +133,7 @@ def test_recipes_that_only_split_the_batch_differently_are_two_jobs(tmp_path):
     for name, split in {"a": "batch_size: 64", "b": "batch_size: 8, accumulate: 8"}.items():
         recipe = f"# @package _global_\ntrainer: {{{split}}}\n"
         (tmp_path / "experiment" / f"{name}.yaml").write_text(recipe)
-    jobs = SweepFolder(tmp_path).enrol(
+    jobs = SweepFolder(tmp_path).register_jobs(
         points("experiment=a,b", composer=Source([str(tmp_path)]).composer())
     )
     assert len({job.directory.name.rpartition("_")[2] for job in jobs}) == 2
@@ -147,7 +146,7 @@ def test_an_interval_of_a_whole_key_gives_integers():
 
 def test_a_job_keeps_its_folder_whatever_else_is_typed(tmp_path):
     def folders(*arguments):
-        return [job.directory.name for job in folder.enrol(points(*arguments))]
+        return [job.directory.name for job in folder.register_jobs(points(*arguments))]
 
     folder = SweepFolder(tmp_path)
     first = folders("seed=0,1")

@@ -2,7 +2,7 @@
 
 import json
 
-from launcher.sweeps.pruning import is_behind
+from launcher.sweeps.search import is_behind
 
 PACED = '''
 import time, mine

@@ -57,6 +57,9 @@ function categoryAxis(names) {
   };
 }
 
+// The script of a domain adds a function (section, view) here, which draws its part of a ranking.
+const DOMAIN_PARTS = [];
+
 class Chart {
   // `plan(log)` gives the axes and the marks: {run, x, y}, with `low` and `high` for a range.
   // `describe(mark, index)` words one point, and `view` knows the colours and the pointed run.

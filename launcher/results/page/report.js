@@ -22,7 +22,7 @@ class View {
     this.wireTable(section.querySelector(".runs"));
     section.querySelector(".filter").oninput = (event) => this.filter(event.target.value);
     this.addCurves(section.querySelector(".curves"));
-    for (const name of new Set(this.runs.flatMap((run) => Object.keys(run.plots)))) new Verification(section, this, name);
+    for (const addPart of DOMAIN_PARTS) addPart(section, this);
     this.addSweptKeys(section.querySelector(".swept"));
     this.colourFirst(COLOURED_AT_FIRST);
   }

@@ -1,4 +1,5 @@
-// One verification set: the ROC of every run, and the scores and the worst pairs of a chosen one.
+// Recognition's part of `launcher report`. For each verification set, it shows
+// the ROC of every run, and the scores and the worst pairs of a chosen one.
 
 const KINDS = { genuine: "#0ba5bd", impostor: "#d6336c" };
 
@@ -85,3 +86,9 @@ class Verification {
     });
   }
 }
+
+DOMAIN_PARTS.push((section, view) => {
+  const isVerification = ([, plots]) => plots.roc || plots.scores || plots.pairs;
+  const sets = view.runs.flatMap((run) => Object.entries(run.plots).filter(isVerification));
+  for (const name of new Set(sets.map(([name]) => name))) new Verification(section, view, name);
+});

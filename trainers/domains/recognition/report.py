@@ -1,9 +1,10 @@
-"""Reads a run's `plots.json`: the ROC, the scores and the worst pairs of each verification set."""
+"""Recognition's part of `launcher report`: the ROC, the scores and the worst pairs of each set.
 
-import json
+The files report.js, report.html and report.css beside this one draw them.
+"""
+
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -39,13 +40,16 @@ class _Pairs(_Plot, tag="pairs"):
     pairs: list[_Pair]
 
 
-def read_plots(run: Path, pairs: bool) -> dict[str, dict[str, Any]]:
-    """By the set's title, and then by kind. A missing or damaged file gives none."""
+def read_plots(saved: object, in_full: bool) -> dict[str, dict[str, Any]]:
+    """Return the plots in a run's `plots.json`, by the set's title and then by kind.
+
+    The worst pairs hold images, so they are included only `in_full`. Content that is damaged, or
+    is another domain's, gives no plots.
+    """
     sets: dict[str, dict[str, Any]] = {}
-    with suppress(OSError, ValueError, msgspec.ValidationError):
-        saved = json.loads((run / "plots.json").read_bytes())
+    with suppress(msgspec.ValidationError):
         for name, plot in msgspec.convert(saved, dict[str, _Roc | _Scores | _Pairs]).items():
-            if pairs or not isinstance(plot, _Pairs):
+            if in_full or not isinstance(plot, _Pairs):
                 title = f"{plot.set} ({name.partition('/')[0]})"
                 data = msgspec.to_builtins(plot)
                 sets.setdefault(title, {})[data["kind"]] = data

@@ -1,11 +1,19 @@
-"""Sees a sweep through: feeds jobs to a runner, reports each ending, and ranks the results."""
+"""Runs a sweep's jobs to their end, and shows their progress."""
 
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
@@ -15,17 +23,18 @@ from launcher.job.job import Job, Outcome
 from launcher.results.junit import write_junit
 from launcher.results.rows import Row, read_row
 from launcher.results.table import csv_text, print_table
-from launcher.runs.folder import RunFolder, Unreadable
+from launcher.runs.folder import Record, RunFolder, Unreadable
 from launcher.runs.inputs import InputCheck, accepts_changes
 from launcher.runs.lock import FolderLock, lock_folder
 from launcher.sweeps.folder import SweepFolder
-from launcher.sweeps.status import Status
 from trainers.atomic_write import replace_file
 
 _SUCCESSES = ("finished", "paused", "pruned")
 
 
 class Strategy(Protocol):
+    """Decides which jobs a sweep runs: a `Grid`, or a `Search`."""
+
     total: int
 
     def next_jobs(self, active: int) -> Sequence[Job]: ...
@@ -50,27 +59,29 @@ class Grid:
         """A grid doesn't depend on results."""
 
 
-class Scheduler:
+class Dispatcher:
+    """Gives a strategy's jobs to a runner, reports each ending, and ranks the results."""
+
     def __init__(
         self, folder: SweepFolder, lock: FolderLock, strategy: Strategy, runner: Runner
     ) -> None:
         self._folder, self._lock, self._strategy, self._runner = folder, lock, strategy, runner
-        self._status = Status(strategy.total)
+        self._status = ProgressDisplay(strategy.total)
         self._active: dict[str, Job] = {}
         self._pruning: set[str] = set()
         self._outcomes: dict[str, Outcome] = {}  # by folder name
 
     def run(self, junit: Path | None, command: Tree) -> int:
-        """Return the exit code. `command` is the config of any job of this command."""
+        """Run the sweep, and return its exit code. `command` is the config of any of its jobs."""
         self._folder.save()
         print(f"Sweep folder: {self._folder.path} ({self._strategy.total} jobs)", file=sys.stderr)
         accept = accepts_changes(command)
-        for _, error in self._changed_inputs(accept):
-            raise error
+        if changed := next(self._changed_inputs(accept), None):
+            raise changed[1]
         signals: list[int] = []
         passed_on = 0
         with on_signals(signals.append), self._status:
-            while (not signals and self._feed()) or self._active:
+            while (not signals and self._submit_next()) or self._active:
                 for number in signals[passed_on:]:
                     passed_on += 1
                     for job in list(self._active.values()):
@@ -79,16 +90,18 @@ class Scheduler:
                 if problem := self._lock.problem:
                     raise ConfigError(problem)
                 for job, outcome in ended:
-                    self._end(self._active.pop(job.id), outcome)
+                    self._finish_job(self._active.pop(job.id), outcome)
                 self._prune()
                 self._status.draw(self._active.values())
             # The data may have changed while the sweep ran.
             for name, error in self._changed_inputs(accept):
                 self._outcomes[name] = Outcome.of_exception(error)
-            self._publish()
+            self._write_results()
         write_junit(junit, "launcher sweep", sorted(self._outcomes.items()))
         failed = any(x.unmet or x.status not in _SUCCESSES for x in self._outcomes.values())
-        return 128 + signals[0] if signals else int(failed)
+        if signals:
+            return 128 + signals[0]
+        return 1 if failed else 0
 
     def _changed_inputs(self, accept: bool) -> Iterator[tuple[str, ConfigError]]:
         """Yield the name of each job with a result whose files have changed, and the refusal."""
@@ -105,19 +118,21 @@ class Scheduler:
             except ConfigError as error:
                 yield name, error
 
-    def _feed(self) -> bool:
+    def _submit_next(self) -> bool:
+        """Submit the strategy's next jobs that aren't over yet. Return whether it had any."""
         jobs, fresh = self._strategy.next_jobs(len(self._active)), []
         for job in jobs:
             try:
-                record = (run := RunFolder(job.directory)).admit(job.config)
+                run = RunFolder(job.directory)
+                record = run.admit(job.config)
                 is_over = record and record["status"] in ("finished", "pruned")
                 if record and not is_over:
                     job = replace(job, code=run.code_for(job.config, offered=job.code))
             except ConfigError as error:
-                self._end(job, Outcome.of_exception(error))
+                self._finish_job(job, Outcome.of_exception(error))
                 continue
             if record and is_over:
-                self._end(job, Outcome.of_record(record, job.config), "earlier")
+                self._finish_job(job, Outcome.of_record(record, job.config), "earlier")
             else:
                 run.clear_failure()
                 fresh.append(job)
@@ -132,7 +147,7 @@ class Scheduler:
                 self._pruning.add(job.id)
                 self._runner.stop(job, signal.SIGTERM)
 
-    def _end(self, job: Job, outcome: Outcome, remark: str = "") -> None:
+    def _finish_job(self, job: Job, outcome: Outcome, remark: str = "") -> None:
         run = RunFolder(job.directory)
         if job.id in self._pruning and outcome.status == "interrupted":
             outcome = Outcome("pruned")
@@ -142,7 +157,7 @@ class Scheduler:
             run.write_failure(job.config, outcome.error)
         self._outcomes[self._folder.name_of(job)] = outcome
         if not remark and not outcome.error:
-            self._folder.adopt_code(job)
+            self._folder.store_code_snapshot(job)
         self._strategy.tell(job, outcome.status)
         if outcome.error:
             remark = f"{outcome.error.splitlines()[0]}\n    log: {job.log}"
@@ -154,11 +169,11 @@ class Scheduler:
         if outcome.status != "pending":
             self._status.ended(job, outcome.status, remark)
 
-    def _publish(self) -> None:
+    def _write_results(self) -> None:
         rows = [self._row(name, entry["config"]) for name, entry in self._folder.jobs.items()]
         # A search doesn't offer the trials of earlier commands again, but they are part of it.
-        for name, row in zip(self._folder.jobs, rows, strict=True):
-            if "search" in self._folder.command:
+        if "search" in self._folder.command:
+            for name, row in zip(self._folder.jobs, rows, strict=True):
                 self._outcomes.setdefault(name, Outcome.of_record(row.record, row.config))
         replace_file(self._folder.path / "results.csv", csv_text(rows).encode())
         print_table(rows)
@@ -172,3 +187,52 @@ class Scheduler:
         if row.config:  # the conditions may have changed since the job ran
             row.config["expect"] = config.get("expect", [])
         return row
+
+
+class ProgressDisplay:
+    """Shows a line on stderr for each job that ends, and on a terminal a table of the others."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._drawn = total, 0.0
+        self._ended: Counter[str] = Counter()
+        self._live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def ended(self, job: Job, status: str, detail: str = "") -> None:
+        self._ended[status] += 1
+        count = f"[{self._ended.total()}/{self._total}]"
+        with suppress(OSError):
+            print(f"{count} {status:<11} {job.directory.name}  {detail}".rstrip(), file=sys.stderr)
+
+    def draw(self, active: Collection[Job]) -> None:
+        if not self._live.is_started or time.monotonic() - self._drawn < 0.5:
+            return
+        self._drawn = time.monotonic()
+        counts = ", ".join(f"{count} {status}" for status, count in self._ended.items())
+        left = self._total - self._ended.total()
+        table = Table("running", "step", "loss", "objective", box=None, caption_justify="left")
+        table.caption = f"{left} to go" + (f"; {counts}" if counts else "")
+        for job in list(active)[:100]:
+            if (record := _record_if_any(job)).get("launch") == job.id:
+                scores = (
+                    record["metrics"].get(n) for n in ("train/loss", record["objective"]["name"])
+                )
+                table.add_row(
+                    Text(job.directory.name),
+                    f"{record['step']}/{record['timeline']['total_steps']}",
+                    *("" if score is None else f"{score:.4g}" for score in scores),
+                )
+        self._live.update(table, refresh=True)
+
+
+def _record_if_any(job: Job) -> Record:
+    with suppress(OSError, ConfigError):
+        return RunFolder(job.directory).read_record()
+    return {}

@@ -3,35 +3,100 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from launcher.config.tree import leaves, select
+from launcher.config.built_in import built_in_option, option_defaults
+from launcher.config.hidden import comparable, spelled_alike
+from launcher.config.schema import COMPONENTS, OPTIONS
+from launcher.config.tree import META, Tree, leaves, select
 from launcher.results.rows import Row
-from launcher.results.settings import Settings, differing, is_bookkeeping
 from launcher.runs.code import digest
-from launcher.runs.differences import DATA_PATHS
+from launcher.runs.differences import DATA_PATHS, resume_rule
 from launcher.runs.inputs import SPLITS, versions
 from launcher.runs.migrate import completed, is_partial
 
+Settings = dict[str, Any]  # by dotted key
+
+_PLACEMENT = ("output_dir", "sweep", "cluster")
 _Input = tuple[str, str]  # its kind and its name
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test", "targets": "target"}
 
 
+def is_bookkeeping(key: str) -> bool:
+    """Return whether runs that differ only in this key are the same experiment."""
+    return resume_rule(key) == "free"
+
+
+def differing_settings(
+    configs: Sequence[Tree], with_implied: bool = False
+) -> tuple[list[str], list[Settings]]:
+    """Return the keys that differ, and each config's values for those of them that it has.
+
+    A group's option appears by name, and stands for the values that came with it. `with_implied`
+    lists those values too. An empty config is unknown, and differs from nothing.
+    """
+    flat = [_flatten(config) if config else {} for config in spelled_alike(configs)]
+    known = [settings for settings in flat if settings]
+    keys = [key for key in {k: None for s in known for k in s} if _varies(key, known)]
+    for group in COMPONENTS:
+        if group in keys:
+            changed = {key for config in configs for key in _changed_keys(config, group)}
+            inside = (key for key in keys if key.startswith(f"{group}."))
+            implied = {k for k in inside if not (with_implied or k in changed)}
+            keys = [key for key in keys if key not in implied | {f"{group}._target_"}]
+    keys.sort(key=lambda key: (key == "seed", key))
+    return keys, [{key: s[key] for key in keys if key in s} for s in flat]
+
+
+def _flatten(config: Tree) -> Settings:
+    """Return the settings by dotted key, with each group's option, or else its `_target_`."""
+    settings = comparable({k: v for k, v in config.items() if k not in _PLACEMENT})
+    own = select(config, f"{META}.own", ())
+    for group, name in select(config, f"{META}.options", {}).items():
+        if group not in (*COMPONENTS, *_PLACEMENT):
+            settings.setdefault(group, name)
+        elif group in settings and (group in own or name not in [*OPTIONS[group], "custom"]):
+            if not built_in_option(group, config[group]):
+                settings[f"{group}._target_"] = settings[group]
+            settings[group] = name
+    if isinstance(trackers := config.get("tracker", {}), dict):
+        for name in trackers:
+            settings.pop(f"tracker.{name}", None)
+        settings["tracker"] = ",".join(trackers) or "none"
+    return settings
+
+
+def _varies(key: str, runs: Sequence[Settings]) -> bool:
+    first = runs[0].get(key, ...)
+    return any(run.get(key, ...) != first for run in runs)
+
+
+def _changed_keys(config: Tree, group: str) -> list[str]:
+    """Return a group's keys that aren't at a shipped option's defaults, or all of a user's own."""
+    name = built_in_option(group, config.get(group))
+    defaults = dict(leaves({group: option_defaults(group, name)})) if name else {}
+    return [k for k, x in leaves({group: config.get(group, {})}) if defaults.get(k, ...) != x]
+
+
 class Differing(NamedTuple):
+    """The settings and the inputs in which some runs differ."""
+
     setting_keys: list[str]
     input_keys: list[str]
     values: list[Settings]  # for each run, under those of the keys that it has
 
     @property
     def keys(self) -> list[str]:
-        """The seed stays last."""
+        """The keys of both, with the seed last."""
         return sorted([*self.setting_keys, *self.input_keys], key=lambda key: key == "seed")
 
 
 def differing_runs(rows: Sequence[Row]) -> Differing:
     """Return the settings that differ, and the inputs that differ where no setting explains it."""
     newest = next((row.config for row in rows if row.config and not is_partial(row.config)), {})
-    keys, settings = differing([completed(x.config, newest) if x.config else {} for x in rows])
+    keys, settings = differing_settings(
+        [completed(x.config, newest) if x.config else {} for x in rows]
+    )
     inputs = _differing_inputs(rows)
     shown = [
         key
@@ -58,7 +123,7 @@ def _differing_inputs(rows: Sequence[Row]) -> list[dict[_Input, str]]:
 
 
 def _varying(runs: list[dict[_Input, tuple[str, ...]]]) -> list[dict[_Input, tuple[str, ...]]]:
-    """An input that a run has not recorded is unknown, and differs from nothing."""
+    """Keep the inputs that differ. One that a run has not recorded differs from nothing."""
     counts = Counter(key for key, _ in {pair for run in runs for pair in run.items()})
     return [{key: x for key, x in run.items() if counts[key] > 1} for run in runs]
 

@@ -50,7 +50,7 @@ class Masks:
 
 
 def _pattern(value: str) -> str:
-    """A common value counts only where it stands alone, and not in 0.123456 or val/loss."""
+    """Return a regex for a value. A common one must stand alone, unlike in 0.123456 or val/loss."""
     if is_common(value):
         return rf"(?<!\w)(?<!\w[./])(?<!\x1b\[){re.escape(value)}(?![./]?\w)"
     return re.escape(value)

@@ -2,7 +2,7 @@
 
 A secret is a value under one of a few fixed names, or a credential in a URL or a connection
 string. One that is typed or stands in a file is moved to an environment variable, which jobs
-inherit and a stored config refers to. `launcher.config.freeze` decides which other values
+inherit and a stored config refers to. `launcher.config.hidden` decides which other values
 from the environment are hidden.
 """
 
@@ -177,7 +177,7 @@ def redact_override(override: str) -> str:
 
 
 def redact_record(record: logging.LogRecord) -> bool:
-    """A filter for a logging handler."""
+    """Redact a log record in place, as a filter for a logging handler."""
     if record.exc_info and not record.exc_text:
         record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
     record.msg, record.args = redact(record.getMessage()), None
@@ -225,10 +225,8 @@ def _spans(key: str, text: str) -> list[Span]:
 
 def _blanked(text: str) -> str:
     """Return text of the same length, in which no pattern matches inside an interpolation."""
-    replaced = "${" in text
-    while replaced:
-        text, number = _INTERPOLATION.subn(lambda match: _BLANK * len(match[0]), text)
-        replaced = number > 0
+    while _INTERPOLATION.search(text):  # again for each level of nesting
+        text = _INTERPOLATION.sub(lambda match: _BLANK * len(match[0]), text)
     return text
 
 
@@ -255,7 +253,7 @@ def _in_connection_string(text: str) -> Iterator[Span]:
 
 
 def _in_defaults(key: str, text: str) -> Iterator[Span]:
-    """The default in ${oc.env:API_KEY,default} is written out like any other value."""
+    """Yield the secrets that are written out as a default, as in ${oc.env:API_KEY,default}."""
     for match in _DEFAULT.finditer(text):
         variable, default, offset = match[1], match[2], match.start(2)
         if variable.startswith(PREFIX):

@@ -15,7 +15,7 @@ from launcher.inference.request import accepted_keys
 def surface():
     names = {f"launcher.Run.{name}" for name in Run.__annotations__}
     names |= {f"command {name}" for name in COMMANDS}
-    names |= {f"flag {flag}" for flag in parser_of("check")[1]._option_string_actions}
+    names |= {f"flag {flag}" for flag in parser_of("check")._option_string_actions}
     names |= {
         f"{name} takes {key}"
         for name in ("eval", "predict", "export", "audit")

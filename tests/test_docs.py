@@ -62,7 +62,7 @@ def test_links_and_keys_exist(page):
 
 @pytest.mark.parametrize("words", USES, ids=" ".join)
 def test_the_uses_of_a_run_that_the_docs_show_are_accepted(words):
-    for override in parse(words)[1].overrides:
+    for override in parse(words).overrides:
         describes_file = Path(words[1]).suffix and override.startswith(
             (*MODEL_GROUPS, "experiment")
         )

@@ -32,7 +32,7 @@ def test_a_crash_fails_its_check_and_the_others_still_run(monkeypatch, capsys):
         return [{"name": function, "status": "warning", "detail": "Slow."}]
 
     monkeypatch.setattr(doctor, "call_isolated", crash_in_the_first)
-    assert doctor.run(Namespace(json=False)) == 1
+    assert doctor.run_checks(Namespace(json=False)) == 1
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines] == ["failed", "warning", "warning"]
     assert "exited with code 3" in lines[0]

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module here, with `add_arguments` and `run`."""
+"""The command line. `parser.py` lists the commands, and the module that has each."""
 
 import os
 import signal
@@ -11,11 +11,11 @@ from trainers.errors import InputError
 
 
 def run_command(arguments: Sequence[str]) -> int:
-    """Returns the exit code."""
+    """Run the command that the arguments name, and return its exit code."""
     hide_in_argv()  # this comes first, since an error may repeat an argument
     try:
-        command, args = parse(arguments)
-        code = command.run(args)
+        args = parse(arguments)
+        code = args.handler(args)
         sys.stdout.flush()  # so that a closed pipe is noticed here
         return code
     except InputError as error:

@@ -19,19 +19,20 @@ from launcher.execution.process import run_in_process
 from launcher.execution.resume_check import check_resume
 from launcher.job.job import Job, Outcome
 from launcher.job.memory import head_memory, in_units, rule_before_building
-from launcher.results.junit import check_junit_path, write_junit
+from launcher.results.outcomes import check_junit_path, write_junit
 from launcher.sweeps.matrix import Matrix, Point
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    show.add_arguments(parser)
+def define_check(parser: argparse.ArgumentParser) -> None:
+    show.add_flags(parser)
     add = parser.add_argument
     add("--build", action="store_true", help="Also build everything, and take one step.")
     add("--resume", action="store_true", help="Also prove that a few steps resume exactly.")
+    parser.set_defaults(handler=_check)
 
 
-def run(args: argparse.Namespace) -> int:
-    composer, verdicts = show.source_of(args).composer(args.overrides), []
+def _check(args: argparse.Namespace) -> int:
+    composer = show.source_of(args).composer(args.overrides)
     if show.show_if_asked(args, composer, args.overrides):
         return 0
     try:
@@ -40,11 +41,13 @@ def run(args: argparse.Namespace) -> int:
         points, parallel = [Point([], [], problems=error.problems)], 1
     composer.print_notes()
     check_junit_path(args.junit, [point.config for point in points])
-    for point in points if args.build or args.resume else ():
-        if point.config:
+    builds = args.build or args.resume
+    for point in points:
+        if builds and point.config:
             check_process_count(point.config, min(parallel, len(points)))
-    for point, outcome in _judge(points, args, parallel):
-        _print(point, outcome, alone=len(points) == 1, built=args.build or args.resume)
+    verdicts = []
+    for point, outcome in _check_each(points, args, parallel):
+        _print_verdict(point, outcome, alone=len(points) == 1, built=builds)
         verdicts.append((point.label, outcome))
     codes = [outcome.exit_code for _, outcome in verdicts]
     if len(points) > 1:
@@ -54,14 +57,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _points(composer: Composer, overrides: Sequence[str]) -> tuple[list[Point], int]:
+    """Return the jobs to check, and how many of them may run at once."""
     matrix = Matrix(composer, overrides)
-    if not matrix.swept and not (config := composer.compose(overrides))["sweep"]["trials"]:
-        require_rendezvous(config)
-        return [Point([], list(overrides), prepare(config, overrides)[0].config)], 1
+    if not matrix.swept:
+        config = composer.compose(overrides)
+        if not config["sweep"]["trials"]:
+            require_rendezvous(config)
+            return [Point([], list(overrides), prepare(config, overrides)[0].config)], 1
     return matrix.points(), matrix.shared.sweep()["parallel"] or 1
 
 
-def _judge(
+def _check_each(
     points: list[Point], args: argparse.Namespace, parallel: int
 ) -> Iterator[tuple[Point, Outcome]]:
     building: dict[str, Point] = {}
@@ -88,12 +94,12 @@ def _judge(
 
 
 def _dry_run(point: Point, log: Path | None) -> Job:
-    """On one node, since the others aren't here."""
+    """Return the job as a dry run on one node, since the other nodes aren't here."""
     trainer = point.config["trainer"] | {"nodes": 1}
     return Job(point.config | {"trainer": trainer}, Path(), [], dry_run=True, log=log)
 
 
-def _print(point: Point, outcome: Outcome, alone: bool, built: bool) -> None:
+def _print_verdict(point: Point, outcome: Outcome, alone: bool, built: bool) -> None:
     if not outcome.exit_code:
         print(f"ok{'' if alone else f'      {point.label}'}{_describe_head(point.config, built)}")
     elif alone:

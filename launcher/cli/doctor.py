@@ -10,11 +10,12 @@ from trainers.isolation import CallFailed, call_isolated
 _PROBES = {"machine": 300, "head": 600, "ranks": 300}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def define_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print the results as one JSON object.")
+    parser.set_defaults(handler=run_checks)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_checks(args: argparse.Namespace) -> int:
     checks = []
     for check in _checks():
         checks.append(check)
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _checks() -> Iterator[dict[str, str]]:
-    """Each probe has its own process, since a broken driver may crash or hang it."""
+    """Yield the checks. Each probe has its own process, since a broken driver may crash it."""
     for name, timeout in _PROBES.items():
         try:
             yield from call_isolated(f"launcher.job.probes:{name}", timeout=timeout)

@@ -1,7 +1,6 @@
-"""What `eval`, `predict`, `export` and `audit` share: their arguments, and starting the job."""
+"""`launcher eval`, `predict`, `export` and `audit`: their arguments, and starting their job."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,13 @@ from typing import TYPE_CHECKING
 from launcher.cli.parser import add_config_dir, path_argument
 from launcher.config.schema.conditions import metrics_in, refuse_unknown_metrics
 from launcher.errors import ConfigError
-from launcher.execution.launch import report
 from launcher.execution.process import run_in_process
 from launcher.extras import require_extra
 from launcher.inference.config import compose_for_file, compose_for_run, locate_run, values_in
 from launcher.inference.model_file import ModelFile
 from launcher.inference.request import Request, accepted_keys, has_effect, task_schemas
 from launcher.job.job import Job, Outcome
+from launcher.results.outcomes import print_errors, print_result
 from launcher.runs.code import imported_code
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import check_output, note_output, paths_in
@@ -28,7 +27,63 @@ if TYPE_CHECKING:
     from trainers.world import World
 
 
-def add_run(parser: argparse.ArgumentParser, command: str) -> None:
+def define_eval(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser, "eval")
+    parser.add_argument(
+        "--split", choices=("val", "test"), default="val", help="The data to score."
+    )
+    _add_overrides(parser, "eval")
+    parser.set_defaults(handler=_eval)
+
+
+def _eval(args: argparse.Namespace) -> int:
+    return _run_request(args, Request("eval", split=args.split))
+
+
+def define_predict(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser, "predict")
+    parser.add_argument("input", type=path_argument, metavar="INPUT", help="A file or a folder.")
+    _add_out(parser, (".csv", ".tsv", ".jsonl", ".json", ".npy", ".npz"))
+    _add_overrides(parser, "predict")
+    parser.set_defaults(handler=_predict)
+
+
+def _predict(args: argparse.Namespace) -> int:
+    if not args.input.exists():
+        raise ConfigError(f"predict: {args.input} does not exist.")
+    skips = any(text.startswith("dataset.max_damaged=") for text in args.overrides)
+    if skips and args.out.suffix.lower() == ".npy":
+        raise ConfigError(
+            "dataset.max_damaged: .npy can't say which inputs were skipped. Use .npz."
+        )
+    return _run_request(args, Request("predict", input=args.input, out=args.out))
+
+
+def define_export(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser, "export")
+    _add_out(parser, (".onnx", ".safetensors"))
+    _add_overrides(parser, "export")
+    parser.set_defaults(handler=_export)
+
+
+def _export(args: argparse.Namespace) -> int:
+    if args.out.suffix.lower() == ".onnx":
+        require_extra("--out FILE.onnx", "onnx")
+    return _run_request(args, Request("export", out=args.out))
+
+
+def define_audit(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser, "audit")
+    _add_out(parser, (".csv", ".tsv", ".jsonl", ".html"))
+    _add_overrides(parser, "audit")
+    parser.set_defaults(handler=_audit)
+
+
+def _audit(args: argparse.Namespace) -> int:
+    return _run_request(args, Request("audit", out=args.out))
+
+
+def _add_run(parser: argparse.ArgumentParser, command: str) -> None:
     files = "or a weights file" if command == "export" else "a weights file, or an ONNX file"
     text = f"A run's folder, one of its checkpoints, {files}."
     parser.add_argument("run", type=path_argument, metavar="RUN", help=text)
@@ -36,7 +91,7 @@ def add_run(parser: argparse.ArgumentParser, command: str) -> None:
     add_config_dir(parser)
 
 
-def add_out(parser: argparse.ArgumentParser, suffixes: Sequence[str]) -> None:
+def _add_out(parser: argparse.ArgumentParser, suffixes: Sequence[str]) -> None:
     def out_file(text: str) -> Path:
         path = path_argument(text)
         if path.suffix.lower() not in suffixes or path.is_dir():
@@ -47,7 +102,7 @@ def add_out(parser: argparse.ArgumentParser, suffixes: Sequence[str]) -> None:
     parser.add_argument("--out", type=out_file, required=True, metavar="FILE", help=text)
 
 
-def add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
+def _add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
     text = (
         f"Overrides of your own classes' arguments, or of {', '.join(accepted_keys(command))}. "
         "For a weights file, also describe the task, the model and the data set as for training, "
@@ -59,7 +114,7 @@ def add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=text)
 
 
-def run(args: argparse.Namespace, request: Request) -> int:
+def _run_request(args: argparse.Namespace, request: Request) -> int:
     request = replace(request, given=frozenset(values_in(args.overrides)))
     path = _run_or_file(args.run, request)
     make_job = _job_for_file if path.is_file() else _job_for_run
@@ -76,12 +131,12 @@ def run(args: argparse.Namespace, request: Request) -> int:
             )
     outcome = run_in_process(job)
     if outcome.result is None:
-        return report(outcome) if outcome.error else outcome.exit_code
+        return print_errors(outcome)
     if args.out:
         note_output(args.out)
-    print(json.dumps(outcome.result))
+    print_result(outcome.result)
     refuse_unknown_metrics(job.config["expect"], outcome.result)
-    return report(Outcome.of_metrics(outcome.result, job.config))
+    return print_errors(Outcome.of_metrics(outcome.result, job.config))
 
 
 def _run_or_file(path: Path, request: Request) -> Path:

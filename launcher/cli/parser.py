@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn, Protocol, cast
+from typing import NamedTuple, NoReturn
 
 from launcher.config.keys import hint_for_foreign_name
 from launcher.config.schema import SETTINGS
@@ -15,29 +15,50 @@ from launcher.errors import ConfigError
 from trainers.errors import nearest
 from trainers.schema.base import members_of
 
-#: Each command's arguments and purpose. Without a command's name, `launcher` trains.
+
+class Command(NamedTuple):
+    """A command, whose module is imported only when it is used."""
+
+    #: The module here whose function `define_NAME(parser)` adds the command's arguments, and sets
+    #: `handler` to the function that takes them and returns the exit code.
+    module: str
+    arguments: str
+    purpose: str
+
+
+#: Without a command's name, `launcher` trains.
 COMMANDS = {
-    "check": ("[OVERRIDES]", "Validate a run or a sweep, and start nothing."),
-    "resume": ("DIR [OVERRIDES]", "Continue a run or a sweep."),
-    "eval": ("RUN [OVERRIDES]", "Score a run, a weights file or an ONNX file."),
-    "predict": ("RUN INPUT --out FILE", "Write a run's predictions for a file or a folder."),
-    "export": ("RUN --out FILE", "Write a run's model as ONNX or safetensors."),
-    "audit": ("RUN --out FILE", "List the training images that look mislabelled, worst first."),
-    "replay": ("RUN --step N", "Run one step again, and find what made its loss non-finite."),
-    "runs": ("DIR", "Rank the runs below a folder, with the settings that differ."),
-    "diff": ("RUN RUN", "Show the settings and results that differ between two runs."),
-    "report": ("DIR --out FILE", "Write one offline page with the ranking and the curves."),
-    "doctor": ("[--json]", "Check this machine's devices, precisions, head backends and speed."),
-    "init": ("DIR", "Write a small project of your own to start from."),
-    "schema": ("", "Print a JSON Schema of the config, for editors."),
+    "check": Command("check", "[OVERRIDES]", "Validate a run or a sweep, and start nothing."),
+    "resume": Command("train", "DIR [OVERRIDES]", "Continue a run or a sweep."),
+    "eval": Command("inference", "RUN [OVERRIDES]", "Score a run, a weights file or an ONNX file."),
+    "predict": Command(
+        "inference", "RUN INPUT --out FILE", "Write a run's predictions for a file or a folder."
+    ),
+    "export": Command("inference", "RUN --out FILE", "Write a run's model as ONNX or safetensors."),
+    "audit": Command(
+        "inference",
+        "RUN --out FILE",
+        "List the training samples that look mislabelled, worst first.",
+    ),
+    "replay": Command(
+        "replay", "RUN --step N", "Run one step again, and find what made its loss non-finite."
+    ),
+    "runs": Command(
+        "results", "DIR", "Rank the runs below a folder, with the settings that differ."
+    ),
+    "diff": Command(
+        "results", "RUN RUN", "Show the settings and results that differ between two runs."
+    ),
+    "report": Command(
+        "results", "DIR --out FILE", "Write one offline page with the ranking and the curves."
+    ),
+    "doctor": Command(
+        "doctor", "[--json]", "Check this machine's devices, precisions, head backends and speed."
+    ),
+    "init": Command("project", "DIR", "Write a small project of your own to start from."),
+    "schema": Command("project", "", "Print a JSON Schema of the config, for editors."),
 }
 _FLAGS_WITH_VALUE = ("-cd", "--config-dir", "-cn", "--config-name", "--from", "--junit", "-p")
-
-
-class Command(Protocol):
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None: ...
-
-    def run(self, args: argparse.Namespace) -> int: ...
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,42 +66,47 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See {self.prog} --help.")
 
 
-def parser_of(name: str) -> tuple[Command, argparse.ArgumentParser]:
-    command = cast(Command, import_module(f"launcher.cli.{name}"))
+def parser_of(name: str) -> argparse.ArgumentParser:
+    """Return the parser of one of the `COMMANDS`, or of "train"."""
+    command = COMMANDS.get(name)
+    module = import_module(f"launcher.cli.{command.module if command else 'train'}")
     parser = _Parser(
         f"launcher {name}".removesuffix(" train"),
-        description=COMMANDS[name][1] if name in COMMANDS else None,
+        description=command.purpose if command else None,
         allow_abbrev=False,
         conflict_handler="resolve",  # a command may have its own --help
     )
-    command.add_arguments(parser)
-    return command, parser
+    getattr(module, f"define_{name}")(parser)
+    return parser
 
 
-def parse(arguments: Sequence[str]) -> tuple[Command, argparse.Namespace]:
-    # Dropping it is not enough: after a backslash, it cuts off the rest of the command.
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    # A carriage return can't just be dropped: after a backslash, it has cut the command short.
     if any("\r" in word for word in arguments):
         raise ConfigError(
             "The command line has a carriage return, as a script with Windows line ends leaves. "
             "Save the script with Unix line ends, for example with dos2unix."
         )
-    name, rest = _split(list(arguments))
-    command, parser = parser_of(name)
+    name, rest = _find_command(list(arguments))
+    parser = parser_of(name)
     args, unknown = parser.parse_known_intermixed_args(rest, argparse.Namespace(parser=parser))
     if flags := [flag.partition("=")[0] for flag in unknown if flag.startswith("-")]:
-        raise ConfigError(*(f"{flag}: {_instead_of(flag, parser)}" for flag in flags))
+        raise ConfigError(*(f"{flag}: {_hint_for_flag(flag, parser)}" for flag in flags))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return command, args
+    return args
 
 
-def _split(arguments: list[str]) -> tuple[str, list[str]]:
-    """The command is the first word that is not a flag or a flag's value."""
+def _find_command(arguments: list[str]) -> tuple[str, list[str]]:
+    """Return the command's name and the other arguments.
+
+    The command is the first word that is neither a flag nor a flag's value.
+    """
     for index, word in enumerate(arguments):
-        follows = arguments[index - 1] if index else ""
-        if word in COMMANDS and follows not in _FLAGS_WITH_VALUE:
+        previous = arguments[index - 1] if index else ""
+        if word in COMMANDS and previous not in _FLAGS_WITH_VALUE:
             return word, arguments[:index] + arguments[index + 1 :]
-        if not (word.startswith("-") or follows.startswith("-")):
+        if not (word.startswith("-") or previous.startswith("-")):
             if "=" not in word and not word.startswith("~") and not _is_key(word, arguments):
                 raise _unknown_command(word)
             break
@@ -105,9 +131,11 @@ def _unknown_command(word: str) -> ConfigError:
     )
 
 
-def _instead_of(flag: str, parser: argparse.ArgumentParser) -> str:
-    if flag in ("--build", "--junit"):
-        return f"this flag goes with check{', a run or a sweep' * (flag == '--junit')}."
+def _hint_for_flag(flag: str, parser: argparse.ArgumentParser) -> str:
+    if flag == "--build":
+        return "this flag goes with check."
+    if flag == "--junit":
+        return "this flag goes with check, a run or a sweep."
     if ours := hint_for_foreign_name(flag):
         return f"no such flag. {ours}"
     if close := nearest(flag, re.findall(r"(?<!\w)--?[a-z-]+", parser.format_help()), cutoff=0.8):

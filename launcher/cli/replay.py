@@ -8,9 +8,9 @@ from typing import Any
 from launcher.cli.parser import add_config_dir, path_argument
 from launcher.config.tree import Tree, map_text
 from launcher.errors import ConfigError
-from launcher.execution.launch import report
 from launcher.execution.process import run_in_process
 from launcher.job.job import Job
+from launcher.results.outcomes import print_errors
 from launcher.runs.differences import describe, result_changing
 from launcher.runs.folder import RunFolder
 from launcher.runs.migrate import in_terms_of
@@ -18,7 +18,7 @@ from launcher.secrets import redact
 from launcher.source import Source
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def define_replay(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=path_argument, metavar="RUN", help="A run's folder.")
     text = "The step to take again, numbered as in the run's log."
     parser.add_argument("--step", type=int, required=True, metavar="N", help=text)
@@ -26,9 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "Overrides that a resume would take, such as trainer.device=cpu or code=current."
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=text)
     add_config_dir(parser)
+    parser.set_defaults(handler=_replay)
 
 
-def run(args: argparse.Namespace) -> int:
+def _replay(args: argparse.Namespace) -> int:
     folder = RunFolder.existing(args.run)
     timeline = folder.read_record()["timeline"]
     if args.step < 1 or (args.step > timeline["total_steps"] and not timeline.get("total_tokens")):
@@ -43,8 +44,9 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"replay: with these changes it is another step:\n{describe(changes)}")
     job = Job(config, folder.path, [], replay=args.step, code=folder.code_for(config))
     outcome = run_in_process(job)
-    if (found := outcome.result) is None:
-        return report(outcome) if outcome.error else outcome.exit_code
+    found = outcome.result
+    if found is None:
+        return print_errors(outcome)
     strict = json.loads(json.dumps(found), parse_constant=str)  # JSON has no NaN
     print(json.dumps(map_text(strict, redact)) if args.json else redact("\n".join(_lines(found))))
     return 0

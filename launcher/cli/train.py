@@ -1,4 +1,4 @@
-"""`launcher` with no command: train one run, or with -m a sweep."""
+"""`launcher` with no command, which trains one run or a sweep, and `launcher resume`."""
 
 import argparse
 import os
@@ -6,16 +6,22 @@ from pathlib import Path
 
 from launcher.cli import show
 from launcher.config.compose import Composer
+from launcher.config.overrides import key_of, quoted
 from launcher.config.tree import unescape
 from launcher.errors import ConfigError
-from launcher.execution.launch import launch, report, torchrun_sizes
-from launcher.results.junit import check_junit_path, write_junit
+from launcher.execution.launch import launch, torchrun_sizes
+from launcher.results.outcomes import check_junit_path, print_training_outcome, write_junit
+from launcher.runs.folder import RunFolder
+from launcher.source import Source
 from launcher.sweeps.matrix import asks_for_sweep
 
-add_arguments = show.add_arguments
+
+def define_train(parser: argparse.ArgumentParser) -> None:
+    show.add_flags(parser)
+    parser.set_defaults(handler=_train_or_sweep)
 
 
-def run(args: argparse.Namespace) -> int:
+def _train_or_sweep(args: argparse.Namespace) -> int:
     source, overrides = show.source_of(args), args.overrides
     composer = source.composer(overrides)
     if show.show_if_asked(args, composer, overrides):
@@ -24,18 +30,46 @@ def run(args: argparse.Namespace) -> int:
         from launcher.sweeps.command import sweep
 
         return sweep(source, composer, overrides, args.junit)
-    return train(composer, overrides, junit=args.junit)
+    return _train(composer, overrides, junit=args.junit)
 
 
-def train(composer: Composer, overrides: list[str], *implied: str, junit: Path | None) -> int:
+def _train(composer: Composer, overrides: list[str], *implied: str, junit: Path | None) -> int:
     sizes = [f"trainer.{name}={size}" for name, size in torchrun_sizes().items()]
     config = composer.compose([*sizes, *implied, *overrides])
-    if idle := [text for text in overrides if text.startswith("sweep.")]:
-        raise ConfigError(f"{idle[0]}: this is for sweeps. Add -m.")
+    for text in overrides:
+        if text.startswith("sweep."):
+            raise ConfigError(f"{text}: this is for sweeps. Add -m.")
     composer.print_notes()
     check_junit_path(junit, [config], unescape(config["output_dir"] or ""))
     outcome = launch(config, overrides)
-    code = report(outcome)
+    code = print_training_outcome(outcome, config)
     if os.environ.get("RANK", "0") == "0":
         write_junit(junit, "launcher", [(config["name"], outcome)])
     return code
+
+
+def define_resume(parser: argparse.ArgumentParser) -> None:
+    show.add_flags(parser)
+    parser.set_defaults(handler=_resume)
+
+
+def _resume(args: argparse.Namespace) -> int:
+    if args.help:
+        show.show_if_asked(args, Source(args.config_dir).composer(), [])
+        return 0
+    if not args.overrides or args.saved or args.multirun:
+        raise ConfigError("resume: name one run or sweep, as in: launcher resume DIR")
+    folder, overrides = Path(args.overrides[0]).expanduser().absolute(), args.overrides[1:]
+    if any(key_of(text) in ("output_dir", "hydra.run.dir") for text in overrides):
+        raise ConfigError("output_dir: resume stays in the run's folder. To leave, use fork_from=.")
+    if (folder / "sweep.json").is_file():
+        if args.cfg or args.info or args.shell_completion:
+            raise ConfigError(f"resume: {folder} is a sweep. To see a config, name a job's folder.")
+        from launcher.sweeps.command import resume_sweep
+
+        return resume_sweep(folder, overrides, args.config_dir, args.junit)
+    saved = RunFolder.existing(folder).read_config()
+    composer = Source(args.config_dir).composer(overrides, saved)
+    if show.show_if_asked(args, composer, overrides):
+        return 0
+    return _train(composer, overrides, f"output_dir={quoted(str(folder))}", junit=args.junit)

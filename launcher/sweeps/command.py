@@ -13,7 +13,7 @@ from launcher.config.overrides import Override, quoted
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import META, Tree, select
 from launcher.errors import ConfigError
-from launcher.execution.launch import launch, report, torchrun_sizes
+from launcher.execution.launch import launch, torchrun_sizes
 from launcher.execution.limits import check_process_count
 from launcher.execution.local import LocalRunner
 from launcher.execution.process import run_in_process
@@ -21,7 +21,7 @@ from launcher.execution.runner import Runner
 from launcher.extras import require_extra
 from launcher.job.hydra_job import HydraCallbacks
 from launcher.job.job import Job, Outcome
-from launcher.results.junit import check_junit_path, write_junit
+from launcher.results.outcomes import check_junit_path, print_training_outcome, write_junit
 from launcher.results.rows import find_rows
 from launcher.runs.differences import describe, identity, result_changing
 from launcher.runs.folder import RunFolder, new_run_path
@@ -205,7 +205,8 @@ def sweep_with_plugins(
         outcome = launch(config | {"output_dir": folder}, own, from_server=True)
         if outcome.error:
             RunFolder(Path(folder)).write_failure(config, outcome.error)
-        if (report(outcome) and not outcome.unmet) or not outcome.directory:
+        exit_code = print_training_outcome(outcome, config)
+        if (exit_code and not outcome.unmet) or not outcome.directory:
             raise TrainingError(f"{folder}: {outcome.error or outcome.status}")
         return RunFolder(outcome.directory).read_record()["objective"]["value"]
 

@@ -20,7 +20,7 @@ from launcher.errors import ConfigError
 from launcher.execution.runner import Runner
 from launcher.execution.signals import on_signals
 from launcher.job.job import Job, Outcome
-from launcher.results.junit import write_junit
+from launcher.results.outcomes import write_junit
 from launcher.results.rows import Row, read_row
 from launcher.results.table import csv_text, print_table
 from launcher.runs.folder import Record, RunFolder, Unreadable

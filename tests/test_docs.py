@@ -34,7 +34,7 @@ USES = [
 def test_the_overrides_that_the_docs_show_compose(words):
     composer = COMPOSER
     axes = read_axes([word for word in words if "=" in word], composer.search_path)
-    first = [a.at(a.probes[0]) for a in axes]
+    first = [a.at(a.choices_or_ends[0]) for a in axes]
     assert composer.compose(first, complete=False)
 
 

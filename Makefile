@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
+DOMAINS ?= $(patsubst trainers/domains/%/schema.py,%,$(wildcard trainers/domains/*/schema.py))
 # One more than there are cores, since many tests wait for processes that sleep.
 WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: help run test lint format docs gpu bench bench-data bench-launcher kills acceptance omniglot \
-	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options
+	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options \
+	domains-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -80,6 +82,11 @@ reference: $(VENV)/.dev ## Compare with a fuller set of other systems' numbers, 
 
 install-test: $(VENV)/.dev ## Follow the README, the tutorial and the examples from a wheel and a git URL
 	scripts/install-test.sh "$(abspath $(BIN))/python"
+
+domains-test: $(VENV)/.dev ## Delete each of DOMAINS from a copy of the tree, and test the other domains
+	for domain in $(DOMAINS); do \
+		$(BIN)/python -m scripts.without_domain $$domain -n $(WORKERS) $(ARGS) || exit 1; \
+	done
 
 oldest-test: ## Run the tests on the oldest release of each dependency that we accept
 	mkdir -p .venv-oldest

@@ -14,6 +14,7 @@ from PIL import Image
 
 import trainers
 from launcher.config.compose import Composer
+from launcher.config.schema import OPTIONS
 from launcher.config.search_path import SearchPath
 from launcher.source import Source
 from trainers.monitor.plots import Plot
@@ -89,8 +90,10 @@ def import_all():
         if name in _LIBRARIES or not any(word in name for word in _LEFT_TO_THE_JOB):
             importlib.import_module(name)
     # Hydra's parsers learn as they go. Each launch still looks for its own folder's plugins.
-    Composer().compose(["optimizer=adam", "seed=1", "name=a${seed}", "+a=[0.5,{b:true}]"])
-    remember_the_default_composition()
+    overrides = ["optimizer=adam", "seed=1", "name=a${seed}", "+a=[0.5,{b:true}]"]
+    Composer().compose([f"task={min(OPTIONS['task'])}", *overrides])
+    if "recognition" in OPTIONS["task"]:  # scripts/without_domain.py may have deleted it
+        remember_the_default_composition()
     del Singleton._instances[Plugins]
     gc.freeze()
     gc.enable()

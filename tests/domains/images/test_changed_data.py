@@ -82,17 +82,6 @@ def test_data_current_trains_on_with_more_images_but_not_with_other_classes(laun
     assert accepted["before"]["files"]["train"] != run.record["inputs"]["files"]["train"]
 
 
-def test_a_sweep_is_not_extended_on_other_data(launcher):
-    table = launcher.cwd / "rows.csv"
-    table.write_text("step,x\n" + "".join(f"{n},{n % 7}\n" for n in range(200)))
-    sweep = ("-m", "task=forecasting", "dataset=timeseries", "dataset.path=rows.csv", *SMALL[3:])
-    sweep += ("dataset.lookback=8", "dataset.horizon=2", "model=nlinear", "output_dir=sweep")
-    launcher(*sweep, "seed=0,1")
-    table.write_text(table.read_text() + "200,3\n")
-    assert str(table) in launcher.refused(*sweep, "seed=2,3")
-    assert len(list(launcher.cwd.glob("sweep/*/run.json"))) == 2
-
-
 def test_the_files_that_a_users_own_data_set_names_are_watched(launcher):
     (launcher.cwd / "own.py").write_text("import mine\ndef line(file): return mine.Line()\n")
     (file := launcher.cwd / "labels.txt").write_text("0 1")

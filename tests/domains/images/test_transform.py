@@ -93,7 +93,7 @@ transforms:
 def test_a_run_with_a_transform_resumes_exactly(launcher):
     write_files(launcher.cwd, {"conf/dataset/transform/strong.yaml": AUGMENT.encode()})
     base = ("-cd", "conf", *TINY, "+dataset/transform=strong", "dataset.augment.flip=true")
-    base += ("tracker=none",)
+    base += ("tracker=none", "task=classification")
     unbroken = launcher.train(base=base, into="unbroken")
     paused = launcher.train("trainer.stop_after=4", "trainer.workers=1", base=base)
     change = "dataset.transform.transforms.1.brightness=0.1"

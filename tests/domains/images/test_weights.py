@@ -191,7 +191,9 @@ def test_shards_are_read_from_their_folder_their_index_or_any_of_them(tmp_path, 
 def test_an_export_does_not_replace_another_shard_of_its_input(launcher):
     save_torch_state_dict(OWN, launcher.cwd, max_shard_size=100)
     first, second, *_ = sorted(launcher.cwd.glob("model-*"))
-    assert "is the input" in launcher.refused("export", first, "--out", second)
+    assert "is the input" in launcher.refused(
+        "export", first, "task=classification", "--out", second
+    )
 
 
 UNUSABLE = {

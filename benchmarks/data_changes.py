@@ -14,13 +14,13 @@ from pathlib import Path
 
 from launcher.runs.input_files import (
     FILE,
+    WrittenFiles,
     compare_files,
     read_input_files,
     stamp_files,
     stamp_in_place,
     write_input_files,
 )
-from launcher.runs.written_files import WrittenFiles
 from trainers.data.file_sets import FileSet
 
 _PER_CLASS = 55  # as in MS1MV3

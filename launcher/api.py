@@ -13,8 +13,7 @@ from launcher.errors import ConfigError
 from launcher.execution.launch import launch
 from launcher.results.rows import read_row
 from launcher.runs.folder import RunFolder
-from launcher.runs.migrate import migrate_config
-from launcher.source import Source
+from launcher.source import Source, as_saved_config
 from trainers.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -86,7 +85,7 @@ def run(config: DictConfig) -> Run:
     Raises:
         ValueError: If the config or the data is refused before the run begins.
     """
-    given = migrate_config(to_tree(config) | {META: OmegaConf.get_cache(config)[META]})
+    given = as_saved_config(to_tree(config) | {META: OmegaConf.get_cache(config)[META]}, "config")
     outcome = launch(Source().composer(saved=given).compose([]), [], from_server=True)
     if outcome.exit_code == 128 + signal.SIGINT:
         raise KeyboardInterrupt
@@ -159,6 +158,6 @@ def _folders(config_dir: PathLike | None) -> list[str]:
 def _as_omegaconf(config: Tree) -> DictConfig:
     node = OmegaConf.create(without_meta(config))
     OmegaConf.set_struct(node, True)  # so that assigning to a mistyped key raises
-    # Here it travels with the config, which has just the keys that Hydra would give it.
+    # The cache travels with the config, so the config has only the keys that Hydra would give it.
     OmegaConf.get_cache(node)[META] = config[META]
     return node

@@ -18,19 +18,24 @@ from launcher.config.tree import REQUIRED, Tree, assign, select
 from launcher.config.yaml_files import ConfigFile, read_config_file
 from launcher.errors import ConfigError
 from launcher.runs.folder import RunFolder
-from launcher.runs.migrate import migrate_config
+from launcher.runs.migrate import migrate_saved_config
 
 
 @dataclass(frozen=True)
 class Source:
-    """The values of --config-dir, --config-name and --from. The project's come after them."""
+    """The values of --config-dir, --config-name and --from, which win over the project's."""
 
     config_dirs: Sequence[str] = ()
     root: str | None = None
     saved: str | None = None
 
     def composer(self, overrides: Sequence[str] = (), saved: Tree | None = None) -> Composer:
-        """`overrides` may set hydra.searchpath. `saved` is a config that is already read."""
+        """Return a composer for this source.
+
+        Args:
+            overrides: The command's overrides, which may set hydra.searchpath.
+            saved: A saved config that the caller has read already.
+        """
         project = find_project()
         extend_import_path()  # for the user's hydra_plugins/ and pkg://
         folders = [os.path.expanduser(x) for x in (*self.config_dirs, project.config_dir) if x]
@@ -41,24 +46,29 @@ class Source:
         if self.saved:
             saved = _with_new_start(read_saved(Path(self.saved).expanduser()), overrides)
         if saved and is_whole(saved):
-            return Composer(_extended(search_path, {}, overrides), BUILT_IN_ROOT, saved)
+            return Composer(
+                _with_hydra_searchpath(search_path, {}, overrides), BUILT_IN_ROOT, saved
+            )
 
         root = self.root or project.config_name or "config"
         if not search_path.source_of(root):
             raise ConfigError(f"--config-name: there is no {root}.yaml. Check --config-dir.")
         content = search_path.load(root).content
         is_file = isinstance(search_path.source_of(root), FolderSource)
-        search_path = _extended(search_path, content, overrides)
+        search_path = _with_hydra_searchpath(search_path, content, overrides)
         if "defaults" not in content and any("_target_" in x for _, _, x in components(content)):
-            root, saved = BUILT_IN_ROOT, saved or _as_saved(content, root)  # as a run's config.yaml
+            # The file is a whole config, as a run's config.yaml is.
+            root, saved = BUILT_IN_ROOT, saved or as_saved_config(content, root)
         elif "defaults" not in content and is_file:  # settings for the default job
             with_ours = {"defaults": [BUILT_IN_ROOT, "_self_"], **content}
             search_path.replaced[root] = ConfigFile(with_ours, None)
         return Composer(search_path, root, saved)
 
 
-def _extended(search_path: SearchPath, root: Tree, overrides: Sequence[str]) -> SearchPath:
-    """Hydra would put the folders of hydra.searchpath after ours, where they lose to our files."""
+def _with_hydra_searchpath(
+    search_path: SearchPath, root: Tree, overrides: Sequence[str]
+) -> SearchPath:
+    """Add the folders of hydra.searchpath before ours. Hydra would let our files hide theirs."""
     typed = [text for text in overrides if key_of(text) == "hydra.searchpath"]
     try:
         if typed:
@@ -76,19 +86,19 @@ def _extended(search_path: SearchPath, root: Tree, overrides: Sequence[str]) -> 
 
 
 def read_saved(path: Path) -> Tree:
-    """A run's folder, or a YAML or JSON file. The result names no folder that holds a run."""
+    """Read the config in a run's folder, or in a YAML or JSON file, for a new run."""
     file = path / "config.yaml" if path.is_dir() else path
     if file.name == "config.yaml" and RunFolder(file.parent).holds_run:
         saved = RunFolder(file.parent).read_config(any_edit=True)
     else:
-        saved = _as_saved(read_config_file(file).content, str(file))
+        saved = as_saved_config(read_config_file(file).content, str(file))
     if isinstance(folder := saved.get("output_dir"), str) and RunFolder(Path(folder)).holds_run:
         saved["output_dir"] = None
     return saved
 
 
 def _with_new_start(saved: Tree, overrides: Sequence[str]) -> Tree:
-    """A typed starting point replaces the saved one, and a fork doesn't pause where that did."""
+    """Drop the saved starting point if the overrides give one. A fork also drops the pause."""
     typed = {key_of(text) for text in overrides if not text.endswith("=null")}
     if typed & {"weights", "fork_from"}:
         if "fork_from" in typed or saved.get("weights") not in (None, REQUIRED):
@@ -99,8 +109,8 @@ def _with_new_start(saved: Tree, overrides: Sequence[str]) -> Tree:
     return saved
 
 
-def _as_saved(content: object, name: str) -> Tree:
-    """At the top, `trainer.batch_size: 5` may stand for the nested form."""
+def as_saved_config(content: object, name: str) -> Tree:
+    """Return a saved config in today's format. A dotted key at the top stands for a nested one."""
     if not isinstance(content, dict) or not content:
         raise ConfigError(f"{name}: it holds no settings. Write lines of 'key: value'.")
     saved = {key: value for key, value in content.items() if "." not in str(key)}
@@ -109,4 +119,4 @@ def _as_saved(content: object, name: str) -> Tree:
             assign(saved, str(key), content[key])
         except (TypeError, AttributeError) as error:
             raise ConfigError(f"{name}: {key} lies inside a key that holds one value.") from error
-    return migrate_config(saved)
+    return migrate_saved_config(saved)

@@ -13,7 +13,6 @@ from launcher.job.job import Job
 from launcher.results.outcomes import print_errors
 from launcher.runs.differences import describe, result_changing
 from launcher.runs.folder import RunFolder
-from launcher.runs.migrate import in_terms_of
 from launcher.secrets import redact
 from launcher.source import Source
 
@@ -39,7 +38,7 @@ def _replay(args: argparse.Namespace) -> int:
     saved["trainer"] |= {"nodes": 1, "rendezvous": None}
     saved["log"]["ranks"] = [0]
     config = Source(args.config_dir).composer(saved=saved).compose(args.overrides, complete=False)
-    stored = in_terms_of(folder.read_config(), config)
+    stored = folder.comparable_config(config)
     if changes := result_changing(stored, config, timeline["global_batch"]):
         raise ConfigError(f"replay: with these changes it is another step:\n{describe(changes)}")
     job = Job(config, folder.path, [], replay=args.step, code=folder.code_for(config))

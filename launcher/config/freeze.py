@@ -25,7 +25,6 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 from omegaconf.errors import InterpolationToMissingValueError, OmegaConfBaseException
 
-from launcher.config.built_in import built_in_option, components
 from launcher.config.hidden import (
     HiddenValues,
     KeyPath,
@@ -196,8 +195,7 @@ def freeze(draft: Draft, job_number: int | None, to_show: bool) -> tuple[Tree, R
             assign(frozen, key, plain_path(value))
     meta["own"] += _own_keys_like_ours(draft, values, interpolations)
     draft.problems += _misplaced_keys(draft, frozen, interpolations)
-    built_in = {key: built_in_option(group, node) for key, group, node in components(frozen)}
-    meta |= {"built_in": {key: name for key, name in built_in.items() if name}, "hydra": followed}
+    meta["hydra"] = followed
     return frozen | {META: {name: value for name, value in meta.items() if value}}, resolver
 
 

@@ -1,19 +1,16 @@
 """Composes from a saved config, whose sections are laid over those of the files."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from launcher.config.built_in import built_in_option, components
-from launcher.config.choices import RECIPES, drop_note, for_hydra, names_in, package_of
+from launcher.config.built_in import built_in_option
+from launcher.config.choices import drop_note, for_hydra, names_in, package_of
 from launcher.config.overrides import Override
 from launcher.config.schema import GROUPS
 from launcher.config.search_path import SearchPath
-from launcher.config.targets import class_name, why_not_found
 from launcher.config.tree import META, Tree, has, leaves, map_text, remove, select, without_meta
-from launcher.errors import ConfigError
 
 _ComposeFiles = Callable[[Sequence[Override]], DictConfig]
 
@@ -52,7 +49,6 @@ def compose_saved(
                 notes.append(drop_note(choice, "the saved config", keys))
         elif has(values, package) and choice in own:
             own.remove(choice)
-    _follow_moved_classes(values, options, compose_files)
 
     with open_dict(config):
         for name in values.keys() & set(GROUPS):
@@ -80,16 +76,3 @@ def _is_same(choice: Override, values: Tree, options: Tree, config: DictConfig) 
         return names == (options[key] if isinstance(options[key], list) else [options[key]])
     target = select(values, f"{key}._target_")
     return key == "cluster" or (target and target == OmegaConf.select(config, f"{key}._target_"))
-
-
-def _follow_moved_classes(values: Tree, options: Tree, compose_files: _ComposeFiles) -> None:
-    """A user's class that is gone from its path is looked up by the name of its option."""
-    own = ((key, n) for key, group, n in components(values) if not built_in_option(group, n))
-    if gone := {key: node for key, node in own if why_not_found(str(node.get("_target_", "")))}:
-        names = {key: options[key] for key in (*RECIPES, *gone) if key in options}
-        with suppress(ConfigError):
-            today = compose_files([Override("", key, str(name)) for key, name in names.items()])
-            for key, node in gone.items():
-                new = OmegaConf.select(today, f"{key}._target_", default=node["_target_"])
-                if key in names or class_name(new) == class_name(node["_target_"]):
-                    node["_target_"] = new

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import trainers
+from launcher.config.built_in import option_defaults
+from launcher.config.schema import OPTIONS
 from launcher.config.tree import META
 from trainers.errors import nearest
 
@@ -27,12 +29,27 @@ def targets_in(node: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield from targets_in(value, f"{prefix}{name}.")
 
 
-def class_name(target: str) -> str:
-    return target.rpartition(".")[2]
+def where_moved(target: str) -> str | None:
+    """Return advice for a `_target_` in `trainers` that is gone, if an option has such a class."""
+    if not target.startswith("trainers.") or not _why_missing(target):
+        return None
+    for group, names in OPTIONS.items():
+        for name in names:
+            ours = option_defaults(group, name).get("_target_", "")
+            if ours.rpartition(".")[2] == target.rpartition(".")[2]:
+                return (
+                    f"It is now {ours}. To follow such moves, leave _target_ out of your file in "
+                    f"{group}/, and extend our option with the line defaults: [{name}]"
+                )
+    return None
 
 
 def why_not_found(target: str) -> str | None:
     """Return why a `_target_` doesn't exist, or None if it does or only an import could tell."""
+    return where_moved(target) or _why_missing(target)
+
+
+def _why_missing(target: str) -> str | None:
     parts = target.split(".")
     if not all(part.isidentifier() for part in parts) or parts[0] == "__main__":
         return None

@@ -14,7 +14,6 @@ Tree = dict[str, Any]
 REQUIRED = "???"
 #: The section that records how a config was composed. It holds no settings, only these entries:
 #: - `options`: the chosen option of each group.
-#: - `built_in`: the shipped option whose class each section builds.
 #: - `own`: the names that look like ours but are the user's.
 #: - `schemas`: the dataclass of each structured node.
 #: - `hidden`: the text by which each hidden value is compared.

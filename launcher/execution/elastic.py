@@ -30,17 +30,18 @@ from trainers.duration import Duration
 from trainers.lifetime import die_with_parent
 from trainers.stopping import STOP_SIGNALS, handle_stop_signals
 
-# A rank reports its number and process id when it starts, and again with its outcome.
+#: A rank reports its number and process id when it starts, and again with its outcome.
 Report = tuple[int, int, Outcome | None]
 
 # torch has no one class for these errors, and gloo raises a plain RuntimeError.
 _FROM_TRANSPORT = re.compile(r"Rank \d+: (Dist\w*Error|RuntimeError: .*(/gloo/|Gloo|NCCL))")
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _SECONDS_BETWEEN_POLLS = 0.02
-_SECONDS_BETWEEN_LOOKS = 0.5  # at the other nodes
+_SECONDS_BETWEEN_NODE_CHECKS = 0.5
 
 
 def run_ranks(job: Job) -> Outcome:
+    """Run this node's ranks of a job, after any other nodes have arrived."""
     trainer = job.config["trainer"]
     if trainer["nodes"] == 1:
         store = loopback_store()
@@ -87,17 +88,17 @@ def _run_agent(job: Job, meeting: Meeting | None, endpoint: str) -> Outcome:
     # The store's thread takes the C resolver's lock when a rank connects, and a rank forked at
     # that moment would wait for it for ever. So none connects until all have been forked.
     gate = None if gpus else multiprocessing.get_context("fork").Semaphore(0)
-    watch = _Watch(reports(), gate, meeting, trainer)
+    monitor = _RankMonitor(reports(), gate, meeting, trainer)
     try:
         with scratch, suppress(ChildFailedError):
-            elastic_launch(config, _run_rank)(job, watch.reports, gate)
+            elastic_launch(config, _run_rank)(job, monitor.reports, gate)
     except DistError as error:
         message = f"A node was lost before the ranks could start. {str(error).splitlines()[0]}"
-        watch.fail(Outcome("failed", 1, message))
-    return watch.outcome()
+        monitor.fail(Outcome("failed", 1, message))
+    return monitor.outcome()
 
 
-class _Watch:
+class _RankMonitor:
     """Passes signals to the ranks, ends them all when one fails, and finds the first cause."""
 
     def __init__(
@@ -108,8 +109,8 @@ class _Watch:
         trainer: Tree,
     ) -> None:
         self.reports, self._meeting, self._timeout = reports, meeting, trainer["timeout"]
-        self._gate, self._held = gate, trainer["devices"]
-        self._devices, self._next_look = trainer["devices"], 0.0
+        self._gate, self._is_gate_open = gate, False
+        self._devices, self._next_node_check = trainer["devices"], 0.0
         self._processes: dict[int, BaseProcess] = {}
         self._ranks: dict[int, int] = {}  # by process id
         self._outcomes: dict[int, Outcome] = {}  # by process id, in order of arrival
@@ -121,6 +122,7 @@ class _Watch:
         self._thread.start()
 
     def outcome(self) -> Outcome:
+        """Stop monitoring, and return the first failure, or else the lowest rank's outcome."""
         self._running = False
         self._thread.join()
         self._poll()
@@ -130,7 +132,7 @@ class _Watch:
         return Outcome("failed", 1, "The ranks ended before they could start.")
 
     def fail(self, cause: Outcome) -> None:
-        """A rank that only lost touch with another gives way to that one's own error."""
+        """End the job. A lost connection is shared late, so that its real cause can come first."""
         self._kill_ranks()
         delay = 0
         if cause.error and _FROM_TRANSPORT.match(cause.error):
@@ -163,12 +165,12 @@ class _Watch:
             self._ranks[pid] = rank
             if outcome:
                 self._outcomes[pid] = outcome
-        if 0 < self._held == len(self._ranks):
+        if not self._is_gate_open and len(self._ranks) == self._devices:
             self._open_gate()
         if exits and not self._cause:
             self.fail(self._first_cause(exits))
-        if self._meeting and not self._cause and time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        if self._meeting and not self._cause and time.monotonic() > self._next_node_check:
+            self._next_node_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
             self._cause = self._meeting.failure()
         if self._cause:
             self._kill_ranks()
@@ -176,13 +178,13 @@ class _Watch:
     def _open_gate(self) -> None:
         if self._cause or (self._meeting and not self._meeting.first_node_has_started()):
             return
-        self._held = 0
+        self._is_gate_open = True
         if self._gate:
             for _ in self._ranks:
                 self._gate.release()
 
     def _kill_ranks(self) -> None:
-        """Under NCCL they would wait for a dead rank until the timeout."""
+        """Kill all ranks, which under NCCL would wait for a dead one until the timeout."""
         for process in list(self._processes.values()):
             process.kill()
 
@@ -201,7 +203,7 @@ class _Watch:
 
 
 def _exit_code(pid: int, process: BaseProcess) -> int | None:
-    """Leaves the reaping to the agent's thread, which fails if another thread takes the code."""
+    """Return a process's exit code without reaping it, which the agent's thread must do."""
     try:
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

@@ -17,13 +17,12 @@ from launcher.job.job import Job, Outcome
 from launcher.runs.folder import Record, RunFolder, new_run_path
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder
-from launcher.runs.migrate import continue_as
 
 _RESULT_FIELDS = ("status", "step", "objective", "metrics")
 
 
 def torchrun_sizes() -> dict[str, int]:
-    """Under torchrun, the sizes that it has chosen; otherwise nothing."""
+    """Return torchrun's numbers of devices and nodes, or nothing if it didn't start us."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return {}
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -34,16 +33,16 @@ def torchrun_sizes() -> dict[str, int]:
 
 
 def prepare(config: Tree, overrides: Sequence[str]) -> tuple[Job, Record | None]:
-    """The job, and the record of the run that it continues. Refuses a folder that doesn't fit."""
+    """Return the job and the record of any run that it continues, or refuse its folder."""
     folder = RunFolder(Path(unescape(config["output_dir"] or "") or new_run_path(config["name"])))
-    if folder.holds_run:
-        continue_as(folder.recorded_config(), config, overrides)
     earlier = folder.admit(config)
     return Job(config, folder.path, list(overrides), code=folder.code_for(config)), earlier
 
 
 def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) -> Outcome:
-    (job, earlier), trainer = prepare(config, overrides), config["trainer"]
+    """Run one job where its config says, and wait for it. A finished run is not run again."""
+    job, earlier = prepare(config, overrides)
+    trainer = config["trainer"]
     if earlier and is_done(RunFolder(job.directory), earlier, config):
         refuse_unknown_metrics(config["expect"], earlier["metrics"])
         return replace(Outcome.of_metrics(earlier["metrics"], config), directory=job.directory)

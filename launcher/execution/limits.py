@@ -5,11 +5,12 @@ from launcher.errors import ConfigError
 from launcher.job.memory import in_units
 from launcher.runs.provenance import host_memory
 
-# Less than each really takes, once it has imported torch and built a small model.
+#: Lower bounds on the memory of a process that has imported torch and built a small model.
 _RANK_BYTES, _WORKER_BYTES = 256 * 2**20, 32 * 2**20
 
 
 def check_process_count(config: Tree, parallel: int = 1) -> None:
+    """Refuse to start more processes than this machine's memory can hold."""
     trainer = config["trainer"]
     workers = 0 if trainer["workers"] == "auto" else trainer["workers"]
     counts = {

@@ -19,6 +19,8 @@ class _Slot(NamedTuple):
 
 
 class LocalRunner:
+    """Runs up to `parallel` jobs on this machine, each with its own GPUs or share of the cores."""
+
     def __init__(self, parallel: int) -> None:
         self._parallel = parallel
         self._gpus = visible_gpus() if parallel > 1 else []
@@ -74,7 +76,7 @@ class LocalRunner:
 
 
 def visible_gpus() -> list[str]:
-    """Found without torch, since a process that has touched CUDA can't fork."""
+    """Return the GPUs' ids. This avoids torch, since a process that has used CUDA can't fork."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in listed.split(",") if gpu.strip() not in ("", "-1")]
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]

@@ -71,7 +71,7 @@ class Meeting:
             raise TrainingError(self._first_node_gone()) from error
 
     def first_node_has_started(self) -> bool:
-        """To be asked once this node's own ranks have started."""
+        """Return whether the first node's ranks have started. Call this once this node's have."""
         with suppress(DistError):
             if self.rank == 0:
                 self._store.set("started", "")
@@ -79,7 +79,7 @@ class Meeting:
         return False
 
     def failure(self) -> Outcome | None:
-        """What has ended the job on any node."""
+        """Return the failure that has ended the job on any node, if there is one."""
         try:
             if not self._store.check(["failure"]):
                 return None
@@ -89,7 +89,7 @@ class Meeting:
             return Outcome("failed", 1, self._first_node_gone())
 
     def share(self, own: Outcome, delay: float) -> Outcome:
-        """The first failure to be shared stands for all. A delay lets a better account go first."""
+        """Share this node's failure after a delay, and return the first that any node shared."""
         if not _within(delay, self.failure):
             error = own.error and f"{socket.gethostname()}: {own.error}"
             text = json.dumps(
@@ -102,7 +102,7 @@ class Meeting:
         return self.failure() or own
 
     def leave(self) -> None:
-        """The store ends with the first node, which therefore lets the others read it first."""
+        """Leave the meeting. The first node serves the store, and so waits for the others."""
         with suppress(DistError):
             self._store.add("left", 1)
             if self.rank == 0:
@@ -124,7 +124,7 @@ class Meeting:
 
 
 def loopback_store() -> TCPStore:
-    """A store on a free port for a job on one node. Its agent shares it, as long as it lives."""
+    """Return a store on a free port, for a job on one node. Keep it while the agent runs."""
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
     return TCPStore(
@@ -133,6 +133,7 @@ def loopback_store() -> TCPStore:
 
 
 def _within(seconds: float, condition: Callable[[], object]) -> bool:
+    """Return whether the condition comes true within this time."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() >= deadline:
@@ -142,7 +143,7 @@ def _within(seconds: float, condition: Callable[[], object]) -> bool:
 
 
 def _is_this_machine(host: str) -> bool:
-    """torch compares with the hostname, and so misses an alias or a second network card."""
+    """Return whether the host is this machine. torch's test misses aliases and second cards."""
     with suppress(socket.gaierror):
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -152,7 +153,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _listen(host: str, port: int, may_be_taken: bool) -> socket.socket | None:
-    """On every interface if `host` is a name, which other nodes may resolve differently."""
+    """Listen on the port. A name means every interface, as nodes may resolve it differently."""
     try:
         numeric = "127.0.0.1" if host == "localhost" else host
         family, *_, address = socket.getaddrinfo(numeric, port, flags=socket.AI_NUMERICHOST)[0]

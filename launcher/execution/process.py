@@ -5,17 +5,21 @@ import gc
 import multiprocessing
 import os
 import signal
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import chdir, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
 
 from launcher import secrets
 from launcher.config.search_path import extend_import_path
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
-from launcher.execution.server import start_from_server
 from launcher.execution.signals import exit_now, on_signals
 from launcher.job.debugger import Prompt
 from launcher.job.hydra_job import mask_hidden_values
@@ -25,8 +29,21 @@ from launcher.runs.lock import lock_folder
 from trainers.lifetime import die_with_parent
 from trainers.stopping import STOP_SIGNALS, handle_stop_signals, stop_signals_blocked
 
+#: What the server imports. Our own packages are left out, since it may find a user's `trainers/`.
+_PRELOADED = [
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+    "hydra.utils",
+    "msgspec",
+    "PIL.ImageDraw",
+    "rich.progress",
+    "safetensors.torch",
+]
+
 
 class JobProcess:
+    """The process of one job, which starts at once."""
+
     def __init__(
         self,
         job: Job,
@@ -34,22 +51,31 @@ class JobProcess:
         environment: Mapping[str, str] | None = None,
         cpus: list[int] | None = None,
     ) -> None:
-        """Without `from_server`, this process is forked, and must have no threads or CUDA."""
+        """Start the job.
+
+        Args:
+            job: The job to run.
+            from_server: Whether to start it from the fork server. If not, the calling process is
+                forked, and so must have no threads and must not have used CUDA.
+            environment: More variables for the job.
+            cpus: The cores that the job is bound to.
+        """
         self.job = job
         self._stop_signal = 0
         self._reports, sender = multiprocessing.Pipe(duplex=False)
         variables = {**os.environ, **job.environment, **(environment or {})}
         self._prompt = None if from_server or job.log or _ranks(job) > 1 else Prompt()
-        self._output = MaskedOutput(masks, job.log) if (masks := _masks_for(job)) else None
+        masks = _masks_for(job)
+        self._output = MaskedOutput(masks, job.log) if masks else None
         streams = self._output.streams if self._output else []
         arguments = (job, sender, variables, cpus, self._prompt, streams)
         if from_server:
-            self._process = start_from_server(_work, arguments)
+            self._process = _start_from_server(_job_main, arguments)
         else:
             # A single job is forked before torch is imported, which spares starting a server.
             # That pays only for a sweep, or where the caller may have threads or CUDA.
             fork = multiprocessing.get_context("fork")
-            self._process = fork.Process(target=_work, args=arguments)
+            self._process = fork.Process(target=_job_main, args=arguments)
             with stop_signals_blocked():
                 self._process.start()
         sender.close()
@@ -69,6 +95,7 @@ class JobProcess:
             os.kill(self._process.pid, signal.SIGKILL if impatient else number)
 
     def wait(self) -> Outcome:
+        """Wait for the process to end, and return the job's outcome."""
         self._process.join()
         if self._output:
             self._output.close()
@@ -90,7 +117,7 @@ class JobProcess:
         return outcome
 
     def _record(self, outcome: Outcome) -> None:
-        """Rank 0 may have died, or known only that another rank was gone."""
+        """Put the outcome in the run's record. Rank 0 may have died, or not known the cause."""
         folder = RunFolder(self.job.directory)
         with suppress(ConfigError, OSError):
             if not folder.holds_run or folder.read_record().get("launch") != self.job.id:
@@ -105,7 +132,7 @@ class JobProcess:
 
 
 def run_in_process(job: Job, from_server: bool = False) -> Outcome:
-    """Wait for the job, and pass stop signals on to it."""
+    """Run the job in a process of its own and wait for it, passing stop signals on."""
     if job.config["trainer"]["pdb"] and not from_server:
         return run_here(job)
     early: list[int] = []
@@ -122,23 +149,25 @@ def _ranks(job: Job) -> int:
 
 
 def _masks_for(job: Job) -> dict[str, str]:
-    """Another process may have composed the config, as for a job on a cluster."""
+    """Return what to mask in the job's output, even if another process composed its config."""
     mask_hidden_values(job.config)
     return secrets.masks
 
 
 def run_here(job: Job) -> Outcome:
-    """In the command's own process: one of torchrun's, or that of an editor's debugger."""
+    """Run the job in this process, as torchrun and an editor's debugger need."""
     os.environ.update(job.environment)
     from launcher.job.rank import run_rank
 
-    masking = masked_here(masks) if (masks := _masks_for(job)) else nullcontext()
+    masks, debugged = _masks_for(job), job.config["trainer"]["pdb"]
+    masking = masked_here(masks) if masks else nullcontext()
     with masking, chdir(os.getcwd()):  # hydra.job.chdir is for the job alone
-        outcome = run_rank(job, debugged=(debugged := job.config["trainer"]["pdb"]))
-    return replace(outcome, traceback=None) if debugged else outcome  # it was above the prompt
+        outcome = run_rank(job, debugged=debugged)
+    # The debugger has printed the traceback already.
+    return replace(outcome, traceback=None) if debugged else outcome
 
 
-def _work(
+def _job_main(
     job: Job,
     reports: Connection,
     environment: dict[str, str],
@@ -146,6 +175,7 @@ def _work(
     prompt: Prompt | None,
     masked_streams: list[Connection],
 ) -> None:
+    """Set up the job's process, run the job, and send its outcome to the parent."""
     die_with_parent()
     atexit._clear()  # the parent runs its own
     os.environ.clear()
@@ -181,3 +211,21 @@ def _work(
         outcome = Outcome.of_exception(error)
     reports.send(outcome)
     exit_now(0)
+
+
+def _start_from_server(target: Callable[..., None], arguments: tuple[Any, ...]) -> BaseProcess:
+    """Start a process from a server that has imported torch once, and never touches CUDA."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    # The helpers must outlive a signal to the whole process group, to report how jobs ended.
+    for helper in (resource_tracker, forkserver):
+        with stop_signals_blocked():
+            helper.ensure_running()
+    process = context.Process(target=target, args=arguments)
+    # Otherwise multiprocessing would run the caller's script again in the child.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = main
+    return process

@@ -20,10 +20,13 @@ _MAX_NAMES = 8
 
 
 def check_resume(config: Tree) -> Outcome:
+    """Return a failure that names what differs between an unbroken run and a resumed one."""
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, resumed = Path(scratch, "unbroken"), Path(scratch, "resumed")
         for folder, stop_after in ((unbroken, _STEPS), (resumed, _STOP), (resumed, _STEPS)):
-            job = Job(_short(config, stop_after), folder, [], log=Path(os.devnull), audited=True)
+            job = Job(
+                _short_config(config, stop_after), folder, [], log=Path(os.devnull), audited=True
+            )
             outcome = run_in_process(job, from_server=True)
             if outcome.exit_code and not outcome.unmet:  # `expect` is for the whole run
                 return outcome
@@ -38,8 +41,8 @@ def check_resume(config: Tree) -> Outcome:
     return Outcome("failed", 1, f"{message}\n{remedy}")
 
 
-def _short(config: Tree, stop_after: int) -> Tree:
-    """It pauses before its end, which spares the final scores. Those can take many minutes."""
+def _short_config(config: Tree, stop_after: int) -> Tree:
+    """Return the config of a short run. It pauses before the final scores, which can be slow."""
     changes: Tree = {
         "trainer": {"duration": f"{_STEPS + 1}steps", "stop_after": stop_after, "patience": None},
         "eval": {"every": config["eval"]["every"] and _STOP},
@@ -52,7 +55,7 @@ def _short(config: Tree, stop_after: int) -> Tree:
 
 
 def _state(run: Path) -> Iterator[tuple[str, Any]]:
-    """The last checkpoint, and the logged metrics. Tensors come as hashes, a file at a time."""
+    """Yield the entries of the last checkpoint and the logged metrics, with tensors as hashes."""
     # Which weights are stored apart as frozen depends on when a run first saved.
     model = dict[str, int]()
     for file in (*run.glob("frozen/*.safetensors"), *run.glob(f"checkpoints/step-{_STEPS}/*")):
@@ -76,6 +79,7 @@ def _json(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _differing(*runs: Iterator[tuple[str, Any]]) -> str:
+    """Return the names whose values differ between two runs, as a list for a message."""
     first, second = found = [dict[str, list[Any]]() for _ in runs]
     for values, run in zip(found, runs, strict=True):
         for name, value in run:

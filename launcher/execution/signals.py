@@ -12,7 +12,7 @@ from trainers.stopping import handled_signals
 
 @contextmanager
 def on_signals(action: Callable[[int], None], numbers: Sequence[int] = ()) -> Iterator[None]:
-    """By default, on those that stop a run."""
+    """Call `action` on these signals for a while. The default is those that stop a run."""
     numbers = numbers or handled_signals()
     in_main = threading.current_thread() is threading.main_thread()
     before = {n: signal.signal(n, lambda got, _: action(got)) for n in numbers if in_main}
@@ -24,7 +24,7 @@ def on_signals(action: Callable[[int], None], numbers: Sequence[int] = ()) -> It
 
 
 def exit_now(code: int) -> None:
-    """Skip the wait for loader workers and threads, which after a failure may never end."""
+    """Exit without waiting for loader workers and threads, which may hang after a failure."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

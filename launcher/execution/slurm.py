@@ -44,7 +44,10 @@ _FILE_SYSTEM_LAG = 10
 
 
 class SlurmRunner:
-    """`folder` takes scripts and logs, and the ids by which a later launch finds queued jobs."""
+    """Runs jobs on Slurm, up to `parallel` at once.
+
+    `folder` takes the scripts, the logs, and the ids by which a later launch finds queued jobs.
+    """
 
     def __init__(self, folder: Path, parallel: int | None = None) -> None:
         if not shutil.which("sbatch"):
@@ -62,9 +65,9 @@ class SlurmRunner:
             self._queued = self._queued_earlier()
         arrays: dict[str, list[Job]] = {}
         for job in jobs:
-            note = self._note(job)
-            earlier = json.loads(note.read_bytes()) if note.is_file() else {}
-            if earlier and (known := _note_id(earlier)) in self._queued:
+            file = self._submission_file(job)
+            earlier = json.loads(file.read_bytes()) if file.is_file() else {}
+            if earlier and (known := _id_in_submission(earlier)) in self._queued:
                 if changes := differences(earlier["config"], _as_json(job.config)):
                     raise ConfigError(
                         f"{job.directory} is in the queue with other settings:\n"
@@ -92,7 +95,7 @@ class SlurmRunner:
         if time.monotonic() < self._next_query:
             time.sleep(0.1)
             return []
-        # Ever more rarely, to spare the controller.
+        # Each wait is longer than the last, to spare the controller.
         self._wait = min(1.1 * self._wait, _LONGEST_WAIT)
         self._next_query = time.monotonic() + self._wait
         try:
@@ -114,9 +117,9 @@ class SlurmRunner:
         self._wait, self._next_query = 0.5, 0.0
 
     def _queued_earlier(self) -> set[SlurmId]:
-        notes = [json.loads(note.read_bytes()) for note in self._folder.glob("*.submitted")]
+        submissions = [json.loads(file.read_bytes()) for file in self._folder.glob("*.submitted")]
         try:
-            return still_queued(map(_note_id, notes))
+            return still_queued(map(_id_in_submission, submissions))
         except NoAnswerError as error:
             raise ConfigError(
                 f"cluster: {error}\nEarlier jobs of {self._folder.parent} may still be in the "
@@ -146,14 +149,14 @@ class SlurmRunner:
             raise ConfigError(f"cluster: sbatch refused the job. {str(error).strip()}") from error
         for job, slurm_id in zip(jobs, ids, strict=True):
             self._jobs[slurm_id] = job
-            note = slurm_id._asdict() | {"config": _as_json(job.config)}
-            replace_file(self._note(job), json.dumps(note).encode())
+            submission = slurm_id._asdict() | {"config": _as_json(job.config)}
+            replace_file(self._submission_file(job), json.dumps(submission).encode())
         array = ids[0].array
         name = f"{array.id} on cluster {array.cluster}" if array.cluster else array.id
         print(f"Submitted Slurm job {name}. Its logs are in {self._folder}", file=sys.stderr)
         return ids
 
-    def _note(self, job: Job) -> Path:
+    def _submission_file(self, job: Job) -> Path:
         return self._folder / f"{job.log.stem if job.log else job.directory.name}.submitted"
 
     def _outcome(self, slurm_id: SlurmId, nodes: int) -> Outcome:
@@ -173,6 +176,7 @@ class SlurmRunner:
 
 
 def run_on_slurm(job: Job) -> Outcome:
+    """Submit one job and wait for it, passing stop signals on."""
     runner, signals = SlurmRunner(job.directory / "slurm"), list[int]()
     with on_signals(signals.append):
         runner.submit([job])
@@ -184,12 +188,14 @@ def run_on_slurm(job: Job) -> Outcome:
 
 
 def sbatch_settings(config: Tree) -> dict[str, Any]:
-    """One task per node, which starts that node's ranks."""
+    """Return submitit's parameters for a job. Each node gets one task, which starts its ranks."""
     cluster, trainer = config["cluster"], config["trainer"]
     gpus = cluster["gpus"]
     if gpus is None:
         gpus = 0 if trainer["device"] == "cpu" else trainer["devices"]
-    workers = trainer["workers"] if trainer["workers"] != "auto" else 4 * bool(gpus)
+    workers = trainer["workers"]
+    if workers == "auto":
+        workers = 4 if gpus else 0
     options = (option.removeprefix("--").partition("=") for option in cluster["options"])
     # Spelled as submitit spells its own, so that each replaces ours of the same name.
     extra = {name.replace("-", "_"): value or True for name, _, value in options}
@@ -232,14 +238,14 @@ def _result(paths: JobPaths) -> Outcome | None:
 
 
 def _slots(queued: set[SlurmId], count: int) -> list[set[SlurmId]]:
-    """For each job that may run at once, the jobs that must end first. Free slots come first."""
+    """Return the jobs that must end before each slot is free, with the free slots first."""
     if len(queued) > count:  # any of them may be the last to run
         return [{job.array for job in queued}] * count
     return [set() for _ in range(count - len(queued))] + [{key} for key in sorted(queued)]
 
 
-def _note_id(note: Tree) -> SlurmId:
-    return SlurmId(note["id"], note.get("cluster", ""))
+def _id_in_submission(submission: Tree) -> SlurmId:
+    return SlurmId(submission["id"], submission.get("cluster", ""))
 
 
 def _wait_for(after: set[SlurmId], options: dict[str, Any]) -> None:

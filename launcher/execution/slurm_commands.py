@@ -63,7 +63,8 @@ class Sbatch(submitit.SlurmExecutor):
         files = [self.folder / f"{uuid.uuid4().hex}.pkl" for _ in values]
         for file, value in zip(files, values, strict=True):
             DelayedSubmission(function, value).dump(file)
-        if is_array := len(values) > 1:
+        is_array = len(values) > 1
+        if is_array:
             self.parameters["map_count"] = len(values)
         number = self._submit_command(self._submitit_command_str).job_id
         ids = [f"{number}_{task}" for task in range(len(values))] if is_array else [number]
@@ -72,7 +73,7 @@ class Sbatch(submitit.SlurmExecutor):
         return [SlurmId(job_id, self._cluster) for job_id in ids]
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        """SBATCH_* variables beat a script's #SBATCH lines, and the command line beats both."""
+        """Put the script's #SBATCH lines on the command line, where they beat SBATCH_* values."""
         options = []
         for line in submission_file_path.read_text().splitlines():
             if line.startswith("#SBATCH "):
@@ -116,7 +117,7 @@ def still_queued(jobs: Iterable[SlurmId]) -> set[SlurmId]:
 
 
 def cancel(job: SlurmId) -> None:
-    """A running job gets SIGTERM, on which it saves."""
+    """Cancel a job. A running one gets SIGTERM, on which it saves."""
     subprocess.run(job.cancel_command, env=_without_filters(), check=False)
 
 
@@ -138,6 +139,6 @@ def _environment_changes(asks_for_gpus: bool) -> list[str]:
 
 
 def _without_filters() -> dict[str, str]:
-    """A variable such as SQUEUE_PARTITION in the user's profile would hide our jobs."""
+    """Return the environment without variables that would hide our jobs, as SQUEUE_PARTITION."""
     filters = ("SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS")
     return {name: value for name, value in os.environ.items() if not name.startswith(filters)}

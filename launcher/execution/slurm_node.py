@@ -16,6 +16,7 @@ from launcher.job.job import Job, Outcome
 
 
 def run_on_node(job: Job) -> Outcome:
+    """Run this node's part of a job. On Slurm's warning of the time limit, save and requeue."""
     node = submitit.JobEnvironment()
     port = 20000 + zlib.crc32(node.job_id.encode()) % 10000
     job = replace(job, rendezvous=f"{node.hostnames[0]}:{port}", node_rank=node.node)

@@ -15,7 +15,6 @@ from launcher.job.targets import Target
 from launcher.job.tasks import build_task
 from launcher.job.timeline import build_timeline
 from launcher.runs.folder import RunFolder
-from launcher.runs.migrate import began_in_format_1
 from trainers.callbacks.callback import Callback
 from trainers.callbacks.ema import EMA
 from trainers.callbacks.runner import Callbacks
@@ -24,11 +23,9 @@ from trainers.data.loader import Loader
 from trainers.data.protocols import damage_of
 from trainers.data.splits import Splits
 from trainers.duration import Timeline
-from trainers.evaluation import OmitsScores
 from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
 from trainers.monitor.recorder import Recorder
-from trainers.offers import offers
 from trainers.progress import Objective
 from trainers.step import Stepper
 from trainers.task import Task
@@ -82,8 +79,6 @@ def build_trainer(
         patience=settings["patience"],
         log_memory=config["log"]["memory"],
     )
-    if began_in_format_1(config) and offers(task, OmitsScores):
-        task.keep_reporting(plan.objective.name)
     stepper.schedule = build_schedule(config, stepper.optimizers, timeline, plan.objective)
     store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
     output_dir = scratch or directory

@@ -13,6 +13,7 @@ from launcher.runs.input_files import (
     FILE,
     Changes,
     InputFiles,
+    WrittenFiles,
     compare_files,
     digests,
     location,
@@ -30,8 +31,6 @@ from launcher.runs.inputs import (
     record_acceptance,
     refusal,
 )
-from launcher.runs.migrate import with_named_labels
-from launcher.runs.written_files import WrittenFiles
 from trainers.checkpoint.store import saved_steps
 from trainers.checkpoint.weights_file import download
 from trainers.data.file_sets import FileSet
@@ -104,8 +103,8 @@ class JobInputs:
     def _compare(self, task: Task, fingerprint: dict[str, str]) -> None:
         self._written.reload()
         sets = _listed_files(task) | self.named.file_sets() | self._starting_files()
-        stored = read_input_files(self._folder.path) if self._earlier else {}
-        was = with_named_labels(stored or {}, sets, self._earlier)
+        stored = read_input_files(self._folder.path, sets) if self._earlier else {}
+        was = stored or {}
         if not self._is_trained:  # the run starts anew, from the weights that are there now
             was = {label: x for label, x in was.items() if label not in STARTING_POINTS}
         now = stamp_files(sets, was, self._written)

@@ -18,7 +18,7 @@ from launcher.config.schema import COMPONENTS
 from launcher.config.tree import Tree, leaves, map_text
 from launcher.runs.differences import resume_rule
 from launcher.runs.folder import RunFolder
-from launcher.runs.written_files import WrittenFiles, real_paths, state_of
+from launcher.runs.input_files import WrittenFiles, real_paths, state_of
 from trainers.data.file_sets import FileSet
 from trainers.data.stamps import Stamps
 

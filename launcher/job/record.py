@@ -13,9 +13,8 @@ from launcher.job.inputs import JobInputs
 from launcher.job.job import Job
 from launcher.job.summary import resolved_autos
 from launcher.runs.code import write_code
-from launcher.runs.folder import Record, RunFolder, config_for_record
+from launcher.runs.folder import FORMAT, Record, RunFolder, config_for_record
 from launcher.runs.lock import FolderLock
-from launcher.runs.migrate import FORMAT, launches_of
 from launcher.runs.provenance import provenance
 from trainers.errors import TrainingError
 from trainers.gpus import device_name
@@ -56,7 +55,7 @@ class LiveRecord:
             "timeline": asdict(trainer.plan.timeline),
             "fingerprint": trainer.state.fingerprint,
             "provenance": made_with,
-            "launches": [*(launches_of(earlier) if earlier else ()), self._launch],
+            "launches": [*(earlier["launches"] if earlier else ()), self._launch],
         }
 
     def write(

@@ -15,7 +15,6 @@ from launcher.job.inputs import JobInputs
 from launcher.job.job import Job, Outcome
 from launcher.job.start import keep_autos, keep_global_batch, start_run
 from launcher.runs.folder import RunFolder
-from launcher.runs.migrate import launches_of
 from trainers.checkpoint.archive import Archive, DamagedCheckpoint
 from trainers.checkpoint.store import saved_steps
 from trainers.duration import Timeline
@@ -31,7 +30,7 @@ def run_replay(job: Job, step: int, world: World) -> Outcome:
     record = folder.read_record()
     timeline = Timeline(**record["timeline"])
     config = keep_global_batch(job.config, timeline.global_batch)
-    launches = launches_of(record)
+    launches = record["launches"]
     # The one that took the step.
     launch = next((x for x in reversed(launches) if x.get("step", 0) < step), None)
     # The user's own code may write to ${output_dir}.

@@ -14,9 +14,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.built_in import built_in_option
 from launcher.config.search_path import allowing_targets
+from launcher.config.targets import targets_in, where_moved
 from launcher.config.tree import META, Tree, escape, map_text, select
 from launcher.errors import ConfigError
-from launcher.runs.migrate import began_in_format_1
 from trainers.errors import InputError, suggest
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -35,8 +35,7 @@ class Target:
         settings = {k: v for k, v in select(config, key).items() if k not in skip}
         name, group = settings["_target_"], key.partition(".")[0]
         # An optimizer keeps its arguments in its state, which holds only plain values.
-        is_plain = group == "optimizer" or began_in_format_1(config)
-        if is_plain or built_in_option(group, settings):
+        if group == "optimizer" or built_in_option(group, settings):
             settings.setdefault("_convert_", "all")
         # Hydra 1.3 resolves a node twice, and would take this text for an interpolation.
         text = {k: settings.pop(k) for k, v in [*settings.items()] if type(v) is str and "${" in v}
@@ -49,6 +48,9 @@ class Target:
             while cause.__cause__ and not isinstance(cause, InputError):
                 cause = cause.__cause__
             reason = str(cause).splitlines()[0]
+            for inner_key, target in targets_in(settings, f"{key}."):
+                if moved := where_moved(target):
+                    raise ConfigError(f"{inner_key}: can't load {target}: {moved}") from error
             if inner := re.search(r"^full_key: (\w+)", str(error), re.M):  # as in dataset.transform
                 raise ConfigError(f"{key}.{inner[1]}: can't be built: {reason}.") from error
             raise ConfigError(f"{key}._target_: can't load {name}: {reason}.") from error

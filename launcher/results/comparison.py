@@ -12,8 +12,8 @@ from launcher.config.tree import META, Tree, leaves, select
 from launcher.results.rows import Row
 from launcher.runs.code import digest
 from launcher.runs.differences import DATA_PATHS, resume_rule
+from launcher.runs.folder import comparable_configs
 from launcher.runs.inputs import SPLITS, versions
-from launcher.runs.migrate import completed, is_partial
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -93,10 +93,7 @@ class Differing(NamedTuple):
 
 def differing_runs(rows: Sequence[Row]) -> Differing:
     """Return the settings that differ, and the inputs that differ where no setting explains it."""
-    newest = next((row.config for row in rows if row.config and not is_partial(row.config)), {})
-    keys, settings = differing_settings(
-        [completed(x.config, newest) if x.config else {} for x in rows]
-    )
+    keys, settings = differing_settings(comparable_configs([row.config or {} for row in rows]))
     inputs = _differing_inputs(rows)
     shown = [
         key

@@ -29,11 +29,13 @@ _IMPORT = re.compile(
 
 
 class Module(NamedTuple):
+    """One source file of the user's."""
+
     source: bytes
     origin: str  # where it was found, so that it still finds the files beside it
 
 
-#: By the path that a module's name stands for, such as "nets/blocks.py".
+#: The user's modules, by the path that each one's name stands for, such as "nets/blocks.py".
 Code = dict[str, Module]
 
 
@@ -42,7 +44,7 @@ def module_name(file: str) -> str:
 
 
 def own_module(name: str, origin: str | None) -> Code:
-    """Nothing, if it is installed, one of ours, or not a source file."""
+    """Read a module of the user's. Return nothing if it is installed, ours, or no source file."""
     path = Path(origin or "").absolute()
     is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
     if path.suffix != ".py" or is_installed or any(map(path.is_relative_to, _NOT_OWN)):
@@ -54,7 +56,7 @@ def own_module(name: str, origin: str | None) -> Code:
 
 
 def imported_code(configs: Iterable[Tree], known: Code) -> Code:
-    """The modules of the configs' targets, and those that they import. `known` ones aren't read."""
+    """Return the modules of the configs' targets and their imports. `known` ones aren't read."""
     by_name = {module_name(file): {file: module} for file, module in known.items()}
     waiting = list({target for config in configs for _, target in targets_in(config)})
     code, seen = Code(), set()
@@ -77,7 +79,7 @@ def _find(name: str) -> Code:
 
 
 def _imports(file: str, source: bytes) -> Iterator[str]:
-    """Parsing just these lines is far quicker. The job notes any import that they miss."""
+    """Yield the names in a file's import lines. The job notes any import that this misses."""
     package = os.path.dirname(file).replace("/", ".")
     for statement in _IMPORT.findall(source):
         with suppress(ImportError, SyntaxError, ValueError):  # such a line may be in a docstring
@@ -95,7 +97,7 @@ def checksum(source: bytes) -> str:
 
 @cache
 def digest(source: bytes) -> str:
-    """Of the syntax tree, so that comments and layout don't count."""
+    """Return a hash of the syntax tree, in which comments and layout don't count."""
     try:
         return checksum(ast.unparse(ast.parse(source)).encode())
     except (SyntaxError, ValueError):  # the job will say so
@@ -105,7 +107,7 @@ def digest(source: bytes) -> str:
 def code_to_run(
     configs: list[Tree], saved: Code | None, folder: Path, offered: Code | None = None
 ) -> Code:
-    """Refuses code other than the `saved`, unless the configs' `code` says which to take.
+    """Return the code for these jobs. A change from `saved` is refused, unless `code` chooses.
 
     Today's code is what is `offered`, or else on disk. For a module that is gone, the copy serves.
     """
@@ -116,14 +118,14 @@ def code_to_run(
     for file, module in saved.items():
         name = module_name(file)
         found = (_find(name) or own_module(name, module.origin)) if offered is None else offered
-        today |= {file: found[file]} if file in found else {}
+        if file in found:
+            today[file] = found[file]
     needed = imported_code(configs, saved | (offered or {}) | today)
     gone = {digest(saved[file].source) for file in saved.keys() - today.keys()}
     edited = (file for file in today if today[file].source != saved[file].source)
     changed = [file for file in edited if digest(today[file].source) != digest(saved[file].source)]
-    changed += [
-        f for f in needed.keys() - saved.keys() if gone and digest(needed[f].source) not in gone
-    ]
+    if gone:  # a new module may have replaced one that is gone
+        changed += [f for f in needed.keys() - saved.keys() if digest(needed[f].source) not in gone]
     if changed and choice == "current":
         return today | needed
     if changed and not choice:
@@ -137,7 +139,7 @@ def code_to_run(
 
 
 def read_code(folder: Path, listing: Mapping[str, Tree] | None) -> Code | None:
-    """None for a folder of format 1, which has no copy."""
+    """Read the folder's copy of the user's code, or return None if its record lists none."""
     if listing is None:
         return None
     try:
@@ -151,7 +153,7 @@ def read_code(folder: Path, listing: Mapping[str, Tree] | None) -> Code | None:
 
 
 def write_code(folder: Path, code: Code) -> dict[str, Tree]:
-    """Returns the listing for the folder's record. A file that it replaces is kept aside."""
+    """Copy the code to the folder and return its listing. A replaced file is kept aside."""
     for file, module in code.items():
         path = folder / "code" / file
         earlier = path.read_bytes() if path.is_file() else None

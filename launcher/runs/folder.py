@@ -6,7 +6,7 @@ import pickle
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -16,22 +16,21 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from launcher.config.built_in import components
-from launcher.config.tree import META, Tree, has, map_text, select, to_yaml, unescape
+from launcher.config.tree import META, Tree, map_text, select, to_yaml, unescape
 from launcher.config.yaml_files import QuickLoader
 from launcher.errors import ConfigError
+from launcher.runs import migrate
 from launcher.runs.code import Code, code_to_run, read_code
 from launcher.runs.differences import (
     Differences,
     describe,
     result_changing,
-    resume_rule,
 )
-from launcher.runs.migrate import FORMAT, check_is_whole, in_terms_of, migrate_stored_config
 from trainers.atomic_write import replace_file
 
 Record = dict[str, Any]
-#: Not stored, so that the folder can move, --from starts a new one, and changed code stops again.
+FORMAT = migrate.FORMAT
+#: These settings are not stored. So a folder can move, and changed code is refused each time.
 _FOR_ONE_LAUNCH = {"output_dir": None, "code": None}
 #: In the folder of a sweep's job that failed before its first step, and so has no run.json.
 FAILURE_FILE = "failure.json"
@@ -89,9 +88,11 @@ class _Record(msgspec.Struct):
 
 
 class Unreadable(ConfigError):
+    """A run's record or config is damaged."""
+
     def __init__(self, file: Path, error: Exception, remedy: str) -> None:
         reason = getattr(error, "strerror", None) or getattr(error, "problem", None) or error
-        #: Without the folder and the remedy, for a list of runs.
+        #: The message without the folder and the remedy, for a list of runs.
         self.cause = f"{file.name} can't be read: {' '.join(str(reason).split())}."
         super().__init__(f"{file.parent}/{self.cause} {remedy}".rstrip())
 
@@ -114,8 +115,13 @@ def config_for_record(config: Tree) -> Tree | str:
     return to_yaml(stored)
 
 
+def comparable_configs(configs: Sequence[Tree]) -> list[Tree]:
+    """Return the recorded configs of several runs, in a form in which they can be compared."""
+    return migrate.complete_configs(configs)
+
+
 def new_run_path(name: str) -> Path:
-    """The random suffix keeps apart runs that start in the same second."""
+    """Return a new folder's path. A random suffix keeps apart runs that start in one second."""
     slug = "".join(c if c.isalnum() or c in "._-" else "-" for c in name)[:40]
     return (
         Path.cwd() / "outputs" / f"{datetime.now():%Y-%m-%d/%H-%M-%S}_{slug}_{os.urandom(2).hex()}"
@@ -123,12 +129,14 @@ def new_run_path(name: str) -> Path:
 
 
 class RunFolder:
+    """The folder of one run, which need not exist yet."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
-        """For a folder that the user has named as that of a run."""
+        """Return the run in a folder that the user has named, or refuse the folder."""
         if cls(path).holds_run:
             return cls(path)
         if (path / "sweep.json").is_file():
@@ -148,7 +156,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
-        """The run at this path, or the one whose checkpoint is there."""
+        """Return the run at this path, or the run whose checkpoint is there."""
         return next((run for run in map(cls, (path, *path.parents[:2])) if run.holds_run), None)
 
     @property
@@ -156,7 +164,7 @@ class RunFolder:
         return os.path.isfile(self.path / "run.json")
 
     def owns(self, file: Path) -> bool:
-        """Whether the run has, or may yet write, this file."""
+        """Return whether the run has, or may yet write, this file."""
         file, root = file.resolve(), self.path.resolve()
         trackers = ("trackers", "tensorboard", "wandb", "mlflow.json")
         ours = (
@@ -207,7 +215,7 @@ class RunFolder:
             msgspec.convert(record, _Record)
         except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise Unreadable(file, error, remedy) from error
-        return record
+        return migrate.migrate_record(record)
 
     def write_record(self, record: Record) -> None:
         replace_file(self.path / "run.json", json.dumps(record, indent=2).encode() + b"\n")
@@ -215,14 +223,19 @@ class RunFolder:
     def recorded_config(self, record: Record | None = None, to_show: bool = False) -> Tree:
         """Return the config that the run was made with, in today's format.
 
-        The `record` spares reading it again. `to_show` undoes escapes.
+        Args:
+            record: The run's record, if the caller has read it already.
+            to_show: Whether to undo the escaping of text that looks like an interpolation.
         """
         record = record or self.read_record()
-        if (config := _config_in(record)) is None:
-            config = self._parse_config(record, to_show)
-        else:
-            config = map_text(config, unescape if to_show else str)
-        return migrate_stored_config(config, record.get("overrides", []))
+        config = _config_in(record)
+        if config is None:
+            return self._parse_config(record, to_show)
+        return _upgraded(map_text(config, unescape if to_show else str), record)
+
+    def comparable_config(self, current: Tree, record: Record | None = None) -> Tree:
+        """Return the recorded config, in a form in which it can be compared with `current`."""
+        return migrate.complete_config(self.recorded_config(record), current)
 
     def read_config(self, any_edit: bool = False) -> Tree:
         """Return config.yaml, in today's format.
@@ -231,11 +244,9 @@ class RunFolder:
         """
         record = self.read_record()
         config = self._parse_config(record, to_show=False)
-        is_edited = _config_in(record) not in (None, config)
-        config = migrate_stored_config(config, record.get("overrides", []))
-        if any_edit or not is_edited:
+        if any_edit or _config_in(record) is None or self.recorded_config(record) == config:
             return config
-        recorded = in_terms_of(self.recorded_config(record), config)
+        recorded = self.comparable_config(config, record)
         if changes := result_changing(recorded, config, select(record, "timeline.global_batch")):
             raise ConfigError(
                 f"{self.path / 'config.yaml'} was edited, and these settings would change the "
@@ -253,22 +264,21 @@ class RunFolder:
                 config |= pickle.loads(_parse(section, to_show))
             if not config:
                 raise ValueError("it is empty")
-            check_is_whole(config, record)
             if recorded not in (None, config):
                 whole = to_yaml(recorded or {}).encode()
                 if whole != text and whole.startswith(text):
                     raise ValueError("it is cut short")
+            return _upgraded(config, record)
         except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
             source = " from inputs.config in run.json" if recorded else ""
             remedy = f"Restore it{source}, or choose another output_dir."
             raise Unreadable(file, error, remedy) from error
-        return config
 
     def write_config(self, config: Tree) -> None:
         replace_file(self.path / "config.yaml", to_yaml(for_storage(config)).encode())
 
     def read_events(self, having: str = "step") -> Iterator[dict[str, Any]]:
-        """Those of `metrics.jsonl` that have this name. A running job's last may be cut short."""
+        """Yield the events of `metrics.jsonl` that have this name, and skip any torn line."""
         name = json.dumps(having).encode()
         with suppress(OSError), (self.path / "metrics.jsonl").open("rb") as lines:
             for line in (line for line in lines if name in line):
@@ -278,7 +288,7 @@ class RunFolder:
                     continue
 
     def read_metadata(self) -> dict[str, Any] | None:
-        """What the run learnt of its training data, such as the names of the classes."""
+        """Return what the run learnt of its training data, such as the names of the classes."""
         file = self.path / "data.json"
         try:
             return dict(json.loads(file.read_bytes())) if file.exists() else None
@@ -289,12 +299,16 @@ class RunFolder:
         replace_file(self.path / "data.json", json.dumps(metadata).encode())
 
     def admit(self, config: Tree) -> Record | None:
-        """The record of the run that `config` continues, if there is one. Changes nothing."""
+        """Return the record of the run that `config` continues, or None if the folder is free.
+
+        Raises:
+            ConfigError: If the folder holds other files, or a run with other settings.
+        """
         if not self.holds_run:
             self._check_is_free()
             return None
         record = self.read_record()
-        stored = in_terms_of(self.recorded_config(record), config)
+        stored = self.comparable_config(config, record)
         planned_batch = select(record, "timeline.global_batch")
         asked = config["trainer"]["accumulate"]
         if asked == record.get("asked_accumulate"):  # the job changed it, to keep the global batch
@@ -304,14 +318,11 @@ class RunFolder:
         return record
 
     def code_for(self, config: Tree, offered: Code | None = None) -> Code:
-        """The user's code for a job in this folder. `code=saved` also takes the saved targets."""
+        """Return the user's code for a job in this folder, as the config's `code` chooses it."""
         record = self.read_record() if self.holds_run else {}
         saved = read_code(self.path, record.get("code"))
         if config["code"] == "saved" and record and saved is None:
             raise ConfigError(f"code=saved: {self.path} has no copy of its code. Leave this out.")
-        for key, _, node in components(self.recorded_config(record)) if record else ():
-            if config["code"] == "saved" and has(config, key) and resume_rule(key) == "fixed":
-                select(config, key)["_target_"] = node["_target_"]
         return code_to_run([config], saved, self.path, offered)
 
     def refusal(self, reason: str, changes: Differences) -> ConfigError:
@@ -336,6 +347,10 @@ class RunFolder:
             )
 
 
+def _upgraded(config: Tree, record: Record) -> Tree:
+    return migrate.migrate_stored_config(config, record["format"], record.get("overrides", []))
+
+
 def _config_in(record: Record) -> Tree | None:
     config = select(record, "inputs.config")
     return yaml.load(config, QuickLoader) if isinstance(config, str) else config
@@ -343,7 +358,7 @@ def _config_in(record: Record) -> Tree | None:
 
 @lru_cache(maxsize=1024)
 def _parse(section: bytes, to_show: bool) -> bytes:
-    """Pickled, which is the quickest way to a copy for each caller."""
+    """Parse one section, and return it pickled: unpickling gives each caller a quick copy."""
     content = yaml.load(section, QuickLoader) or {}
     if not isinstance(content, dict):
         raise ValueError("expected lines of 'key: value'")

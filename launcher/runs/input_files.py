@@ -6,26 +6,130 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from platformdirs import user_cache_path
 
-from launcher.runs.migrate import FORMAT, migrate_stamps
-from launcher.runs.written_files import WrittenFiles
+from launcher.config.tree import Tree, select
+from launcher.runs.migrate import FORMAT, migrate_input_files
 from trainers.atomic_write import replacing
 from trainers.checkpoint.shards import files_of
 from trainers.data.file_sets import FileSet
 from trainers.data.stamps import Stamps
 from trainers.errors import InputError
 
+WRITTEN_FILE = "written_files.jsonl"
+
+#: The size and modification time in which a job left a file. After any other change, the file is
+#: an input again. None is for a file that jobs keep writing to.
+State = list[int] | None
 FILE = "data_files.zip"
 
 #: Sets of files, by the split that lists them or by the key that names them.
 InputFiles = dict[str, list[Stamps]]
 #: The paths of files that differ, each with whether that is certain.
 Changes = dict[str, bool]
+
+
+class WrittenFiles:
+    """The files that jobs have written at a path which a setting names, such as a log or a cache.
+
+    They are no inputs of a run. The jobs of a sweep share such paths, so the list for each of the
+    user's classes is kept in the user's cache. A run also keeps its entries, for other machines.
+    """
+
+    def __init__(self, config: Tree, run: Path) -> None:
+        self._config, self._own_file = config, run / WRITTEN_FILE
+        self._entries: dict[str, dict[str, State]] = {}
+        #: This job's entries, until it may write to its run's folder.
+        self._unsaved: bytes | None = b""
+
+    def leave_out(self, key: str, stamps: Stamps, root: str | None = None) -> Stamps:
+        """Return the stamps of the files that `key` names, without those that jobs have written.
+
+        `root` is where the files are today, if they have moved since they were stamped.
+        """
+        if not (entries := self._entries_of(key)):
+            return stamps
+        paths = real_paths(root or stamps.files.root, stamps.files)
+        written = [path in entries and entries[path] in (None, state_of(path)) for path in paths]
+        return stamps.without(np.array(written, bool))
+
+    def add(self, key: str, files: Iterable[tuple[str, State]]) -> None:
+        entries, lines = self._entries_of(key), bytearray()
+        for path, state in files:
+            if path not in entries or entries[path] not in (None, state):
+                entries[path] = state
+                lines += json.dumps([key, path, state]).encode() + b"\n"
+        if not lines:
+            return
+        shared = self._shared_file(key)
+        with suppress(OSError):
+            shared.parent.mkdir(parents=True, exist_ok=True)
+        _append(shared, lines)
+        if self._unsaved is None:
+            _append(self._own_file, lines)
+        else:
+            self._unsaved += lines
+
+    def save_in_run(self) -> None:
+        """Write this job's entries to the run's folder, now and from now on."""
+        if self._unsaved:
+            _append(self._own_file, self._unsaved)
+        self._unsaved = None
+
+    def reload(self) -> None:
+        """Take in what other processes have added."""
+        self._entries = {}
+
+    def _entries_of(self, key: str) -> dict[str, State]:
+        if key not in self._entries:
+            entries = self._entries[key] = {}
+            lines = _read(self._own_file) + _read(self._shared_file(key)) + (self._unsaved or b"")
+            for line in lines.splitlines():
+                with suppress(ValueError, TypeError):  # a killed job may leave half a line
+                    entry_key, path, state = json.loads(line)
+                    if entry_key == key and entries.get(path, []) is not None:
+                        entries[path] = state
+        return self._entries[key]
+
+    def _shared_file(self, key: str) -> Path:
+        target = select(self._config, f"{key.partition('.')[0]}._target_")
+        name = hashlib.sha256(f"{target} {key}".encode()).hexdigest()[:32]
+        return user_cache_path("launcher") / "written" / f"{name}.jsonl"
+
+
+def real_paths(root: str, names: Iterable[bytes]) -> Iterator[str]:
+    """Yield each file's path with the links among its folders resolved, as entries have it."""
+    real_folder = cache(os.path.realpath)
+    for name in names:
+        folder, file = os.path.split(os.path.join(root, os.fsdecode(name)))
+        yield os.path.join(real_folder(folder), file)
+
+
+def state_of(path: str) -> list[int]:
+    """Return a file's size and modification time, or nothing if it is gone."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _read(file: Path) -> bytes:
+    with suppress(OSError):
+        return file.read_bytes()
+    return b""
+
+
+def _append(file: Path, lines: bytes | bytearray) -> None:
+    """Append to a list if possible. A lost entry only makes a later command ask about a file."""
+    with suppress(OSError), file.open("ab", buffering=0) as stream:
+        stream.write(lines)
 
 
 def starting_files(key: str, source: Path) -> list[FileSet]:
@@ -116,8 +220,13 @@ def write_input_files(run: Path, files: InputFiles) -> None:
             add(f"{number}.int64", stamps.table.T.astype("<i8").tobytes())
 
 
-def read_input_files(run: Path) -> InputFiles | None:
-    """Return an empty list of files if the run has none, and None if its list is damaged."""
+def read_input_files(
+    run: Path, today: Mapping[str, Sequence[FileSet]] | None = None
+) -> InputFiles | None:
+    """Return the run's list of files, which may be empty, or None if the list is damaged.
+
+    A job passes the files that it finds `today`, which the labels of an older list must match.
+    """
     if not os.path.isfile(run / FILE):
         return {}
     files = InputFiles()
@@ -127,8 +236,7 @@ def read_input_files(run: Path) -> InputFiles | None:
             for number, (key, (root, *about)) in enumerate(sets.items()):
                 names = FileSet(root, archive.read(f"{number}.names"), *about)
                 table = np.frombuffer(archive.read(f"{number}.int64"), "<i8").reshape(4, -1).T
-                stamps = migrate_stamps(Stamps(names, table), archive.comment)
-                files.setdefault(key.rpartition(" ")[0], []).append(stamps)
+                files.setdefault(key.rpartition(" ")[0], []).append(Stamps(names, table))
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError):
         return None
-    return files
+    return migrate_input_files(files, bool(archive.comment), today or {})

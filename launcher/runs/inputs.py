@@ -62,7 +62,7 @@ def acceptance(step: int, changes: "Changes", before: Tree | None = None) -> dic
 
 
 def refusal(run: Path, changes: Mapping[str, bool], details: str = "") -> ConfigError:
-    """`changes` has the paths that differ, each with whether that is certain."""
+    """Return the error for changed inputs. `changes` says of each path whether it is certain."""
     if details or any(changes.values()):
         cause = "its inputs have changed"
         paths = [path for path, is_certain in changes.items() if is_certain]
@@ -92,7 +92,7 @@ def is_done(folder: RunFolder, record: Record | None, config: Tree) -> bool:
 
 
 class LostFileList(ConfigError):
-    """Only a job can find the run's files again, and compare them with the hashes in its record."""
+    """A run's list of files is lost, so that only a job can find and compare them again."""
 
 
 class InputCheck:
@@ -125,12 +125,12 @@ class InputCheck:
     def _compare(
         self, folder: RunFolder, record: Record, config: Tree
     ) -> tuple["InputFiles", "Changes"]:
-        from launcher.runs import input_files, written_files
+        from launcher.runs import input_files
 
         # An unfinished run goes on from its own checkpoint, wherever its source has got to.
         is_over = record["status"] in ("finished", "pruned")
         starts = {key: config[key] for key in STARTING_POINTS if config[key] and is_over}
-        lists = (folder.path / input_files.FILE, folder.path / written_files.FILE)
+        lists = (folder.path / input_files.FILE, folder.path / input_files.WRITTEN_FILE)
         content = [*map(_hash_of, lists)]
         key = (*content, *starts.items(), is_over)
         if key in self._seen and content[0]:
@@ -144,7 +144,7 @@ class InputCheck:
             )
         if not is_over:  # nothing in it depends on the test data yet
             earlier.pop("test", None)
-        written = written_files.WrittenFiles(config, folder.path)
+        written = input_files.WrittenFiles(config, folder.path)
         sources = {k: input_files.starting_files(k, Path(unescape(x))) for k, x in starts.items()}
         now = input_files.stamp_files(sources, earlier, written)
         others = {label: sets for label, sets in earlier.items() if label not in now}

@@ -14,6 +14,8 @@ _SECONDS_TO_WAIT = 1
 
 
 class FolderLock:
+    """A held lock on the folder of a run or a sweep."""
+
     def __init__(self, folder: Path, held: AbstractContextManager[object]) -> None:
         self._folder, self._held = folder, held
         self._locked_file = os.stat(folder / ".lock")
@@ -26,7 +28,7 @@ class FolderLock:
 
     @property
     def problem(self) -> str | None:
-        """Why nothing more may be written to the folder's path, which another run may have now."""
+        """A message if the folder was deleted or moved, since its path may now be another run's."""
         try:
             if os.path.samestat(self._locked_file, os.stat(self._folder / ".lock")):
                 return None
@@ -38,7 +40,7 @@ class FolderLock:
 
 
 def lock_folder(folder: Path) -> FolderLock:
-    """Held from now until its `with` block ends, it is dropped, or this process dies."""
+    """Lock a folder, until the lock's `with` block ends, it is dropped, or this process dies."""
     from filelock import FileLock, Timeout  # slow to import, and checks don't need it
 
     # A lock file in place of the kernel's lock would outlive a killed job.
@@ -61,7 +63,7 @@ def lock_folder(folder: Path) -> FolderLock:
 
 
 def may_be_locked(folder: Path) -> bool:
-    """Unlike an attempt through filelock, this writes nothing to the folder."""
+    """Return whether a launch may hold the folder's lock, without writing to the folder."""
     try:
         with (folder / ".lock").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,7 +1,11 @@
-"""Upgrades stored configs and sweeps as they are read. All other code knows only today's format.
+"""Upgrades stored configs, records and sweeps as they are read.
 
-Format 2 added the `META` section to configs, with the user's own top-level keys, and to records
-the copy of the user's code and the list of launches.
+Only the readers of those files import this module, so all other code knows only today's format.
+
+- Format 1 is that of release bff139a.
+- Format 2, of release 369f5bd, added the `META` section and the user's own top-level keys to a
+  config. It added the copy of the user's code and the list of launches to a record.
+- Format 3 added the config and the hashes of the input files to a record.
 """
 
 import re
@@ -14,13 +18,19 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.built_in import built_in_option, components, fill_defaults, option_defaults
+from launcher.config.built_in import (
+    CONF,
+    built_in_option,
+    components,
+    fill_defaults,
+    option_defaults,
+)
 from launcher.config.hidden import copy_setting, hidden_in, spelled_alike
 from launcher.config.overrides import key_of
-from launcher.config.schema import COMPONENTS, OPTIONS
+from launcher.config.schema import COMPONENTS, GROUPS
 from launcher.config.schema.root import Config
-from launcher.config.targets import class_name, why_not_found
-from launcher.config.tree import META, Tree, assign, escape, has, leaves, map_text, select
+from launcher.config.targets import targets_in
+from launcher.config.tree import META, Tree, assign, escape, has, leaves, map_text, select, show
 from launcher.errors import ConfigError
 from launcher.secrets import MASK, PREFIX
 from trainers.schema.base import members_of
@@ -29,113 +39,173 @@ if TYPE_CHECKING:
     from trainers.data.stamps import Stamps
 
 FORMAT = 3
-#: In `META`: the config was stored without the user's own top-level keys.
+
+#: Each `_target_` of ours that a release has shipped, with the file in conf/ that names it today.
+_RELEASED_TARGETS = {
+    "trainers.precision.modes.auto": "amp/auto",
+    "trainers.precision.modes.bf16": "amp/bf16",
+    "trainers.precision.modes.fp16": "amp/fp16",
+    "trainers.precision.modes.fp32": "amp/fp32",
+    "trainers.data.text.glue.Glue": "dataset/glue",
+    "trainers.data.images.glyphs.Glyphs": "dataset/glyphs",
+    "trainers.data.images.folder.ImageFolder": "dataset/image_folder",
+    "trainers.data.images.image_list.ImageList": "dataset/image_list",
+    "trainers.data.speech.manifest.Manifest": "dataset/manifest",
+    "trainers.data.images.recordio.RecordIO": "dataset/recordio",
+    "trainers.data.text.squad.Squad": "dataset/squad",
+    "trainers.data.images.synthetic.Synthetic": "dataset/synthetic",
+    "trainers.data.series.synthetic.SyntheticSeries": "dataset/synthetic_series",
+    "trainers.data.speech.synthetic.SyntheticSpeech": "dataset/synthetic_speech",
+    "trainers.data.text.synthetic.SyntheticText": "dataset/synthetic_text",
+    "trainers.data.text.files.TextFiles": "dataset/text",
+    "trainers.data.text.text_files.TextFiles": "dataset/text",
+    "trainers.data.series.files.TimeSeries": "dataset/timeseries",
+    "trainers.data.series.timeseries.TimeSeries": "dataset/timeseries",
+    "trainers.callbacks.debugging.Profile": "debug/profile",
+    "trainers.heads.dense.DenseHead": "head/dense",
+    "trainers.heads.partial_fc.PartialFC": "head/partial_fc",
+    "trainers.heads.margin.AdaFace": "loss/adaface",
+    "trainers.heads.margin.arcface": "loss/arcface",
+    "trainers.heads.margin.Margin": "loss/combined",
+    "trainers.heads.margin.cosface": "loss/cosface",
+    "trainers.heads.margin.sphereface": "loss/sphereface",
+    "trainers.models.convnet.ConvNet": "model/convnet",
+    "trainers.models.linear_forecast.DLinear": "model/dlinear",
+    "trainers.models.iresnet.IResNet100": "model/iresnet100",
+    "trainers.models.iresnet.IResNet18": "model/iresnet18",
+    "trainers.models.iresnet.IResNet34": "model/iresnet34",
+    "trainers.models.iresnet.IResNet50": "model/iresnet50",
+    "trainers.models.mlp.MLP": "model/mlp",
+    "trainers.models.mobilefacenet.MobileFaceNet": "model/mobilefacenet",
+    "trainers.models.linear_forecast.NLinear": "model/nlinear",
+    "trainers.models.quartznet.QuartzNet": "model/quartznet",
+    "trainers.models.quartznet.QuartzNet15x5": "model/quartznet15x5",
+    "trainers.models.timm_model.timm_model": "model/timm",
+    "trainers.models.transformer.transformer": "model/transformer",
+    "trainers.optim.lamb.Lamb": "optimizer/lamb",
+    "trainers.optim.novograd.NovoGrad": "optimizer/novograd",
+    "trainers.optim.schedules.Constant": "scheduler/constant",
+    "trainers.optim.schedules.Cosine": "scheduler/cosine",
+    "trainers.optim.schedules.Exponential": "scheduler/exponential",
+    "trainers.optim.schedules.InverseSqrt": "scheduler/inverse_sqrt",
+    "trainers.optim.schedules.Linear": "scheduler/linear",
+    "trainers.optim.schedules.Noam": "scheduler/noam",
+    "trainers.optim.schedules.Piecewise": "scheduler/piecewise",
+    "trainers.optim.schedules.Polynomial": "scheduler/polynomial",
+    "trainers.tasks.classification.Classification": "task/classification",
+    "trainers.tasks.forecasting.Forecasting": "task/forecasting",
+    "trainers.tasks.masked_lm.MaskedLM": "task/masked_lm",
+    "trainers.tasks.question_answering.QuestionAnswering": "task/question_answering",
+    "trainers.tasks.recognition.Recognition": "task/recognition",
+    "trainers.tasks.speech.Speech": "task/speech",
+    "trainers.tasks.text_classification.TextClassification": "task/text_classification",
+    "trainers.monitor.mlflow.MLflow": "tracker/mlflow",
+    "trainers.monitor.tensorboard.TensorBoard": "tracker/tensorboard",
+    "trainers.monitor.wandb.WeightsAndBiases": "tracker/wandb",
+}
+#: An entry of `META`, for a config that was stored in format 1, without the user's top-level keys.
 _PARTIAL = "partial"
 _EXTENSIONS = "bmp gif jfif jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 #: The keys that format 1 lacked and whose default would read its data otherwise, by data set.
-_IMPLIED: dict[str | None, Tree] = {
+_IMPLIED_IN_FORMAT_1: dict[str | None, Tree] = {
     "image_folder": {"exact_labels": True, "extensions": _EXTENSIONS},
     "text": {"exact_labels": True},
 }
-#: The values that each had in format 1, and those that it has now.
-_CHANGED_DEFAULTS: dict[str, tuple[list[Any], list[Any]]] = {
-    "dataset.exact_labels": ([True], [False]),
-    "dataset.extensions": ([_EXTENSIONS], [None]),
-    "dataset.augment.flip": ([True], [False]),
-    "dataset.holdout": ([0.1, 0.2], ["auto"]),
-    "head.workspace_mb": ([256], ["auto"]),
-    "trainer.duration": (["600steps", "100steps"], ["auto"]),
+#: The defaults that formats 1 and 2 had, for each key whose default has changed since.
+_OLD_DEFAULTS: dict[str, list[Any]] = {
+    "dataset.exact_labels": [True],
+    "dataset.extensions": [_EXTENSIONS],
+    "dataset.augment.flip": [True],
+    "dataset.holdout": [0.1, 0.2],
+    "head.workspace_mb": [256],
+    "optimizer.lr": [5e-3, 0.01, 1e-3, 5e-5],
+    "trainer.duration": ["600steps", "100steps"],
 }
 #: How format 2 stored a value with a secret: it reads a variable, or another key that does.
 _REFERS_TO_SECRET = re.compile(r"(?<!\\)\$\{oc\.env:|^\$\{(?!output_dir\})[\w.]+\}$")
 _VARIABLE = re.compile(r"(\$\{oc\.decode:)?\$\{oc\.env:[^{}]*\}(?(1)\})")
-_OUR_PACKAGES = tuple(
-    f"trainers.{name}." for name in ("data", "models", "tasks", "heads", "optim", "precision")
-)
 
 
-def migrate_config(config: Tree) -> Tree:
-    """For any saved config, such as the output of `--cfg job`."""
-    if not isinstance(meta := config.setdefault(META, {}), dict):
+def migrate_saved_config(config: Tree) -> Tree:
+    """Upgrade a config that a user has saved, such as the output of `--cfg job`, in place."""
+    meta = config.setdefault(META, {})
+    if not isinstance(meta, dict):
         raise ConfigError(f"{META}: launcher writes this section. Leave it out.")
-    is_named = "options" in meta
-    for key, group, node in components(config):
-        target, name = str(node.get("_target_")), select(meta, "built_in", {}).get(key)
-        if "_target_" in node and not built_in_option(group, node):
-            name = name or (
-                _by_class_name(group, target) if target.startswith(_OUR_PACKAGES) else None
-            )
-            if name in OPTIONS[group] and _has_moved(
-                target, option_defaults(group, name)["_target_"]
-            ):
-                node["_target_"] = option_defaults(group, name)["_target_"]
-        name = built_in_option(group, node)
-        if (
-            not is_named
-            and name
-            and key == group
-            and node.keys() <= option_defaults(group, name).keys()
-        ):
-            meta.setdefault("options", {})[group] = name
+    _update_targets(config)
+    meta.pop("built_in", None)  # format 2 listed the shipped options again
+    if meta.pop("plain", False):  # format 2 marked the runs that were begun in format 1
+        _convert_arguments(config)
+    if "options" not in meta:
+        for key, group, node in components(config):
+            name = built_in_option(group, node)
+            if name and key == group and node.keys() <= option_defaults(group, name).keys():
+                meta.setdefault("options", {})[group] = name
     return config
 
 
-def migrate_stored_config(config: Tree, overrides: Sequence[str]) -> Tree:
-    """For the config of a run, or of a sweep's job, which was started with these overrides."""
-    is_format_1 = META not in config
-    migrate_config(config)
+def migrate_stored_config(config: Tree, stored_format: int, overrides: Sequence[str]) -> Tree:
+    """Upgrade the config of a run or of a sweep's job, in place.
+
+    Args:
+        config: The config as it was stored.
+        stored_format: The format of the record or the sweep that it belongs to.
+        overrides: The overrides that the run was started with.
+
+    Raises:
+        ValueError: If the config has lost its end, where `META` has stood since format 2.
+    """
+    is_format_1 = stored_format == 1 and META not in config
+    if not is_format_1 and not isinstance(config.get(META), dict):
+        raise ValueError("it is cut short")
+    migrate_saved_config(config)
     if is_format_1:
-        config[META] |= {_PARTIAL: True, "plain": True}
-        config["dataset"] |= deepcopy(
-            _IMPLIED.get(built_in_option("dataset", config["dataset"]), {})
-        )
-        for key, _, name in (text.lstrip("+").partition("=") for text in overrides):
-            if name and "." not in key and (key in COMPONENTS or key not in config):
-                config[META].setdefault("options", {}).setdefault(key, name)
+        _upgrade_format_1(config, overrides)
+    if stored_format < 3:
+        _upgrade_format_2(config)
     config.setdefault("tracker", {})
-    if select(config, "head.backend") == "c" and built_in_option("head", config["head"]):
-        config["head"]["backend"] = "auto"  # Formats 1 and 2 had a backend in C.
     fill_defaults(config)
     return config
 
 
+def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade the content of run.json, in place."""
+    if record["format"] == 1 and "provenance" in record:  # which is that of the last launch
+        record.setdefault("launches", [record["provenance"]])
+    return record
+
+
 def migrate_sweep(content: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade the content of sweep.json, in place. Each older job is marked as `migrated`."""
+    stored_format, search = content["format"], content["command"].get("search")
     for job in content["jobs"].values():
-        config = map_text(job["config"], escape) if content["format"] == 1 else job["config"]
-        job["config"] = migrate_stored_config(config, job["overrides"])
-    if content["format"] == 1 and (search := content["command"].get("search")):
+        config = map_text(job["config"], escape) if stored_format == 1 else job["config"]
+        job["config"] = migrate_stored_config(config, stored_format, job["overrides"])
+        if stored_format < FORMAT:
+            job["migrated"] = True
+    if search and stored_format == 1:
         search["axes"] = [entry for entry in search.pop("space") if "=" in entry]
-    if typed := select(content, "command.search.overrides"):
-        typed[:] = ["head.backend=auto" if text == "head.backend=c" else text for text in typed]
+    if search and stored_format < 3:
+        typed = [x.replace("head.backend=c", "head.backend=auto") for x in search["overrides"]]
+        trials = [job["config"] for job in content["jobs"].values()]
+        search["overrides"] = [*typed, *_old_defaults_of(trials, typed, search["axes"])]
     return content
 
 
-def check_is_whole(config: Tree, record: Tree) -> None:
-    """Raise ValueError for a config that has lost its end. Since format 2, `META` stands there."""
-    must_have_meta = META in config or record.get("format", 1) > 1
-    if must_have_meta and not isinstance(config.get(META), dict):
-        raise ValueError("it is cut short")
-
-
-def migrate_stamps(stamps: "Stamps", written_in: bytes) -> "Stamps":
-    """Format 2 named no format here, and of a large set of files its checksums were of samples."""
-    from trainers.data.stamps import CHECKSUM, SIZE, UNKNOWN  # imports NumPy
-
-    is_small = len(stamps.table) <= 5000 and stamps.table[:, SIZE].sum() <= 128 * 2**20
-    if written_in or stamps.files.parsed or is_small:
-        return stamps
-    table = stamps.table.copy()
-    table[:, CHECKSUM] = UNKNOWN
-    return replace(stamps, table=table)
-
-
-def with_named_labels(
-    stored: dict[str, list["Stamps"]], today: Mapping[str, Sequence[object]], record: Tree
+def migrate_input_files(
+    stored: dict[str, list["Stamps"]], names_format: bool, today: Mapping[str, Sequence[object]]
 ) -> dict[str, list["Stamps"]]:
-    """Format 2 put all that a user's data set names under "train", in the order of its keys."""
+    """Upgrade the content of data_files.zip.
+
+    Args:
+        stored: The sets of files, by label.
+        names_format: Whether the archive names its format, as it does since format 3.
+        today: The sets of files that the job finds now, by label.
+    """
+    if not names_format:
+        stored = {label: [*map(_without_sampled_checksums, sets)] for label, sets in stored.items()}
+    # Format 2 put all that a user's data set names under "train", in the order of its keys.
     keys = [key for key, sets in today.items() if key.startswith("dataset.") for _ in sets]
-    is_old = not has(record, "inputs.files")
-    if not is_old or today.get("train") or len(keys) != len(stored.get("train", ())):
+    if today.get("train") or len(keys) != len(stored.get("train", ())):
         return stored
     relabelled = {label: sets for label, sets in stored.items() if label != "train"}
     for key, stamps in zip(keys, stored.get("train", ()), strict=True):
@@ -143,65 +213,109 @@ def with_named_labels(
     return relabelled
 
 
-def launches_of(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Format 1 kept only the provenance of a run's last launch."""
-    return record.get("launches") or [record["provenance"]]
+def complete_config(stored: Tree, current: Tree) -> Tree:
+    """Return a copy of a stored config that can be compared with one that was composed today.
 
-
-def in_terms_of(stored: Tree, current: Tree) -> Tree:
-    """A stored config to compare with one composed today, without what only seems to differ."""
+    What an older format left out is taken from `current`, so that it counts as unchanged.
+    """
     stored = map_text(stored, str)
-    for key, group, node in components(stored):
-        old, new = node.get("_target_"), select(current, f"{key}._target_")
-        names = [select(config, f"{META}.options", {}).get(group) for config in (stored, current)]
-        is_same_option = bool(names[0]) and names[0] == names[1]
-        if old and new and old != new and (is_same_option or class_name(old) == class_name(new)):
-            node["_target_"] = new if why_not_found(old) else old
     _accept_unhashed_values(stored, current)
     _, stored = spelled_alike([current, stored])
-    return completed(stored, current)
+    return _complete_format_1(stored, current)
 
 
-def continue_as(stored: Tree, config: Tree, overrides: Sequence[str]) -> None:
-    """Where a command meets a run or a sweep begun in format 1, it gets that format's defaults."""
-    if not began_in_format_1(stored):
-        return
-    config[META]["plain"] = True
-    typed = set(map(key_of, overrides))
-    was, now = (built_in_option("dataset", each["dataset"]) for each in (stored, config))
-    for key, (old, new) in _CHANGED_DEFAULTS.items():
-        if key in typed or (key.startswith("dataset.") and not (was and was == now)):
-            continue
-        if select(stored, key) in old and select(config, key) in new:
-            assign(config, key, select(stored, key))
+def complete_configs(configs: Sequence[Tree]) -> list[Tree]:
+    """Return the configs of several runs, with what format 1 left out taken from a newer one."""
+    newer = next((x for x in configs if x and not has(x, f"{META}.{_PARTIAL}")), {})
+    return [_complete_format_1(config, newer) for config in configs]
 
 
-def began_in_format_1(config: Tree) -> bool:
-    """Then users' classes get plain lists and dicts, and any objective of that time is scored."""
-    return bool(select(config, f"{META}.plain"))
+def _update_targets(node: Any) -> None:
+    """Point each released `_target_`, at any depth, to where its class is today."""
+    if isinstance(node, dict):
+        option = _RELEASED_TARGETS.get(str(node.get("_target_")))
+        if option and (CONF / f"{option}.yaml").is_file():  # a domain may have been deleted
+            _, node["_target_"] = next(targets_in(option_defaults(*option.split("/"))))
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            _update_targets(item)
 
 
-def is_partial(config: Tree) -> bool:
-    return has(config, f"{META}.{_PARTIAL}")
+def _convert_arguments(config: Tree) -> None:
+    """Keep giving the user's classes plain lists and dicts, as format 1 did."""
+    for _, group, node in components(config):
+        has_containers = any(isinstance(value, list | dict) for value in node.values())
+        if has_containers and group != "optimizer" and not built_in_option(group, node):
+            node.setdefault("_convert_", "all")
 
 
-def completed(stored: Tree, current: Tree) -> Tree:
-    """What format 1 left out, or wrote out where we now keep an interpolation, is `current`'s."""
-    if not is_partial(stored):
+def _upgrade_format_1(config: Tree, overrides: Sequence[str]) -> None:
+    config[META][_PARTIAL] = True
+    _convert_arguments(config)
+    dataset = built_in_option("dataset", config["dataset"])
+    config["dataset"] |= deepcopy(_IMPLIED_IN_FORMAT_1.get(dataset, {}))
+    for override in overrides:
+        key, _, name = override.lstrip("+").partition("=")
+        if name and "." not in key and (key in COMPONENTS or key not in config):
+            config[META].setdefault("options", {}).setdefault(key, name)
+
+
+def _upgrade_format_2(config: Tree) -> None:
+    if select(config, "head.backend") == "c" and built_in_option("head", config["head"]):
+        config["head"]["backend"] = "auto"  # the backend in C is gone
+    task, dataset = (built_in_option(group, config.get(group)) for group in ("task", "dataset"))
+    is_longer_now = task == "classification" and dataset in ("glyphs", "synthetic")
+    if is_longer_now and select(config, "trainer.duration") == "auto":
+        config["trainer"]["duration"] = "600steps"
+
+
+def _old_defaults_of(trials: list[Tree], typed: list[str], axes: list[str]) -> list[str]:
+    """Return the overrides that give a search's new trials the defaults that its old ones had."""
+    if not trials or any(key_of(axis) in GROUPS for axis in axes):
+        return []  # each option has its own defaults, so the search is refused if they changed
+    overrides = []
+    for key, old_defaults in _OLD_DEFAULTS.items():
+        value = select(trials[0], key)
+        is_shared = all(select(trial, key) == value for trial in trials)
+        if is_shared and value in old_defaults and key not in map(key_of, typed):
+            overrides.append(f"{key}={show(value)}")
+    return overrides
+
+
+def _without_sampled_checksums(stamps: "Stamps") -> "Stamps":
+    """Forget the checksums of a large set of files, which format 2 took of samples only."""
+    from trainers.data.stamps import CHECKSUM, SIZE, UNKNOWN  # imports NumPy
+
+    is_small = len(stamps.table) <= 5000 and stamps.table[:, SIZE].sum() <= 128 * 2**20
+    if stamps.files.parsed or is_small:
+        return stamps
+    table = stamps.table.copy()
+    table[:, CHECKSUM] = UNKNOWN
+    return replace(stamps, table=table)
+
+
+def _complete_format_1(stored: Tree, current: Tree) -> Tree:
+    """Take from `current` what format 1 left out, or wrote out in place of an interpolation."""
+    if not has(stored, f"{META}.{_PARTIAL}"):
         return stored
     stored = map_text(stored, str)
     stored |= {name: x for name, x in current.items() if name not in (META, *members_of(Config))}
     for key, value in leaves(current):
         if re.search(r"\$\{(output_dir|oc\.env:)", str(value)) and has(stored, key):
             assign(stored, key, value)
+    for key, _, node in components(stored):
+        node.pop("_convert_", None)
+        if has(current, f"{key}._convert_"):
+            node["_convert_"] = select(current, f"{key}._convert_")
     stored[META]["hidden"] = dict(hidden_in(current))
     return stored
 
 
 def _accept_unhashed_values(stored: Tree, current: Tree) -> None:
-    """Format 2 took values for secrets by their names and lengths, and kept no hash of them.
+    """Count a value that format 2 masked as unchanged, if what is left of it fits today's.
 
-    Such a setting counts as unchanged if what was kept of it fits today's value.
+    That format took values for secrets by their names and lengths, and kept no hash of them.
     """
     rests = select(stored, f"{META}.masked", {})
     for key, value in list(leaves(stored)):
@@ -217,14 +331,3 @@ def _accept_unhashed_values(stored: Tree, current: Tree) -> None:
             pattern = ".*".join(map(re.escape, rest.split(MASK)))
             if re.fullmatch(pattern, str(OmegaConf.select(today, key)), re.DOTALL):
                 copy_setting(key, current, stored)
-
-
-def _by_class_name(group: str, target: str) -> str | None:
-    shipped = ((name, option_defaults(group, name)["_target_"]) for name in OPTIONS[group])
-    return next((name for name, other in shipped if class_name(other) == class_name(target)), None)
-
-
-def _has_moved(old: str, new: str) -> bool:
-    """Or else someone has edited the `_target_`, to a class of their own."""
-    could_be_ours = old.startswith("trainers.") or class_name(old) == class_name(new)
-    return could_be_ours and why_not_found(old) is not None

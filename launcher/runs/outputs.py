@@ -14,17 +14,25 @@ SWEEP_FILES = ("sweep.json", "results.csv", "study.journal", "logs", "code", "sl
 
 
 def check_output(flag: str, out: Path, given: Iterable[Path]) -> None:
-    """`given` are the files and folders that the command reads, or that its run was made from."""
+    """Refuse an output that would replace an input, or a file of a run or a sweep.
+
+    Args:
+        flag: The option that names the output, for the message.
+        out: The file to write.
+        given: The files and folders that the command reads, or that its run was made from.
+    """
     file = out.resolve()
     for folder in file.parents:
         name = file.relative_to(folder).parts[0]
-        is_sweeps = name in SWEEP_FILES and (folder / "sweep.json").is_file()
-        if is_sweeps or (RunFolder(folder).holds_run and RunFolder(folder).owns(file)):
-            kind = "sweep" if is_sweeps else "run"
+        is_sweep_file = name in SWEEP_FILES and (folder / "sweep.json").is_file()
+        if is_sweep_file or (RunFolder(folder).holds_run and RunFolder(folder).owns(file)):
+            kind = "sweep" if is_sweep_file else "run"
             raise ConfigError(
                 f"{flag}: {out} is one of the {kind}'s own files. Choose another name."
             )
-    for path in (path.resolve() for path in given) if file.is_file() else ():
+    if not file.is_file():
+        return
+    for path in map(Path.resolve, given):
         if path.is_file() and path.samefile(file):
             raise ConfigError(f"{flag}: {out} is the input or the data. Choose another name.")
         if file.is_relative_to(path) and not _is_last_output(file):
@@ -36,6 +44,7 @@ def check_output(flag: str, out: Path, given: Iterable[Path]) -> None:
 
 @contextmanager
 def writing(flag: str, out: Path) -> Iterator[None]:
+    """Create the output's folder, and report a failure to write it as bad input."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -45,14 +54,15 @@ def writing(flag: str, out: Path) -> Iterator[None]:
 
 
 def note_output(out: Path) -> None:
-    """So that the same command may replace it."""
+    """Remember that launcher wrote this file, so that a later command may replace it."""
     with suppress(OSError):
-        (note := _note(out.resolve())).parent.mkdir(parents=True, exist_ok=True)
+        note = _note(out.resolve())
+        note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(_stamp(out))
 
 
 def paths_in(config: Tree) -> Iterator[Path]:
-    """Every value that names something on disk, since a user's own key may be a path too."""
+    """Yield each value that names something on disk. A user's own key may hold a path too."""
     texts: list[str] = []
     map_text(without_meta(config), texts.append)
     paths = (os.path.expanduser(unescape(text)) for text in texts if text)

@@ -1,4 +1,4 @@
-"""What a run was made with."""
+"""The software and the machine that a run is made with."""
 
 import math
 import os
@@ -16,6 +16,7 @@ _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def provenance() -> dict[str, Any]:
+    """Return the versions, the git commit and the hardware, for a run's record."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):  # a checkout needn't be installed
@@ -30,7 +31,7 @@ def provenance() -> dict[str, Any]:
 
 
 def cores() -> int:
-    """How many this process may use, under its affinity, its cgroup's quota and Slurm."""
+    """Return how many cores this process may use, under its affinity, its cgroup and Slurm."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = _cgroup_limits("cpu", "cpu.max", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     limits = [visible or 1, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)]
@@ -41,14 +42,16 @@ def cores() -> int:
 
 
 def host_memory() -> int:
-    """The bytes that this process may use."""
+    """Return how many bytes of memory this process may use."""
     limits = _cgroup_limits("memory", "memory.max", ["memory.limit_in_bytes"])
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *chain(*limits)])
 
 
 def _cgroup_limits(controller: str, file: str, version_1: list[str]) -> Iterator[list[int]]:
-    """The numbers of this process's cgroup, and of each above it. Containers and Slurm set them."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    """Yield the limits of this process's cgroup and its parents, as containers and Slurm set."""
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue

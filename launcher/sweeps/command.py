@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from launcher.config.compose import Composer
 from launcher.config.overrides import Override, quoted
+from launcher.config.schema import GROUPS
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import META, Tree, select
 from launcher.errors import ConfigError
@@ -26,7 +27,6 @@ from launcher.results.rows import find_rows
 from launcher.runs.differences import describe, identity, result_changing
 from launcher.runs.folder import RunFolder, new_run_path
 from launcher.runs.lock import lock_folder
-from launcher.runs.migrate import in_terms_of
 from launcher.secrets import redact_override
 from launcher.source import Source
 from launcher.sweeps.dispatch import Dispatcher, Grid, Strategy
@@ -48,7 +48,6 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
     if named:
         earlier = SweepFolder(Path(named))
         earlier.load()  # also refuses a folder before it is locked
-        matrix.earlier = next((job["config"] for job in earlier.jobs.values()), {})
     points, settings = matrix.points(), matrix.shared.sweep()
     refuse_problems(points)
     configs, parallel = [point.config for point in points], settings["parallel"]
@@ -75,6 +74,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
             folder.command = {"search": search}
             strategy = Search(folder, matrix, configs[0], search["objective"])
         else:
+            _refuse_changed_defaults(folder, composer, [axis.key for axis in matrix.axes])
             jobs = folder.register_jobs(points)
             strategy = Grid(jobs)
             folder.command = {"jobs": [*map(folder.name_of, jobs)], "parallel": parallel}
@@ -105,7 +105,7 @@ def resume_sweep(
         for name in folder.command["jobs"]:
             frozen = folder.jobs[name]["config"]
             config = Composer(search_path, BUILT_IN_ROOT, frozen).compose(overrides, complete=False)
-            if changes := result_changing(in_terms_of(frozen, config), config):
+            if changes := result_changing(folder.comparable_config(name, config), config):
                 raise ConfigError(
                     f"Can't continue {path}: these settings would change its results.\n"
                     f"{describe(changes)}\nTo add jobs, run the -m command with this output_dir."
@@ -121,13 +121,40 @@ def resume_sweep(
         return Dispatcher(folder, lock, Grid(jobs), runner).run(junit, jobs[0].config)
 
 
+def _refuse_changed_defaults(folder: SweepFolder, composer: Composer, given: list[str]) -> None:
+    """Refuse to add to an earlier release's jobs if their overrides give other settings today.
+
+    The sweep would repeat those jobs, or mix them with others. The `given` keys are those that
+    the command sets, and so their values are meant.
+    """
+    for name, job in folder.jobs.items():
+        if not job.get("migrated"):
+            continue
+        number = select(job["config"], f"{META}.hydra.job.num", 0)
+        try:
+            today = composer.finish(composer.draft(job["overrides"]), False, number)
+        except ConfigError:  # an option of that job is gone, so no command can repeat it
+            continue
+        changes = result_changing(folder.comparable_config(name, today), today)
+        for key in given:
+            if key not in GROUPS:
+                changes.pop(key.removesuffix("._target_"), None)
+        if changes:
+            raise ConfigError(
+                f"{folder.path} was begun by an earlier release, and the overrides of its job "
+                f"{name} give other settings today.\n{describe(changes)}\nGive these keys as "
+                "overrides, with their old values to go on as before. To only finish the sweep's "
+                "jobs, use launcher resume."
+            )
+
+
 def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
     """Return a search's ranges and objective. Refuse a folder that holds another sweep."""
     require_extra("sweep.trials", "search")
     axes = sorted(redact_override(str(axis.override)) for axis in matrix.swept)
     is_same = select(folder.command, "search.axes") == axes
     if folder.command and not (
-        is_same and all(_composes_as_before(matrix, x) for x in folder.jobs.values())
+        is_same and all(_composes_as_before(matrix, folder, x) for x in folder.jobs)
     ):
         raise ConfigError(
             f"output_dir: {folder.path} holds a sweep with other settings or ranges. A search can "
@@ -137,8 +164,9 @@ def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
     return {"axes": axes, "objective": objective}
 
 
-def _composes_as_before(matrix: Matrix, trial: Tree) -> bool:
+def _composes_as_before(matrix: Matrix, folder: SweepFolder, name: str) -> bool:
     """Return whether the values that a trial drew give the same config today."""
+    trial = folder.jobs[name]
     drawn = [Override.parse(text) for text in trial["overrides"]]
     values = {}
     for axis in matrix.swept:
@@ -148,7 +176,7 @@ def _composes_as_before(matrix: Matrix, trial: Tree) -> bool:
             texts[axis.repeat] if axis.repeat < len(texts) else axis.choices_or_ends[0]
         )
     config = matrix.point(values, select(trial["config"], f"{META}.hydra.job.num", 0)).config
-    return bool(config) and identity(in_terms_of(trial["config"], config)) == identity(config)
+    return bool(config) and identity(folder.comparable_config(name, config)) == identity(config)
 
 
 def _objective_of(config: Tree) -> Sequence[str]:

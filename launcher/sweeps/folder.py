@@ -17,7 +17,7 @@ from launcher.job.job import Job
 from launcher.runs.code import Code, code_to_run, read_code, write_code
 from launcher.runs.differences import differences, identity, resume_rule
 from launcher.runs.folder import RunFolder, for_storage
-from launcher.runs.migrate import FORMAT, in_terms_of, migrate_sweep
+from launcher.runs.migrate import FORMAT, complete_config, migrate_sweep
 from launcher.secrets import redact_override
 from launcher.sweeps.matrix import Point
 from trainers.atomic_write import replace_file
@@ -104,7 +104,7 @@ class SweepFolder:
             telling_keys |= differences(alike, point.config).keys()
         known = {identity(job["config"], telling_keys): name for name, job in self.jobs.items()}
         keys = [identity(point.config, telling_keys) for point in points]
-        # A job's class may have moved since, or its config be of an older format.
+        # The config of a job in an older format may lack values, and so have another identity.
         unclaimed: dict[str, list[str]] = {}
         claimed = {known.get(key) for key in keys}
         # The order is kept, since it alone tells apart the jobs that differ only in secrets.
@@ -114,10 +114,8 @@ class SweepFolder:
         for point, key in zip(points, keys, strict=True):
             candidates = [] if key in known else unclaimed.get(_numeric_settings(point.config), [])
             for name in candidates:
-                if (
-                    identity(in_terms_of(self.jobs[name]["config"], point.config), telling_keys)
-                    == key
-                ):
+                stored = self.comparable_config(name, point.config)
+                if identity(stored, telling_keys) == key:
                     known[key] = name
                     candidates.remove(name)
                     break
@@ -128,7 +126,7 @@ class SweepFolder:
     def add(self, name: str, config: Tree, overrides: list[str]) -> Job:
         config = config | {"output_dir": None, "sweep": root_defaults()["sweep"]}
         overrides = [*map(redact_override, overrides)]
-        self.jobs[name] = {"overrides": overrides, "config": for_storage(config)}
+        self.jobs.setdefault(name, {}).update(overrides=overrides, config=for_storage(config))
         log = self.path / "logs" / f"{name.replace('/', '_')}.log"
         return Job(
             config,
@@ -137,6 +135,10 @@ class SweepFolder:
             log=log,
             code={} if self.code is None else self.code,
         )
+
+    def comparable_config(self, name: str, current: Tree) -> Tree:
+        """Return a job's config, in a form in which it can be compared with `current`."""
+        return complete_config(self.jobs[name]["config"], current)
 
     def name_of(self, job: Job) -> str:
         return str(job.directory.relative_to(self.path))

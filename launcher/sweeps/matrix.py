@@ -32,7 +32,6 @@ from launcher.config.search_path import SearchPath
 from launcher.config.tree import Tree, leaves, select, to_tree, without_meta
 from launcher.config.validate import SchemaCheck
 from launcher.errors import ConfigError
-from launcher.runs.migrate import continue_as
 from launcher.runs.provenance import cores
 from trainers.errors import suggest
 from trainers.lifetime import die_with_parent
@@ -264,8 +263,6 @@ class Matrix:
         params = SharedSettings(composer, *_fixed_and_first(typed)).params()
         self.axes = read_axes([*params, *arguments], composer.search_path)
         self.swept = [axis for axis in self.axes if axis.swept]
-        #: The config of a job that the sweep's folder holds already.
-        self.earlier: Tree = {}
         self.shared = SharedSettings(composer, *_fixed_and_first(self.axes))
 
     def points(self) -> list[Point]:
@@ -321,7 +318,6 @@ class Matrix:
                 point.absent, draft.unknown = draft.unknown, {}
             point.notes = draft.notes
             point.config = self._composer.finish(draft, complete=True, job_number=number)
-            continue_as(self.earlier, point.config, overrides)
         except ConfigError as error:
             point.problems = error.problems
         swept = (axis for axis in self.swept if axis.key not in point.absent)

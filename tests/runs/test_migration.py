@@ -1,6 +1,5 @@
 """What the first release wrote for a user's own project, and runs whose classes have moved."""
 
-import copy
 import csv
 import json
 import shutil
@@ -9,10 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.config.tree import without_meta
-from launcher.runs.migrate import continue_as, migrate_stored_config
-from tests.command import TINY, Run, assert_same_run
-from tests.composing import COMPOSER
+from tests.command import TINY, Run
 
 FIT = ("-cd", "conf", "task=fit")
 
@@ -46,21 +42,32 @@ def test_a_search_is_extended_but_not_changed(project):
     assert len(list(project.cwd.glob("search/trial-*/model.safetensors"))) == 2
 
 
-def test_a_shipped_class_is_found_by_its_options_name(launcher):
-    unbroken, run = launcher.train(into="unbroken"), launcher.train("trainer.stop_after=3")
-    file = run.dir / "config.yaml"
-    file.write_text(file.read_text().replace("models.convnet.ConvNet", "old_place.OldName"))
-    launcher(*TINY, "output_dir=run")
-    assert_same_run(run, unbroken)
+def test_a_released_class_is_found_wherever_a_saved_config_names_it(launcher):
+    config = yaml.safe_load(launcher(*TINY, "debug=profile", "--cfg", "job").out)
+    today = yaml.safe_dump(config)
+    config["model"]["_target_"] = "trainers.models.convnet.ConvNet"
+    config["callbacks"]["profile"]["_target_"] = "trainers.callbacks.debugging.Profile"
+    config["nested"] = [{"_target_": "trainers.models.convnet.ConvNet"}]
+    (launcher.cwd / "old.yaml").write_text(yaml.safe_dump(config))
+    found = yaml.safe_load(launcher("--from", "old.yaml", "--cfg", "job").out)
+    assert found.pop("nested") == [{"_target_": found["model"]["_target_"]}]
+    assert yaml.safe_dump(found) == today
 
 
-@pytest.mark.parametrize("command", [("resume", "a", "-cd", "conf"), (*FIT, "output_dir=a")])
-def test_a_users_class_may_move_if_its_option_keeps_its_name(project, command):
+@pytest.mark.parametrize("command", [(), ("check",)])
+def test_an_option_file_that_names_a_moved_class_is_told_the_fix(project, command):
+    (project.cwd / "conf/model/old.yaml").write_text("_target_: trainers.models.mlp.MLP\n")
+    result = project(*command, *FIT, "model=old", code=2)
+    assert "defaults: [mlp]" in result.out + result.err
+
+
+def test_a_run_whose_class_has_moved_resumes_with_its_copy_of_the_code(project):
     run = project.train("trainer.stop_after=3", base=FIT, into="a")
     (project.cwd / "own.py").rename(project.cwd / "moved.py")
     for file in project.cwd.glob("conf/*/*.yaml"):
         file.write_text(file.read_text().replace("own.", "moved."))
-    project(*command)
+    assert "was own.net, now moved.net" in project.refused(*FIT, "output_dir=a")
+    project("resume", "a")
     assert run.record["status"] == "finished"
 
 
@@ -76,7 +83,7 @@ def test_an_old_run_keeps_plain_arguments_and_loses_its_written_out_secret(proje
     check = "def net(widths, folder, token):\n    assert type(widths) is list and token"
     module.write_text(module.read_text().replace("def net(widths, folder):", check))
     config.write_text(config.read_text().replace("  folder:", "  token: hf_12345678\n  folder:"))
-    project(*FIT, "+model.token=${oc.env:HF_TOKEN}", "output_dir=run", HF_TOKEN="hf_12345678")
+    project("resume", "run", "model.token=${oc.env:HF_TOKEN}", HF_TOKEN="hf_12345678")
     assert "hf_12345678" not in config.read_text()
     project("eval", "run", HF_TOKEN="hf_87654321")
 
@@ -86,22 +93,7 @@ def test_null_differs_from_no_value(project):
     assert "was not set, now null" in project.refused(*FIT, "output_dir=a", "+model.drop=null")
 
 
-def test_an_old_runs_command_keeps_the_defaults_that_it_began_with():
-    command = ["dataset=image_folder", "dataset.path=/data"]
-    old = ["dataset.augment.flip=true", "dataset.holdout=0.1", "trainer.duration=600steps"]
-    then = without_meta(COMPOSER.compose([*command, *old], complete=False))
-    del then["dataset"]["exact_labels"], then["dataset"]["extensions"]
-    stored = migrate_stored_config(copy.deepcopy(then), command)
-    read_then = "bmp,gif,jfif,jpeg,jpg,pbm,pgm,png,pnm,ppm,tif,tiff,webp"
-    then["dataset"] |= {"exact_labels": True, "extensions": read_then.split(",")}
-    for typed, flip in (([], True), (["dataset.augment.flip=false"], False)):
-        config = COMPOSER.compose([*command, *typed], complete=False)
-        continue_as(stored, config, typed)
-        then["dataset"]["augment"]["flip"] = flip
-        assert without_meta(config) == then
-
-
-def test_an_old_run_keeps_a_rate_that_its_pairs_are_too_few_for(launcher):
+def test_an_old_run_that_is_ranked_by_a_rate_with_too_few_pairs_goes_on_as_a_fork(launcher):
     run = launcher.train("trainer.stop_after=3", "trainer.patience=5", "tracker=none")
     path = run.dir / "config.yaml"
     config = yaml.safe_load(path.read_text())
@@ -109,5 +101,7 @@ def test_an_old_run_keeps_a_rate_that_its_pairs_are_too_few_for(launcher):
     path.write_text(yaml.safe_dump(config))
     record = {key: value for key, value in run.record.items() if key != "inputs"}
     (run.dir / "run.json").write_text(json.dumps(record))
-    launcher("resume", "run")
-    assert [*run.series("val/tar_at_far_1e-4")] == [6]
+    fork = launcher.train(
+        "--from", "run", "fork_from=run", "objective.name=val/auc", base=(), into="b"
+    )
+    assert (fork.record["status"], fork.record["step"]) == ("finished", 6)

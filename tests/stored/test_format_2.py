@@ -81,6 +81,8 @@ def test_a_flipped_bit_in_its_weights_is_found_by_its_checkpoint(project, tmp_pa
 def test_a_grid_resumes_and_is_extended(project, tmp_path):
     before = set(tmp_path.glob("grid/seed-*"))
     grid = SWEEPS["grid"].replace("0,1", "0,1,2").split()
+    refusal = project(*SHORT.split(), *grid, "output_dir=grid", code=2).err
+    assert "optimizer.lr: was 0.005, now 0.001" in refusal
     project(*SHORT.split(), *grid, OLD_RATE, "output_dir=grid")
     after = set(tmp_path.glob("grid/seed-*"))
     assert before < after

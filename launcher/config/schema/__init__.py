@@ -1,17 +1,13 @@
 """Every setting, declared once: in the modules here, and in the `schema` of each domain."""
 
-import pkgutil
 from importlib import import_module
 
 from launcher.config.schema.root import Config
-from trainers import domains
 from trainers.schema.base import OPTIONS, Component, Setting, members_of, settings_of
 
-# Importing a module registers its options.
+# Importing a module registers its options. `evaluation` has imported those of the domains.
 import_module(f"{__name__}.options")
 import_module("trainers.partial_fc.schema")
-for _module in pkgutil.iter_modules(domains.__path__):
-    import_module(f"{domains.__name__}.{_module.name}.schema")
 
 #: The groups whose one option builds an object.
 COMPONENTS = tuple(

@@ -32,8 +32,8 @@ class Result(NamedTuple):
 def train_with_transformers(config: Tree) -> None:
     import transformers
 
-    from trainers.data.order import epoch_order
-    from trainers.seeds import Stream, derive, seed_globals
+    from trainers.data.loader import epoch_order
+    from trainers.seeds import Purpose, derive, seed_globals
 
     name, folder = config["model"]["name"], Path(config["output_dir"])
     trainer, optimizer = config["trainer"], config["optimizer"]
@@ -74,7 +74,7 @@ def train_with_transformers(config: Tree) -> None:
     )
     keys = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     dropout = {key: rate for key in keys if (rate := config["model"]["dropout"]) is not None}
-    seed_globals(derive(Stream.WEIGHTS, seed)[0])
+    seed_globals(derive(Purpose.WEIGHTS, seed)[0])
     theirs = transformers.Trainer(
         transformers.AutoModelForSequenceClassification.from_pretrained(name, **dropout),
         arguments,

@@ -263,6 +263,6 @@ def _patches(functions):
         patch.object(torch.Tensor, "pin_memory", _pinned),
         patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
         patch.multiple(torch.cuda, current_stream=_stream, stream=nullcontext),
-        patch("trainers.data.transfer._side_stream", _stream),
+        patch("trainers.data.prefetch._side_stream", _stream),
         patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: _FUSING),
     ]

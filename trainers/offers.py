@@ -9,7 +9,7 @@ P = TypeVar("P")
 
 
 def offers(thing: object, protocol: Callable[..., P]) -> TypeGuard[P]:
-    """Whether `thing` has every member of the protocol, and none of them is None.
+    """Return whether `thing` has every member of the protocol, and none of them is None.
 
     `isinstance` is slower, and from Python 3.12 on it misses what `__getattr__` supplies, such as
     a wrapped data set's attributes or a module's submodules. A protocol's `_check`, if it has one,

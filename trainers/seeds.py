@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 Keys = NDArray[np.uint64]
 
 
-class Stream(IntEnum):
-    """Keeps apart the numbers that are drawn for different purposes. Append only."""
+class Purpose(IntEnum):
+    """Keeps apart the numbers that are drawn for different purposes. Add new ones at the end."""
 
     WEIGHTS = auto()
     ORDER = auto()
@@ -43,13 +43,13 @@ def derive(*parts: int | NDArray[np.integer]) -> Keys:
 
 
 def derive_seed(*keys: int | str) -> int:
-    """A single seed, without the cost of NumPy calls."""
+    """Hash the keys to a single seed. It is faster than `derive`, which calls NumPy."""
     digest = hashlib.blake2b(" ".join(map(str, keys)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 2
 
 
 def signed_uniform(keys: Keys, count: int) -> torch.Tensor:
-    """A row of `count` numbers in [-1, 1) for each key."""
+    """Return a row of `count` numbers in [-1, 1) for each key."""
     bits = derive(keys[:, None], np.arange(count)) >> np.uint64(40)
     return torch.from_numpy(bits.astype(np.float32)) / 2**23 - 1
 
@@ -74,3 +74,6 @@ def globals_kept() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+Stream = Purpose  # about to go

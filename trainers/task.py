@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from trainers.data.protocols import HasFingerprint, Samples, length_of
-from trainers.data.splits import Splits, training_split
+from trainers.data.splits import SplitDataset, training_split
 from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.module_modes import names_in_eval_mode, set_modes
@@ -75,7 +75,7 @@ class Task(nn.Module):
     @cached_property
     def data_metadata(self) -> Mapping[str, Any]:
         """What a run saves of its training data, to be built again without it. Not public."""
-        return self.dataset.metadata if isinstance(self.dataset, Splits) else {}
+        return self.dataset.metadata if isinstance(self.dataset, SplitDataset) else {}
 
     @cached_property
     def train_data(self) -> Samples:

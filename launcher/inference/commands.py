@@ -33,7 +33,7 @@ from trainers.checkpoint.torch_file import StateDict
 from trainers.checkpoint.trained import load_trained, read_trained
 from trainers.checkpoint.weights_file import read_weights
 from trainers.data.migrations import SplitHistory
-from trainers.data.splits import Splits
+from trainers.data.splits import SplitDataset
 from trainers.evaluation import Evaluator
 from trainers.export.formats import export
 from trainers.export.metadata import is_onnx
@@ -161,7 +161,7 @@ def _set_metadata(
         metadata = dataset.describe_inputs(input_shape, request.given)
         if schema_of(config, "task", TaskSchema).keeps_classes:
             metadata |= _classes(dataset, config, request, file, output_size)
-    if not isinstance(dataset, Splits):
+    if not isinstance(dataset, SplitDataset):
         return
     if metadata:
         dataset.metadata = metadata

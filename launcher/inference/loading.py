@@ -31,7 +31,7 @@ from launcher.runs.code import Code, module_name, own_module
 from launcher.runs.folder import RunFolder
 from trainers.checkpoint.result import Result
 from trainers.checkpoint.trained import load_trained, read_trained
-from trainers.seeds import Stream, derive, seed_globals
+from trainers.seeds import Purpose, derive, seed_globals
 from trainers.task import Task
 from trainers.world import World
 
@@ -59,7 +59,7 @@ def _trained_task(config: Tree, folder: RunFolder, weights: Result) -> Task:
 
     def seed() -> None:
         # Seed as training did, for random values that aren't saved, such as a fixed projection.
-        seed_globals(derive(Stream.WEIGHTS, config["seed"])[0])
+        seed_globals(derive(Purpose.WEIGHTS, config["seed"])[0])
 
     def whole_task(dataset: SavedDataset | None) -> Task:
         seed()

@@ -17,8 +17,8 @@ from launcher.job.targets import Target
 from launcher.runs.folder import RunFolder
 from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
-from trainers.data.splits import Splits
-from trainers.data.streams.cursor import first_samples
+from trainers.data.splits import SplitDataset
+from trainers.data.streams import first_samples
 from trainers.offers import offers
 from trainers.partial_fc.base import Head
 from trainers.scored_task import ScoredTask
@@ -28,7 +28,7 @@ from trainers.task import Task
 MODEL_ARGUMENTS = "model_arguments"
 
 
-class SavedDataset(Splits[Any]):
+class SavedDataset(SplitDataset[Any]):
     """Stands in for a user's own data set, with what its run has saved, and refuses the rest."""
 
     def __init__(self, metadata: dict[str, Any]) -> None:
@@ -71,14 +71,14 @@ def build_task(
         dataset = Target.of(config, "dataset").build(**saved)
     if (
         trained
-        and isinstance(dataset, Splits)
+        and isinstance(dataset, SplitDataset)
         and (metadata := trained.read_metadata()) is not None
     ):
         dataset.metadata = metadata
     history = history or (history_of(trained) if trained else SplitHistory())
-    if isinstance(dataset, Splits):
+    if isinstance(dataset, SplitDataset):
         dataset.legacy = history.legacy_reader
-        dataset.keep_split_of((like and like.read_metadata()) or {})
+        dataset.keep_choices_of((like and like.read_metadata()) or {})
     arguments = _metadata(dataset, model_target, built_in_option("model", config["model"]))
     model_files = {"run_folder": model_from.path} if model_from else saved
     build_model = partial(model_target.build, **model_files, **arguments)
@@ -94,7 +94,7 @@ def build_task(
     if isinstance(task, ScoredTask):
         history = vars(task).setdefault("split_history", history)  # its constructor may have set it
     task.data_metadata = {**task.data_metadata, **history.metadata}
-    if not isinstance(dataset, Splits) and not built_in_option("dataset", config["dataset"]):
+    if not isinstance(dataset, SplitDataset) and not built_in_option("dataset", config["dataset"]):
         with suppress(TypeError):  # as for an input_shape that is no list of numbers
             plain = json.loads(json.dumps(arguments, default=operator.index))
             task.data_metadata = {**task.data_metadata, MODEL_ARGUMENTS: plain}
@@ -105,7 +105,7 @@ def _metadata(dataset: Any, model: Target, built_in: str | None) -> dict[str, An
     """What a model's constructor may learn from the data."""
     if isinstance(dataset, SavedDataset):
         return dataset.model_arguments
-    if isinstance(dataset, Splits):
+    if isinstance(dataset, SplitDataset):
         return dataset.metadata
     metadata: dict[str, Any] = {}
     for name, protocol in (("num_classes", HasNumClasses), ("input_shape", HasInputShape)):

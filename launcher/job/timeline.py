@@ -9,7 +9,7 @@ from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
 from trainers.data.loader import Loader
 from trainers.data.protocols import check_data_set, length_of
-from trainers.data.streams.turns import StreamState
+from trainers.data.streams import StreamState
 from trainers.duration import Duration, Timeline, check_batch
 from trainers.errors import InputError
 from trainers.schema.components import Dataset

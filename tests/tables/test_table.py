@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tables.formats import save
-from trainers.data.damage import Damage
-from trainers.data.tables import lines
-from trainers.data.tables.columns import Columns
-from trainers.data.tables.table import Table
+from trainers.data import delimited as lines
+from trainers.data.protocols import Damage
+from trainers.data.tables import Columns, Table
 from trainers.errors import InputError
 
 ROWS = [{"Text": "007", "n": 1.5, "more": [1]}, {"Text": "é\nx", "n": None, "more": [2]}]

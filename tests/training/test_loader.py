@@ -11,7 +11,7 @@ from trainers.data.loader import Loader
 from trainers.domains.images.glyphs import Glyphs
 from trainers.domains.images.selection import Selection
 from trainers.errors import InputError
-from trainers.seeds import Stream, derive
+from trainers.seeds import Purpose, derive
 from trainers.world import World
 
 STILL = dict.fromkeys(("flip", "rotate", "shift", "zoom", "shear", "brightness"), 0)
@@ -109,7 +109,7 @@ def test_a_sample_draws_from_its_own_seed_however_rarely_samples_draw(kind, ever
     for (batch,) in loader.steps(Rare(), 0, 10):
         expected = []
         for index, _ in batch[0]:
-            key = int(derive(Stream.SAMPLE, 3, 0, index)[0])
+            key = int(derive(Purpose.SAMPLE, 3, 0, index)[0])
             random.seed(key), np.random.seed(key >> 32), torch.manual_seed(key)
             expected.append(Rare()[index])
         assert batch == collate(expected)

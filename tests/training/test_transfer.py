@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.fake_cuda import FakeCuda
-from trainers.data import transfer
-from trainers.data.transfer import copied_ahead, to_device
+from trainers.data import prefetch
+from trainers.data.prefetch import copied_ahead, to_device
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def gpu():
             yield
             note(")")
 
-        patch.setattr(transfer, "_side_stream", lambda device: side)
+        patch.setattr(prefetch, "_side_stream", lambda device: side)
         patch.setattr(torch.cuda, "stream", on)
         patch.setattr(torch.cuda, "current_stream", lambda device: main)
         patch.setattr(torch.Tensor, "record_stream", lambda _, s: note("keep" * (s is main)))
@@ -58,11 +58,11 @@ def test_a_batch_that_was_changed_meanwhile_is_copied_again(gpu):
 
 
 def test_a_copy_that_is_never_used_goes_with_its_batch(gpu):
-    before = len(transfer._copies)
+    before = len(prefetch._copies)
     batches = copied_ahead((torch.zeros(2) for _ in range(9)), gpu.device)
     next(batches)
     batches.close()
-    assert len(transfer._copies) <= before
+    assert len(prefetch._copies) <= before
 
 
 @pytest.mark.cuda

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from trainers.data.protocols import Indices, Share
 from trainers.data.ragged import ByteStrings
 from trainers.errors import InputError
-from trainers.seeds import Keys, Stream, derive
+from trainers.seeds import Keys, Purpose, derive
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,15 @@ Mask = NDArray[np.bool_]
 
 NO_KEYS: Keys = np.zeros(0, np.uint64)
 _USUAL_SHARE = 0.1
-# The most that `auto` takes: about as many as the fields' own validation sets have.
-_ENOUGH_SAMPLES, _ENOUGH_CLIPS = 10_000, 3000
+#: The most samples that `auto` holds out, which is about the size of a benchmark's validation set.
+_ENOUGH_SAMPLES = 10_000
 _NAMES_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
 class Holdout:
+    """The indices of the samples that are trained on, and of those that are held out."""
+
     kept: Indices
     held: Indices
     #: What is held out, such as "identities", and their names.
@@ -58,6 +60,7 @@ def hold_out_samples(
     asked: Share,
     seen: Keys = NO_KEYS,
     unit: str = "samples",
+    enough: int = _ENOUGH_SAMPLES,
 ) -> Holdout:
     """Hold out single samples, and leave each class at least one to train on.
 
@@ -68,8 +71,8 @@ def hold_out_samples(
         asked: The value of `dataset.holdout`.
         seen: The keys of those that the starting weights were trained on.
         unit: What the samples are, for messages.
+        enough: The most samples that "auto" holds out.
     """
-    enough = _ENOUGH_CLIPS if unit == "clips" else _ENOUGH_SAMPLES
     if keys is not None:
         highest = np.zeros(labels.max() + 1, np.uint64)
         np.maximum.at(highest, labels, keys)
@@ -100,7 +103,7 @@ def hold_out_identities(
     sizes = np.bincount(labels, minlength=len(names or ()))
     eligible = sizes > 1
     if names is None:
-        keys = derive(Stream.SPLIT, np.arange(len(sizes)))
+        keys = derive(Purpose.SPLIT, np.arange(len(sizes)))
         is_held = _first_identities(keys, sizes, eligible, asked)
     else:
         keys = keys_of(names)
@@ -120,7 +123,12 @@ def hold_out_identities(
 
 
 def hold_out_groups(
-    groups: Iterable[str], name: Callable[[int], str], asked: Share, seen: Keys, unit: str
+    groups: Iterable[str],
+    name: Callable[[int], str],
+    asked: Share,
+    seen: Keys,
+    unit: str,
+    enough: int = _ENOUGH_SAMPLES,
 ) -> Holdout | None:
     """Hold out whole groups of samples, such as speakers. Return None if there are not two.
 
@@ -130,12 +138,15 @@ def hold_out_groups(
         asked: The value of `dataset.holdout`.
         seen: The keys of the groups that the starting weights were trained on.
         unit: What the groups are, for messages.
+        enough: The most samples that "auto" holds out.
     """
-    keys, first, group_of, sizes = np.unique(keys_of(groups), True, True, True)
+    keys, first, group_of, sizes = np.unique(
+        keys_of(groups), return_index=True, return_inverse=True, return_counts=True
+    )
     eligible = keys != keys_of([""])
-    if (count := int(np.count_nonzero(eligible))) < 2:
+    count = int(np.count_nonzero(eligible))
+    if count < 2:
         return None
-    enough = _ENOUGH_CLIPS if unit == "speakers" else _ENOUGH_SAMPLES
     eligible = _without_the_bulk(eligible, sizes, asked, fewest=1)
     is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
     is_held = _at_most(is_held, keys, count - 1)
@@ -145,7 +156,7 @@ def hold_out_groups(
 
 def exact_share(labels: Indices, share: float) -> Mask:
     """Choose that share of each class by the samples' positions, and leave each class one."""
-    order = np.lexsort((derive(Stream.SPLIT, np.arange(len(labels))), labels))
+    order = np.lexsort((derive(Purpose.SPLIT, np.arange(len(labels))), labels))
     counts = np.bincount(labels)
     # Rounding the running total keeps the overall share, even when classes are small.
     quotas = np.diff(np.round(share * np.cumsum(counts)), prepend=0).clip(max=counts - 1)
@@ -177,7 +188,7 @@ def keys_of_paths(paths: ByteStrings) -> Keys:
         lengths = _ends_of_stems(data, starts, bounds[1:] - bounds[0]) - starts
         data = np.append(data, np.zeros(lengths.max() + 8, np.uint8))
         words: Keys = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-        hashes, bits = derive(Stream.SPLIT, lengths), np.zeros(len(lengths), np.uint64)
+        hashes, bits = derive(Purpose.SPLIT, lengths), np.zeros(len(lengths), np.uint64)
         for offset in range(0, lengths.max(), 8):
             word = words[starts + offset] & masks[(lengths - offset).clip(0, 8)]
             hashes = np.where(lengths > offset, derive(hashes ^ word), hashes)

@@ -17,14 +17,14 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d{1,3})?")
 
 
 def label_key(label: str) -> str | Decimal:
-    """Equal for labels that differ only in case, spaces, a final period, or how they are typed."""
+    """Return a key that ignores a label's case, spaces, final period and spelling of a number."""
     text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     text = re.sub(r"(?<=\w)\.$", "", text)
     return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text
 
 
 def merge_labels(labels: Iterable[str], source: object, exact: bool = False) -> dict[str, str]:
-    """Maps each label to the name of its class, which is its shortest spelling.
+    """Map each label to the name of its class, which is its shortest spelling.
 
     Outer spaces and the `.0` of a whole number never tell classes apart, so such labels merge.
     Others that share a `label_key` are refused, since `a` and `A`, or `1.1` and `1.10`, may be
@@ -70,7 +70,7 @@ def refuse_lists(labels: Iterable[str], source: object) -> None:
 
 
 def class_numbers(labels: Iterable[str], classes: Sequence[str]) -> list[int]:
-    """The position of each label's class, in whatever spelling, or −1 if it has none."""
+    """Return the number of each label's class, in whatever spelling, or −1 if it has none."""
     exact = {name: number for number, name in enumerate(classes)}
     by_key = {label_key(name): number for name, number in exact.items()}
     return [exact[x] if x in exact else by_key.get(label_key(x), -1) for x in labels]

@@ -1,19 +1,21 @@
-"""Batches as a pure function of (seed, step), so that only a stream has state to save."""
+"""Reads the batches of training and evaluation.
+
+The order of the samples and their random numbers are functions of the seed and the step, so only a
+stream has state to save.
+"""
 
 import copy
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from trainers.data.checks import is_built_in
-from trainers.data.damage import Damage
 from trainers.data.generators import (
     RandomGenerator,
     SampleReader,
@@ -22,35 +24,47 @@ from trainers.data.generators import (
     seed_sample,
     seeded_by_sample,
 )
-from trainers.data.order import epoch_order
+from trainers.data.prefetch import read_ahead
 from trainers.data.protocols import (
     ChoosesGrouping,
+    Damage,
     HasLengths,
     Indices,
     ReadsBatches,
     Samples,
     gets_items,
+    is_built_in,
     may_read_early,
 )
-from trainers.data.streams.cursor import first_samples
-from trainers.data.streams.groups import Probe, plan_readers, share_stream
-from trainers.data.streams.turns import Collate, StreamState, Turns
-from trainers.data.workers import read_ahead
+from trainers.data.streams import (
+    Collate,
+    Probe,
+    StreamReader,
+    StreamState,
+    first_samples,
+    plan_readers,
+    share_stream,
+)
 from trainers.errors import DamagedSample, InputError
 from trainers.offers import offers
-from trainers.seeds import Keys, Stream, derive
+from trainers.seeds import Keys, Purpose, derive
 from trainers.world import World
 
-_BURST_BATCHES, _BURST_SECONDS = 8, 0.01
+_BURST_BATCHES = 8
+_BURST_SECONDS = 0.01
+
+_BATCHES_PER_POOL = 16
 
 
 class Request(NamedTuple):
+    """The samples of one batch, with their seeds."""
+
     indices: Indices
     keys: Keys | None  # one per sample, for augmentation; None in evaluation
 
     def seeds(self) -> Keys:
         """Return a key for each sample. In evaluation, it follows from the index alone."""
-        return derive(Stream.SAMPLE, self.indices) if self.keys is None else self.keys
+        return derive(Purpose.SAMPLE, self.indices) if self.keys is None else self.keys
 
 
 def read_batch(
@@ -76,6 +90,8 @@ def read_batch(
 
 @dataclass(frozen=True)
 class Loader:
+    """Gives one rank its share of the batches, from a map-style data set or from a stream."""
+
     world: World
     collate: Collate
     seed: int
@@ -88,15 +104,17 @@ class Loader:
 
     stream: StreamState = field(default_factory=StreamState)
     overfit: bool = False
+    #: Constructs the training stream anew, to find out whether its constructor shuffles it.
+    rebuild_stream: Callable[[], Any] | None = None
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.accumulate * self.world.size
 
     def steps(self, data: Samples, start: int, stop: int) -> Generator[list[Any]]:
-        """This rank's micro-batches for each step from `start` up to `stop`.
+        """Yield this rank's micro-batches for each step from `start` up to `stop`.
 
-        A stream goes on from where `self.stream` stands. All ranks begin together.
+        A stream goes on from the positions in `self.stream`. All ranks must call this together.
         """
         if self.overfit:
             first = next(replace(self, overfit=False, stream=StreamState()).steps(data, 0, 1))
@@ -105,66 +123,74 @@ class Loader:
         if isinstance(data, IterableDataset):
             self.prepare(data)
             state, world = self.stream, self.world
-            turns = Turns(data, self.collate, self.seed, self.batch_size, world.rank, state)
-            batches = turns.in_order(
-                read_ahead(turns, None, state.workers or 0, world.device, self.seed)
+            stream = StreamReader(data, self.collate, self.seed, self.batch_size, world.rank, state)
+            batches = stream.in_order(
+                read_ahead(stream, None, state.workers or 0, world.device, self.seed)
             )
         else:
-            reader = _Reader(data, self.collate, self.damage)
+            reader = _BatchReader(data, self.collate, self.damage)
             batches = self._load(reader, self._training_requests(data, start, stop))
         with closing(batches):
             for _ in range(start, stop):
                 yield [next(batches) for _ in range(self.accumulate)]
 
     def prepare(self, data: Samples) -> None:
-        """Refuse now, and not at the first step, data that these ranks can't read."""
+        """Check that these ranks can read the data, so that it isn't refused only at a step."""
         if not isinstance(data, IterableDataset):
             _grouping(data)
-        elif (state := self.stream).workers is None:
-            plan = plan_readers(Probe(data, self.seed), self.world, self.workers, state.groups)
-            state.groups, state.workers = plan
+        elif self.stream.workers is None:
+            state = self.stream
+            probe = Probe(data, self.seed, rebuild=self.rebuild_stream)
+            state.groups, state.workers = plan_readers(
+                probe, self.world, self.workers, state.groups
+            )
 
     def share(self, data: Samples) -> Iterator[Any]:
-        """Batches number rank, rank + size, … of the data in order, with none padded or dropped."""
+        """Return this rank's batches of one pass in order, with no sample padded or dropped.
+
+        It gets the batches numbered rank, rank + world size, and so on.
+        """
         size = self.batch_size
         if isinstance(data, IterableDataset):
             return map(self.collate, share_stream(Probe(data, self.seed), self.world, size))
         starts = range(self.world.rank * size, len(data), self.world.size * size)
         requests = (Request(np.arange(i, min(i + size, len(data))), None) for i in starts)
-        return self._load(_Reader(data, self.collate), requests)
+        return self._load(_BatchReader(data, self.collate), requests)
 
     def indices(self, data: Samples, step: int) -> list[Indices]:
-        """The samples in each of this rank's micro-batches."""
+        """Return the indices of the samples in each of this rank's micro-batches of a step."""
         number = 0 if self.overfit else step
         return [request.indices for request in self._training_requests(data, number, number + 1)]
 
     def _training_requests(self, data: Samples, start: int, stop: int) -> Iterator[Request]:
         step_shape = (self.accumulate, self.world.size, self.batch_size)
-        samples, (lengths, grouped) = len(data), _grouping(data)
+        samples = len(data)
+        lengths, grouped = _grouping(data)
         for step in range(start, stop):
             epoch, position = divmod(step, samples // self.global_batch)
             if position == 0 or step == start:
                 order = epoch_order(samples, self.global_batch, self.seed, epoch, lengths, grouped)
-                keys = derive(Stream.SAMPLE, self.seed, epoch, np.arange(samples))
+                keys = derive(Purpose.SAMPLE, self.seed, epoch, np.arange(samples))
             for indices in order[position].reshape(step_shape)[:, self.world.rank]:
                 yield Request(indices, keys[indices])
 
-    def _load(self, reader: "_Reader", requests: Iterable[Request]) -> Generator[Any]:
+    def _load(self, reader: "_BatchReader", requests: Iterable[Request]) -> Generator[Any]:
         results: Iterator[Any] = map(reader.__getitem__, requests)
         if self.workers or self.world.device.type != "cpu":
             results = read_ahead(reader, requests, self.workers, self.world.device, self.seed)
         elif may_read_early(reader.data):
             results = _in_bursts(results)
         for result in results:
-            if isinstance(result, InputError):  # at its own step, though it was read early
+            if isinstance(result, InputError):  # It is raised at its step, though read early.
                 raise result
-            self.unread.update(result[1])
-            yield result[0]
+            batch, unread = result
+            self.unread.update(unread)
+            yield batch
 
 
 @dataclass
-class _Reader(Dataset[Any]):
-    """Gives a batch, and the damaged samples that were replaced in it."""
+class _BatchReader(Dataset[Any]):
+    """Maps a request to its batch and to the damaged samples that were replaced in it."""
 
     data: Samples
     collate: Collate
@@ -203,13 +229,18 @@ class _Reader(Dataset[Any]):
         except DamagedSample:
             if self.damage is None:
                 raise
-        whole = [self._next_whole(index, self.damage, unread) for index in request.indices.tolist()]
-        return read_batch(self.data, Request(np.array(whole), request.keys), self.collate), unread
+        readable = [self._next_readable(i, self.damage, unread) for i in request.indices.tolist()]
+        request = Request(np.array(readable), request.keys)
+        return read_batch(self.data, request, self.collate), unread
 
-    def _next_whole(self, start: int, damage: Damage, unread: dict[int, str]) -> int:
-        """A neighbour stands in, so that batches keep their size and a resume stays exact."""
+    def _next_readable(self, start: int, damage: Damage, unread: dict[int, str]) -> int:
+        """Return the first readable sample from `start` on, and add the others to `unread`.
+
+        A neighbour replaces a damaged sample, so batches keep their size and a resume stays exact.
+        """
         for index in chain(range(start, len(self.data)), range(start)):
-            if not (problem := problem_of(self.data, index)):
+            problem = problem_of(self.data, index)
+            if not problem:
                 return index
             unread[index] = problem
             if len(unread) > damage.allowed:
@@ -226,6 +257,7 @@ def _grouping(data: Samples) -> tuple[ArrayLike | None, bool]:
 
 
 def problem_of(data: Samples, index: int) -> str | None:
+    """Read a sample, and return what is wrong with it if it is damaged."""
     try:
         data[index]
     except DamagedSample as error:
@@ -242,3 +274,21 @@ def _in_bursts(results: Iterator[Any]) -> Iterator[Any]:
             yield from burst
             burst, began = [], time.perf_counter()
     yield from burst
+
+
+def epoch_order(
+    samples: int, batch: int, seed: int, epoch: int, lengths: ArrayLike | None, grouped: bool
+) -> NDArray[np.int64]:
+    """Return the indices of an epoch's samples, with one row for each global batch.
+
+    With `lengths`, each row is sorted by them, so that its micro-batches need little padding. If
+    `grouped` is true too, the samples of a whole row are of similar length.
+    """
+    order = np.argsort(derive(Purpose.ORDER, seed, epoch, np.arange(samples)))
+    order = order[: samples - samples % batch]
+    if lengths is None:
+        return order.reshape(-1, batch)
+    # Sorting within pools, and not overall, gives a sample other neighbours in each epoch.
+    pools = np.arange(len(order)) // (batch * (_BATCHES_PER_POOL if grouped else 1))
+    batches = order[np.lexsort((np.asarray(lengths)[order], pools))].reshape(-1, batch)
+    return batches[np.argsort(derive(Purpose.BATCHES, seed, epoch, np.arange(len(batches))))]

@@ -13,7 +13,7 @@ import numpy as np
 from trainers.data.holdout import NO_KEYS, Holdout, exact_share, keys_of
 from trainers.data.protocols import Indices, Share
 from trainers.errors import InputError
-from trainers.seeds import Keys, Stream, derive
+from trainers.seeds import Keys, Purpose, derive
 
 _CURRENT = 3
 _USUAL_SHARE = 0.1
@@ -69,7 +69,7 @@ def legacy_identities(labels: Indices, asked: Share) -> Holdout:
     candidates = np.flatnonzero(counts > 1)
     share = _USUAL_SHARE if asked == "auto" else asked
     wanted = max(2, round(share * np.count_nonzero(counts)))
-    held = candidates[np.argsort(derive(Stream.SPLIT, candidates))[:wanted]]
+    held = candidates[np.argsort(derive(Purpose.SPLIT, candidates))[:wanted]]
     if asked == "auto":
         held = held[: max(2, np.count_nonzero(np.cumsum(counts[held]) <= _ENOUGH["sample"]))]
     return _checked(np.isin(labels, held), asked)
@@ -82,7 +82,7 @@ def legacy_trained_identities(metadata: Mapping[str, Any], classes_fingerprint: 
     """
     count = metadata.get("num_classes", 0)
     names = metadata.get("class_names") or list(map(str, range(count)))
-    order = np.argsort(derive(Stream.SPLIT, np.arange(count)))
+    order = np.argsort(derive(Purpose.SPLIT, np.arange(count)))
     held_out = count - int(classes_fingerprint.partition(",")[0])
     return keys_of(names[number] for number in order[held_out:].tolist())
 
@@ -96,7 +96,7 @@ def holds_out_seen(holdout: Holdout, labels: Indices, names: Sequence[str], seen
 def legacy_speakers(speakers: Indices, asked: Share) -> Holdout:
     """Hold out whole speakers who have about that share of the clips, but never the speaker −1."""
     counts = np.bincount(speakers[speakers >= 0])
-    order = np.argsort(derive(Stream.SPLIT, np.arange(len(counts))))
+    order = np.argsort(derive(Purpose.SPLIT, np.arange(len(counts))))
     wanted = _share(asked, len(speakers), "clip") * len(speakers)
     order = order[np.argsort(counts[order] > max(2 * wanted, counts.min()), kind="stable")]
     last = np.abs(np.cumsum(counts[order[:-1]]) - wanted).argmin()

@@ -2,25 +2,154 @@
 
 A user's attribute may have one of these names and mean something else. So `offers` checks an
 attribute when it is asked for, and refuses it by name. One that no code asks for is left alone.
+The checks come first in this file, and then the protocols. A domain declares its own protocols.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, Literal, Protocol, TypeGuard
+import inspect
+import logging
+import os
+import reprlib
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from functools import lru_cache
+from numbers import Real
+from types import MethodType
+from typing import Any, Literal, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from trainers.data import checks
-from trainers.data.checks import must_be
-from trainers.data.damage import Damage
 from trainers.data.file_sets import FileSet
 from trainers.errors import InputError
 from trainers.offers import offers
 from trainers.seeds import Keys
 
+log = logging.getLogger(__name__)
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+P = TypeVar("P", bound=type)
+#: Is given an attribute's value and its owner, and says whether the value is what we take it for.
+Fits = Callable[[Any, Any], bool]
+
 Indices = NDArray[np.int64]
 Share = float | Literal["auto"]
+
+
+def must_be(meaning: str, fits: Fits) -> Callable[[P], P]:
+    """Return a decorator that makes `offers` check the one member of a protocol."""
+
+    def add_check(protocol: P) -> P:
+        members = (*vars(protocol), *inspect.get_annotations(protocol))
+        (name,) = (member for member in members if not member.startswith("_"))
+
+        def check(owner: object) -> None:
+            value = getattr(owner, name)
+            if not fits(value, owner):
+                raise InputError(
+                    f"dataset: `{name}` of {type(owner).__name__} must be {meaning}, but it is "
+                    f"{_shown(value)}. If it means something else, rename it."
+                )
+
+        setattr(protocol, "_check", check)  # noqa: B010
+        return protocol
+
+    return add_check
+
+
+def _shown(value: object) -> str:
+    if inspect.ismethod(value):
+        return f"a method that takes {inspect.signature(value)}"
+    if isinstance(value, Real | Sequence) and not isinstance(value, str):
+        return reprlib.repr(value)
+    return f"a {type(value).__name__}"
+
+
+def takes(count: int) -> Fits:
+    """Return a check that a value can be called with this many arguments."""
+
+    def fits(value: object, _owner: object) -> bool:
+        if isinstance(value, MethodType):
+            return _binds(value.__func__, 1 + count)
+        return callable(value) and _binds.__wrapped__(value, count)
+
+    return fits
+
+
+@lru_cache
+def _binds(function: Callable[..., Any], count: int) -> bool:
+    """Return whether it takes so many arguments. This is asked for every batch, and so cached."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a function that is written in C may have no signature
+        return True
+    return True
+
+
+def _numbers(value: Any, kinds: str) -> NDArray[Any] | None:
+    """Return the value as an array, if it holds only numbers of these NumPy kinds."""
+    try:
+        array = np.asarray(value)
+    except ValueError:  # it is ragged
+        return None
+    return array if array.dtype.kind in kinds else None
+
+
+def is_bool(value: object, _owner: object) -> bool:
+    return isinstance(value, int | np.bool_) and value in (False, True)
+
+
+def is_count(value: object, _owner: object) -> bool:
+    count = _numbers(value, "iu")
+    return count is not None and count.ndim == 0 and bool(count > 0)
+
+
+def is_shape(value: object, _owner: object) -> bool:
+    shape = _numbers(value, "iu")
+    return shape is not None and shape.ndim == 1
+
+
+def is_number_for_each_sample(value: object, data: Sized) -> bool:
+    numbers = _numbers(value, "iuf")
+    return numbers is not None and numbers.shape == (len(data),)
+
+
+def is_share(value: Any, data: object) -> bool:
+    is_valid = 0 <= float(value) < 1 if isinstance(value, Real) else str(value) == "auto"
+    return is_valid and not (value and isinstance(data, IterableDataset))
+
+
+def is_split(value: Any, _owner: object) -> bool:
+    if isinstance(value, Sequence):  # of samples, and not of their indices or paths
+        return len(value) > 0 and isinstance(value[0], list | tuple)
+    return is_map_style(value) and not isinstance(value, np.ndarray | Tensor)
+
+
+def is_map_style(data: object) -> bool:
+    if isinstance(data, IterableDataset | str | bytes) or not isinstance(data, Sized):
+        return False
+    if isinstance(data, Mapping):
+        return 0 in data
+    return hasattr(type(data), "__getitem__") or hasattr(type(data), "__getitems__")
+
+
+def is_list(value: object, _owner: object) -> bool:
+    return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+
+
+def is_preprocessing(value: object, _owner: object) -> bool:
+    return is_built_in(value)
+
+
+def is_built_in(thing: object) -> bool:
+    """Return whether its class is ours. A user's folder `trainers` shares our package's name."""
+    module = sys.modules.get(type(thing).__module__)
+    return (getattr(module, "__file__", None) or "").startswith(_OUR_FOLDER)
 
 
 class Samples(Protocol):
@@ -34,7 +163,7 @@ class Samples(Protocol):
 # For any task.
 
 
-@must_be("a method of (indices, keys)", checks.takes(2))
+@must_be("a method of (indices, keys)", takes(2))
 class ReadsBatches(Protocol):
     """Reads a whole batch at once, in place of `__getitem__` and the task's `collate`."""
 
@@ -48,35 +177,35 @@ class GetsItems(Protocol):
     def __getitems__(self, indices: list[int], /) -> Any: ...
 
 
-@must_be("a number for each sample", checks.is_number_for_each_sample)
+@must_be("a number for each sample", is_number_for_each_sample)
 class HasLengths(Protocol):
     """Is trained on in batches of similar length."""
 
     lengths: ArrayLike
 
 
-@must_be("True or False", checks.is_bool)
+@must_be("True or False", is_bool)
 class ChoosesGrouping(Protocol):
     """With `grouped` false, `lengths` only sorts the samples within each step."""
 
     grouped: bool
 
 
-@must_be("True or False", checks.is_bool)
+@must_be("True or False", is_bool)
 class MayReadEarly(Protocol):
     """Says that nothing in training affects its samples, so they may be read some steps ahead."""
 
     may_read_early: bool
 
 
-@must_be("a method that names the content", checks.takes(0))
+@must_be("a method that names the content", takes(0))
 class HasFingerprint(Protocol):
     """Names its content, so that a resume notices a change."""
 
     def fingerprint(self) -> str: ...
 
 
-@must_be("a method that lists the files", checks.takes(0))
+@must_be("a method that lists the files", takes(0))
 class ListsFiles(Protocol):
     """Names the files that it reads, so that a run notices when one changes."""
 
@@ -89,34 +218,56 @@ class NamesSamples(Protocol):
     def name(self, index: int, /) -> str: ...
 
 
+@dataclass
+class Damage:
+    """The damaged samples that a run skips, up to the number that is allowed."""
+
+    allowed: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)  # a sample's key, and what is wrong
+
+    def skip(self, problem: str, key: str | None = None) -> None:
+        """List a sample, or raise if it is one too many. `problem` names its file."""
+        if (key or problem) in self.skipped:
+            return
+        if len(self.skipped) >= self.allowed:
+            raise self.refusal(problem)
+        self.skipped[key or problem] = problem
+        log.warning("Skipped (%d of at most %d): %s", len(self.skipped), self.allowed, problem)
+
+    def refusal(self, problem: str) -> InputError:
+        if not self.allowed:
+            return InputError(f"{problem} To skip such samples, set dataset.max_damaged.")
+        return InputError(f"{problem} That is more than dataset.max_damaged={self.allowed} allows.")
+
+
 class SkipsDamage(Protocol):
     """Lets a run do without some samples that raise `DamagedSample`."""
 
     damage: Damage
 
 
-@must_be('"auto" or a share below 1, of a data set that is no stream', checks.is_share)
+@must_be('"auto" or a share below 1, of a data set that is no stream', is_share)
 class HasHoldout(Protocol):
     """Asks for this share of itself to be set aside, if there is no validation data."""
 
     holdout: Share
 
 
-@must_be("a data set with __len__ and __getitem__", checks.is_split)
+@must_be("a data set with __len__ and __getitem__", is_split)
 class HasValidation(Protocol):
     """Brings its own validation split."""
 
     val: Samples
 
 
-@must_be("a data set with __len__ and __getitem__", checks.is_split)
+@must_be("a data set with __len__ and __getitem__", is_split)
 class HasTest(Protocol):
     """Brings its own test split."""
 
     test: Samples
 
 
-@must_be("a tuple of integers", checks.is_shape)
+@must_be("a tuple of integers", is_shape)
 class HasInputShape(Protocol):
     """Tells a model's constructor the shape of one input, which is otherwise the first sample's."""
 
@@ -126,7 +277,7 @@ class HasInputShape(Protocol):
 # For an `IterableDataset`.
 
 
-@must_be("True or False", checks.is_bool)
+@must_be("True or False", is_bool)
 class IsSharded(Protocol):
     """Says, if true, that it splits itself over the ranks and their workers."""
 
@@ -141,7 +292,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-@must_be("a method of the epoch's number", checks.takes(1))
+@must_be("a method of the epoch's number", takes(1))
 class SetsEpoch(Protocol):
     """Is told the epoch's number before each pass, so that it can shuffle by it."""
 
@@ -163,21 +314,21 @@ class HasTargets(Protocol):
     targets: ArrayLike
 
 
-@must_be("the number of classes", checks.is_count)
+@must_be("the number of classes", is_count)
 class HasNumClasses(Protocol):
     """Tells the number of classes, which is otherwise the highest label plus one."""
 
     num_classes: int
 
 
-@must_be("a list with a name for each class", checks.is_list)
+@must_be("a list with a name for each class", is_list)
 class HasClassNames(Protocol):
     """Names its classes, for predictions and for matching the classes of two splits."""
 
     class_names: Sequence[str]
 
 
-@must_be("the Preprocessing of a built-in image data set", checks.is_preprocessing)
+@must_be("the Preprocessing of a built-in image data set", is_preprocessing)
 class HasPreprocessing(Protocol):
     """Says how an image file becomes an input, which `predict` needs."""
 
@@ -190,33 +341,16 @@ class HasAugment(Protocol):
     augment: object
 
 
-@must_be("True or False, unless eval.flip is set", checks.is_bool)
+@must_be("True or False, unless eval.flip is set", is_bool)
 class Mirrors(Protocol):
     flip: bool
-
-
-# For the text tasks.
-
-
-@must_be("a method of the split's name", checks.takes(1))
-class HasDocuments(Protocol):
-    """Serves `masked_lm`."""
-
-    def documents(self, split: str) -> Iterator[str] | None: ...
-
-
-@must_be("a method of the split's name", checks.takes(1))
-class HasQuestions(Protocol):
-    """Serves `question_answering`, with a `text.squad.Questions` or None for each split."""
-
-    def questions(self, split: str) -> Any: ...
 
 
 def check_data_set(data: object) -> None:
     """Refuse what is neither a map-style data set nor a stream, and say what to give instead."""
     if isinstance(data, IterableDataset):
         return
-    if checks.is_map_style(data):
+    if is_map_style(data):
         if length_of(data) == 0:
             raise InputError(f"dataset: {type(data).__name__} has no samples.")
         return
@@ -253,34 +387,36 @@ def is_sharded(stream: object) -> bool:
 
 
 def length_of(data: object) -> int | None:
-    """A stream need not know its length."""
+    """Return the number of samples, or None for a stream that doesn't know it."""
     return len(data) if isinstance(data, Sized) else None
 
 
 def split_of(dataset: object, split: str) -> Samples | None:
-    """The split "val" or "test", if the data set brings one."""
+    """Return the split "val" or "test", if the data set brings one."""
     if split == "val":
         return dataset.val if offers(dataset, HasValidation) else None
     return dataset.test if offers(dataset, HasTest) else None
 
 
 def name_of(data: object, index: int) -> str:
+    """Return what messages call a sample."""
     return data.name(index) if names_samples(data) else str(index)
 
 
 def names_samples(data: object) -> TypeGuard[NamesSamples]:
-    """Many data sets have a `name` for themselves, which takes no index."""
-    return offers(data, NamesSamples) and checks.takes(1)(data.name, data)
+    """Return whether `name` takes an index. Many data sets have a `name` for themselves."""
+    return offers(data, NamesSamples) and takes(1)(data.name, data)
 
 
 def damage_of(dataset: object) -> Damage:
-    """A user's attribute of that name may mean something else."""
+    """Return the data set's record of damaged samples, or else one that allows none."""
     if offers(dataset, SkipsDamage) and isinstance(dataset.damage, Damage):
         return dataset.damage
     return Damage()
 
 
 def holdout_of(dataset: object) -> Share:
+    """Return the share that the data set asks to hold out, which is 0 by default."""
     return dataset.holdout if offers(dataset, HasHoldout) else 0
 
 

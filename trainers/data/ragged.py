@@ -1,6 +1,6 @@
 """Rows of unequal length in one buffer.
 
-Forked loader workers share it, where reference counts would make each copy a list.
+Forked loader workers share a buffer. Each would copy a list, by changing its reference counts.
 """
 
 import hashlib
@@ -36,6 +36,7 @@ class Ragged:
         return np.diff(self._bounds)
 
     def padded(self, indices: Indices, filler: int) -> torch.Tensor:
+        """Return these rows as one tensor, with `filler` after the end of each."""
         rows = [self[index] for index in indices]
         block = np.full((len(rows), max(1, *map(len, rows))), filler, np.int64)
         for line, row in zip(block, rows, strict=True):
@@ -47,6 +48,8 @@ class Ragged:
 
 
 class Strings:
+    """A list of strings in one buffer."""
+
     def __init__(self) -> None:
         self._bytes = Ragged("B")
 
@@ -68,7 +71,7 @@ class Strings:
 
 @dataclass(frozen=True)
 class ByteStrings:
-    """Over ready arrays, as a parser or a cache gives them."""
+    """A list of byte strings over two finished arrays, as a parser or a cache gives them."""
 
     data: NDArray[np.uint8]
     bounds: Indices  # string i is data[bounds[i] : bounds[i + 1]]

@@ -5,9 +5,9 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from tests.domains.images.formats import flat, open_data, shades, write_files, write_rec
-from trainers.data.damage import Damage
 from trainers.data.holdout import hold_out_identities
 from trainers.data.loader import Loader
+from trainers.data.protocols import Damage
 from trainers.domains.images import files
 from trainers.domains.images.augment import Augment
 from trainers.domains.images.dataset import Selection

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.domains.images.formats import flat, open_data, packed, shades, write_files
 from tests.tables.formats import save
-from trainers.data.tables import lines as line_reader
+from trainers.data import delimited as line_reader
 from trainers.domains.images.decode import MAX_BYTES
 from trainers.domains.images.image_list import parse_list
 from trainers.domains.recognition.pairs_file import parse_pairs

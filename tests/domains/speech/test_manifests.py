@@ -13,7 +13,7 @@ from tests.domains.speech.corpus import (
     write_lines,
     write_manifest,
 )
-from trainers.data.damage import Damage
+from trainers.data.protocols import Damage
 from trainers.domains.speech.manifest import find_clips, read_manifest
 from trainers.errors import InputError
 

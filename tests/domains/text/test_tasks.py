@@ -19,8 +19,8 @@ from tests.domains.text.building import (
     write,
     write_squad,
 )
-from trainers.data.damage import Damage
 from trainers.data.loader import Loader
+from trainers.data.protocols import Damage
 from trainers.domains.text.squad import Squad, questions_to_answer
 from trainers.domains.text.task import padded_length
 from trainers.errors import InputError

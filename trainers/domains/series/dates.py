@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
-from trainers.data.tables.lines import quoted
-from trainers.data.tables.table import Table
+from trainers.data.delimited import quoted
+from trainers.data.tables import Table
 from trainers.errors import InputError
 
 _ISO = "ISO8601"

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainers.data.tables.lines import quoted
-from trainers.data.tables.table import Row, Table, folded
+from trainers.data.delimited import quoted
+from trainers.data.tables import Row, Table, folded
 from trainers.errors import InputError, suggest
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainers.data.tables.lines import quoted
-from trainers.data.tables.table import Table
+from trainers.data.delimited import quoted
+from trainers.data.tables import Table
 
 Values = NDArray[np.float64]
 

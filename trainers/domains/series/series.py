@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainers.data.tables.split_column import COLUMN
+from trainers.data.tables import SPLIT_COLUMN
 from trainers.domains.series.dates import read_times
 from trainers.domains.series.layout import Layout
 from trainers.domains.series.numbers import Values, read_numbers
@@ -60,7 +60,7 @@ def read_series(
     step, last = find_step(table, times, instants, step), instants.index[-1]
     text = pa.table([layout.cells[at] for at in chosen], [table.names[at] for at in chosen])
     rows = cells.index.get_indexer(instants.index)
-    split = table.find(COLUMN)
+    split = table.find(SPLIT_COLUMN)
     return Series(
         time_column=table.names[time],
         columns=text.column_names,

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from trainers.data.tables.lines import row_name
-from trainers.data.tables.table import Table
+from trainers.data.delimited import row_name
+from trainers.data.tables import Table
 from trainers.domains.series.dates import Times
 from trainers.errors import InputError
 

@@ -8,7 +8,7 @@ import pandas as pd
 from trainers.domains.series.series import Series
 from trainers.domains.series.steps import Step
 from trainers.domains.series.windows import SeriesSplits
-from trainers.seeds import Stream, derive, signed_uniform
+from trainers.seeds import Purpose, derive, signed_uniform
 
 _SCORED_WINDOWS = 336
 # A column's level, its daily and its weekly swing, and its noise.
@@ -40,7 +40,7 @@ class SyntheticSeries(SeriesSplits):
         level, daily, weekly, noise = np.array(list(_COLUMNS.values())).T
         days = 2 * np.pi * hours[:, None] / 24
         values = level + daily * np.sin(days + phases) + weekly * np.sin(days / 7 + 2 * phases)
-        values += noise * signed_uniform(derive(Stream.VARIATION, hours), len(_COLUMNS)).numpy()
+        values += noise * signed_uniform(derive(Purpose.VARIATION, hours), len(_COLUMNS)).numpy()
         # Rounded, since the last bit of a sine differs between machines.
         end = pd.Timestamp("2024-12-31 23:00")
         return Series("date", list(_COLUMNS), values.round(2), Step(3600, "second"), end)

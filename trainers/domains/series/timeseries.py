@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from trainers.data.file_sets import FileSet
-from trainers.data.overlap import overlap_error
-from trainers.data.splits import existing
-from trainers.data.tables.split_column import split_named, unknown_split
+from trainers.data.splits import existing, overlap_error
+from trainers.data.tables import split_named, unknown_split
 from trainers.domains.series.series import Series, read_series
 from trainers.domains.series.windows import SeriesSplits, Windows
 from trainers.errors import InputError
@@ -58,7 +57,7 @@ class TimeSeries(SeriesSplits):
         log.info("%s: %d rows, %s apart, of %s", path.name, len(found.values), found.step, names)
         return found
 
-    def keep_split_of(self, metadata: Mapping[str, Any]) -> None:
+    def keep_choices_of(self, metadata: Mapping[str, Any]) -> None:
         self._columns = self._columns or metadata.get("columns", [])
 
     def files_of(self, split: str) -> list[FileSet]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from trainers.data.protocols import Indices
-from trainers.data.splits import Splits
+from trainers.data.splits import SplitDataset
 from trainers.domains.series.numbers import Values
 from trainers.domains.series.series import Series, read_series
 from trainers.domains.series.steps import Step
@@ -68,7 +68,7 @@ class Windows:
         return {"past": past, "future": future} if self._horizon else {"past": past}
 
 
-class SeriesSplits(Splits[Windows]):
+class SeriesSplits(SplitDataset[Windows]):
     """One series, cut by time into training, validation and test rows."""
 
     def __init__(

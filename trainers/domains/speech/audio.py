@@ -12,11 +12,11 @@ import numpy as np
 import soundfile
 import soxr
 
+from trainers.data.delimited import place
 from trainers.data.file_sets import FileSet
-from trainers.data.overlap import overlap_error, refuse_shared
 from trainers.data.protocols import Indices
 from trainers.data.ragged import Strings
-from trainers.data.tables.lines import place
+from trainers.data.splits import overlap_error, refuse_shared
 from trainers.domains.speech.clips import Clips
 from trainers.domains.speech.features import Wave
 from trainers.errors import DamagedSample

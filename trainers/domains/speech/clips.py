@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainers.data.protocols import Indices, Share
-from trainers.data.splits import Splits
+from trainers.data.splits import SplitDataset
 from trainers.domains.speech.features import LogMel, SpecAugment, Wave
 
 
@@ -46,7 +46,7 @@ class Clips:
         raise NotImplementedError
 
 
-class SpeechSplits(Splits[Clips]):
+class SpeechSplits(SplitDataset[Clips]):
     def __init__(
         self, sample_hz: int, holdout: Share, augment: dict[str, Any], *files: Any
     ) -> None:

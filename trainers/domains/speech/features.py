@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainers.data.protocols import Indices
-from trainers.seeds import Keys, Stream, derive, signed_uniform
+from trainers.seeds import Keys, Purpose, derive, signed_uniform
 
 Wave = NDArray[np.float32]
 
@@ -86,7 +86,7 @@ class SpecAugment:
 
     def __call__(self, features: torch.Tensor, frames: torch.Tensor, keys: Keys) -> torch.Tensor:
         """Sets stripes to 0, the mean. A clip's stripes depend on its key and length alone."""
-        by_band, by_time = derive(Stream.MASKS, keys, 0), derive(Stream.MASKS, keys, 1)
+        by_band, by_time = derive(Purpose.MASKS, keys, 0), derive(Purpose.MASKS, keys, 1)
         every_band = torch.full_like(frames, BANDS)
         bands = _stripes(by_band, self.freq_masks, self.freq_width, every_band, BANDS)
         times = _stripes(by_time, self.time_masks, self.time_width, frames, features.shape[1])

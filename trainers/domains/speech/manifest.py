@@ -8,14 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainers.data.damage import Damage
-from trainers.data.file_sets import FileSet
-from trainers.data.listing import Listing
-from trainers.data.protocols import Share
+from trainers.data.delimited import place, quoted, read_text, reading
+from trainers.data.file_sets import FileSet, Listing
+from trainers.data.protocols import Damage, Share
 from trainers.data.ragged import Strings
 from trainers.data.splits import file_sets_of
-from trainers.data.tables.columns import Columns, has_columns
-from trainers.data.tables.lines import place, quoted, read_text, reading
+from trainers.data.tables import Columns, has_columns
 from trainers.domains.speech.audio import AudioFiles
 from trainers.domains.speech.clips import SpeechSplits
 from trainers.errors import DamagedSample, InputError
@@ -58,7 +56,7 @@ class Manifest(SpeechSplits):
         return read_manifest(path, self.sample_hz, self.damage, True, self.rows_for(key), columns)
 
     def splits_in(self, path: Path) -> Collection[str]:
-        return _COLUMNS.splits(path)
+        return _COLUMNS.split_names(path)
 
     def refuse_overlap(self, key: str, split: str) -> None:
         scored, trained = self.split(split), self.train

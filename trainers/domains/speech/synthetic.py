@@ -8,7 +8,7 @@ import numpy as np
 from trainers.data.protocols import Share
 from trainers.domains.speech.clips import Clips, SpeechSplits
 from trainers.domains.speech.features import Wave
-from trainers.seeds import Stream, derive
+from trainers.seeds import Purpose, derive
 
 _WORDS = ("a", "at", "in", "no", "on", "to", "it", "is", "see", "too", "ten", "one", "sea", "not")
 _LETTERS = sorted(set("".join(_WORDS)))
@@ -32,7 +32,7 @@ class _Chords(Clips):
     """The same under every seed."""
 
     def __init__(self, count: int, sample_hz: int) -> None:
-        draws = derive(Stream.SHAPE, np.arange(count)[:, None], np.arange(_WORDS_PER_CLIP + 1))
+        draws = derive(Purpose.SHAPE, np.arange(count)[:, None], np.arange(_WORDS_PER_CLIP + 1))
         self._hz, self._words = sample_hz, draws[:, 1:] % np.uint64(len(_WORDS))
         seconds = np.interp(draws[:, 0] / 2.0**64, (0, 1), _LETTER_SECONDS)
         self._beats = (seconds * sample_hz).astype(np.int64)

@@ -29,6 +29,8 @@ from trainers.scored_task import ScoredTask
 from trainers.task import BuildModel, Infer, Row, Scores, Stream, digest, fingerprint_of
 
 _PREVIEWED_CLIPS = 8
+#: The most that `dataset.holdout=auto` takes, which is about the size of a LibriSpeech dev set.
+_ENOUGH_CLIPS = 3000
 
 
 class Speech(ScoredTask):
@@ -153,10 +155,14 @@ class Speech(ScoredTask):
         if history.legacy_holdout:
             return legacy_samples(one_class, share, "clip")
         speakers = map(_one_spelling, map(clips.speaker, range(len(clips))))
-        if by_speaker := hold_out_groups(speakers, clips.speaker, share, history.seen, "speakers"):
+        if by_speaker := hold_out_groups(
+            speakers, clips.speaker, share, history.seen, "speakers", _ENOUGH_CLIPS
+        ):
             return by_speaker
         keys = None if (names := clips.clip_names()) is None else keys_of(names)
-        return hold_out_samples(one_class, keys, clips.where, share, history.seen, "clips")
+        return hold_out_samples(
+            one_class, keys, clips.where, share, history.seen, "clips", _ENOUGH_CLIPS
+        )
 
     @cached_property
     def _val(self) -> Utterances | None:

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainers.data.damage import Damage
 from trainers.data.loader import problem_of
-from trainers.data.protocols import Indices
+from trainers.data.protocols import Damage, Indices
 from trainers.domains.speech.clips import Clips
 from trainers.domains.speech.features import BANDS, LogMel, SpecAugment, Wave
 from trainers.domains.speech.vocabulary import Vocabulary

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from trainers.data.delimited import row_name
 from trainers.data.holdout import Holdout, hold_out_samples, keys_of
 from trainers.data.labels import class_numbers, merge_labels, refuse_lists
 from trainers.data.migrations import legacy_samples
-from trainers.data.tables.lines import row_name
 from trainers.domains.text.scores import class_scores, correlations
 from trainers.domains.text.task import TextTask, require
 from trainers.domains.text.texts import LabelledTexts, Texts

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainers.data.file_sets import FileSet
-from trainers.data.tables.columns import Columns
+from trainers.data.tables import Columns
 from trainers.domains.text.texts import LabelledTexts, Texts
 from trainers.errors import InputError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples
 from trainers.data.migrations import legacy_end
-from trainers.data.protocols import HasDocuments, Indices
+from trainers.data.protocols import Indices, must_be, takes
 from trainers.data.ragged import Ragged, Strings
 from trainers.domains.text.masking import IGNORED, Masked, blocks
 from trainers.domains.text.task import TextTask, require
@@ -24,6 +24,13 @@ from trainers.offers import offers
 from trainers.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
 
 _PARAGRAPHS = "paragraphs"
+
+
+@must_be("a method of the split's name", takes(1))
+class HasDocuments(Protocol):
+    """A data set that gives the running text of each split, or None if it lacks the split."""
+
+    def documents(self, split: str) -> Iterator[str] | None: ...
 
 
 class _Gather:

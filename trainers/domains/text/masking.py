@@ -10,7 +10,7 @@ import torch
 from trainers.data.protocols import Indices
 from trainers.data.ragged import Ragged
 from trainers.domains.text.tokens import Batch, Encoder, Tokens, extent
-from trainers.seeds import Keys, Stream, derive
+from trainers.seeds import Keys, Purpose, derive
 
 IGNORED = -100
 
@@ -51,7 +51,7 @@ class Masked:
 
     def read_batch(self, indices: Indices, keys: Keys | None) -> Batch:
         batch = self.tokens.read_batch(indices, keys)
-        keys = derive(Stream.MASKS, self.tokens.rows[indices]) if keys is None else keys
+        keys = derive(Purpose.MASKS, self.tokens.rows[indices]) if keys is None else keys
         ids, (starts, stops) = batch["input_ids"].numpy(), batch.pop("text").numpy().T
         counts = np.maximum(1, np.round(self.rate * (stops - starts))).astype(int)
         positions = np.zeros((len(ids), counts.max()), np.int64)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from trainers.data.holdout import Holdout, hold_out_groups
 from trainers.data.migrations import legacy_end
-from trainers.data.protocols import HasQuestions, Indices, holdout_of
+from trainers.data.protocols import Indices, holdout_of, must_be, takes
 from trainers.domains.text.scores import answer_scores
 from trainers.domains.text.squad import Questions, questions_to_answer
 from trainers.domains.text.task import TextTask, require
@@ -23,6 +23,13 @@ from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.offers import offers
 from trainers.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
+
+
+@must_be("a method of the split's name", takes(1))
+class HasQuestions(Protocol):
+    """A data set that gives the questions of each split, or None if it lacks the split."""
+
+    def questions(self, split: str) -> Questions | None: ...
 
 
 class QuestionAnswering(TextTask):

@@ -11,13 +11,11 @@ from typing import Any
 
 import msgspec
 
-from trainers.data.damage import Damage
-from trainers.data.overlap import refuse_shared
-from trainers.data.protocols import Share
+from trainers.data.delimited import parse_json, place, read_text
+from trainers.data.protocols import Damage, Share
 from trainers.data.ragged import Ragged, Strings
-from trainers.data.splits import TRAINING, Splits
-from trainers.data.tables.columns import Columns
-from trainers.data.tables.lines import parse_json, place, read_text
+from trainers.data.splits import TRAINING, SplitDataset, refuse_shared
+from trainers.data.tables import Columns
 from trainers.errors import InputError
 
 
@@ -110,7 +108,7 @@ class _File(msgspec.Struct):
     data: list[_Entry]
 
 
-class Squad(Splits[Questions]):
+class Squad(SplitDataset[Questions]):
     def __init__(
         self,
         path: str,
@@ -130,7 +128,7 @@ class Squad(Splits[Questions]):
         return _read(path, self.damage, "train" if key == TRAINING else "score", self.rows_for(key))
 
     def splits_in(self, path: Path) -> Collection[str]:
-        return () if _nested_json(path) else _columns("train").splits(path)
+        return () if _nested_json(path) else _columns("train").split_names(path)
 
     def refuse_overlap(self, key: str, split: str) -> None:
         scored = self.split(split)

@@ -3,12 +3,10 @@
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from trainers.data.overlap import refuse_repeats
+from trainers.data.delimited import quoted, read_lines
 from trainers.data.protocols import Share
-from trainers.data.tables.columns import Columns, has_columns
-from trainers.data.tables.lines import quoted, read_lines
-from trainers.data.tables.split_column import COLUMN
-from trainers.data.tables.table import folded
+from trainers.data.splits import refuse_repeats
+from trainers.data.tables import SPLIT_COLUMN, Columns, folded, has_columns
 from trainers.domains.text.texts import LabelledTexts, Texts
 from trainers.errors import InputError
 
@@ -61,9 +59,9 @@ class TextFiles(LabelledTexts):
         return self.labelled(path, table, self._label_column, self.rows_for(key))
 
     def splits_in(self, path: Path) -> Collection[str]:
-        is_learnt = folded(self._label_column) == COLUMN
+        is_learnt = folded(self._label_column) == SPLIT_COLUMN
         has_rows = has_columns(path) or self.has_labels
-        return self._texts.splits(path) if has_rows and not is_learnt else ()
+        return self._texts.split_names(path) if has_rows and not is_learnt else ()
 
     def refuse_overlap(self, key: str, split: str) -> None:
         if self.has_labels:

@@ -9,13 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trainers.data.delimited import place, read_lines
 from trainers.data.labels import class_numbers
-from trainers.data.overlap import refuse_shared
 from trainers.data.protocols import Share
 from trainers.data.ragged import Strings
-from trainers.data.splits import Splits
-from trainers.data.tables.columns import Columns, Record, has_columns
-from trainers.data.tables.lines import place, read_lines
+from trainers.data.splits import SplitDataset, refuse_shared
+from trainers.data.tables import Columns, Record, has_columns
 from trainers.errors import InputError
 
 
@@ -45,7 +44,7 @@ class Texts:
         return hashlib.sha256(b"".join(part.digest() for part in parts)).hexdigest()
 
 
-class LabelledTexts(Splits[Texts]):
+class LabelledTexts(SplitDataset[Texts]):
     """What `text_classification` needs of a data set."""
 
     columns: Sequence[str] = ("text",)

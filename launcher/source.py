@@ -9,11 +9,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.built_in import components
-from launcher.config.compose import Composer
+from launcher.config.compose import Composer, is_whole
 from launcher.config.overrides import Override, key_of
-from launcher.config.project import extend_import_path, find_project
-from launcher.config.saved import is_whole
-from launcher.config.search_path import BUILT_IN_ROOT, FolderSource, SearchPath
+from launcher.config.search_path import (
+    BUILT_IN_ROOT,
+    FolderSource,
+    SearchPath,
+    extend_import_path,
+    find_project,
+)
 from launcher.config.tree import REQUIRED, Tree, assign, select
 from launcher.config.yaml_files import ConfigFile, read_config_file
 from launcher.errors import ConfigError

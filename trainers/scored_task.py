@@ -27,6 +27,16 @@ class ScoredTask(Task):
         val, _ = self._val, self._test
         return self.headline if val else Task.objective
 
+    def describe_data(self) -> dict[str, str]:
+        """Return the rows about the data in the summary that a run starts with, by their titles."""
+        holdout = self.holdout
+        if holdout is None:
+            return {"held out": "nothing; validation has its own data" if self._val else "nothing"}
+        samples = len(holdout.held)
+        units = len(holdout.names()) if holdout.names else samples
+        text = f"{units:,} {holdout.unit}"
+        return {"held out": text if units == samples else f"{text}, with {samples:,} samples"}
+
     @cached_property
     def _val(self) -> Any:
         return self.dataset.val

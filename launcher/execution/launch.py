@@ -1,9 +1,6 @@
 """Starts one job: here, under torchrun or on Slurm."""
 
-import json
 import os
-import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +14,6 @@ from launcher.job.job import Job, Outcome
 from launcher.runs.folder import Record, RunFolder, new_run_path
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder
-
-_RESULT_FIELDS = ("status", "step", "objective", "metrics")
 
 
 def torchrun_sizes() -> dict[str, int]:
@@ -71,19 +66,3 @@ def require_rendezvous(config: Tree) -> None:
         raise ConfigError(
             "trainer.rendezvous: give the first node's HOST:PORT, for the nodes to meet at."
         )
-
-
-def report(outcome: Outcome) -> int:
-    """Print the error to stderr, or the result to stdout, and return the exit code."""
-    if outcome.error:
-        print(f"{outcome.traceback or ''}error: {outcome.error}", file=sys.stderr)
-    if outcome.error or os.environ.get("RANK", "0") != "0":
-        return outcome.exit_code
-    if outcome.directory and (folder := RunFolder(outcome.directory)).holds_run:
-        record, path = folder.read_record(), str(folder.path)
-        print(json.dumps({"dir": path} | {k: record[k] for k in _RESULT_FIELDS}))
-        if outcome.status != "finished":
-            print(f"To continue: launcher resume {shlex.quote(path)}", file=sys.stderr)
-    for failure in outcome.unmet:
-        print(f"error: {failure}", file=sys.stderr)
-    return outcome.exit_code

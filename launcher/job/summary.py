@@ -1,4 +1,4 @@
-"""What a run says about itself before it starts."""
+"""The summary that a run logs before its first step, and the warnings that follow it."""
 
 import logging
 
@@ -8,12 +8,13 @@ from launcher.job.heads import rule_is_exact, rule_of
 from launcher.job.memory import head_memory, in_units
 from trainers.data.protocols import length_of
 from trainers.loop import Trainer
+from trainers.scored_task import ScoredTask
 
 log = logging.getLogger(__name__)
 
 
 def resolved_autos(trainer: Trainer) -> dict[str, str | float]:
-    """The value in use of each setting that may be `auto`, for the run's record."""
+    """Return the value in use of each setting that may be `auto`, for the run's record."""
     autos: dict[str, str | float] = {
         "amp": trainer.stepper.precision.name,
         "trainer.device": trainer.world.device.type,
@@ -30,12 +31,15 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
     stepper, timeline, loader = trainer.stepper, trainer.plan.timeline, trainer.loader
     precision, objective = stepper.precision, trainer.plan.objective
     weights = sum(parameter.numel() for parameter in trainer.task.model.parameters())
-    amount = "a stream" if (size := length_of(trainer.task.train_data)) is None else f"{size:,}"
+    samples = length_of(trainer.task.train_data)
+    amount = "a stream" if samples is None else f"{samples:,}"
     rows = {
         "task": f"{_option(config, 'task')}; objective: {objective.mode} {objective.name}",
         "dataset": f"{_option(config, 'dataset')}, {amount} to train on",
-        "model": f"{_with_settings(config, 'model')}; {weights:,} parameters",
     }
+    if isinstance(trainer.task, ScoredTask):
+        rows |= trainer.task.describe_data()
+    rows["model"] = f"{_with_settings(config, 'model')}; {weights:,} parameters"
     if frozen := sum(p.numel() for p in trainer.task.model.parameters() if not p.requires_grad):
         rows["model"] += f", of which {weights - frozen:,} are trained"
     for name, head in stepper.heads.items():
@@ -62,8 +66,10 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
         f"{loader.world.size} {loader.world.device.type} device(s); {loader.workers} worker(s)"
     )
     rows["duration"] = f"{timeline.total_steps:,} steps"
-    rows["duration"] += f", {timeline.epoch_steps:,} per epoch" * bool(timeline.epoch_steps)
-    rows["duration"] += f", of about {timeline.step_tokens:,} tokens" * bool(timeline.step_tokens)
+    if timeline.epoch_steps:
+        rows["duration"] += f", {timeline.epoch_steps:,} per epoch"
+    if timeline.step_tokens:
+        rows["duration"] += f", of about {timeline.step_tokens:,} tokens"
     if limit := config["eval"]["max_samples"]:
         rows["scores"] = f"of only about {limit:,} samples of each set"
     for name, text in rows.items():
@@ -73,7 +79,7 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
 
 
 def _idle_settings(config: Tree, trainer: Trainer) -> list[str]:
-    """Settings that are valid, but can't have their effect in this run."""
+    """Return a warning for each setting that is valid, but has no effect in this run."""
     scheduler, timeline = config["scheduler"], trainer.plan.timeline
     amp = built_in_option("amp", config["amp"])
     half_settings = option_defaults("amp", amp) if amp else {}

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 Floats = NDArray[np.float64]
 
-_MAX_CLASSES, _MAX_COUNTED_CLASSES, _MAX_COLUMNS = 50, 20, 8
+#: The most classes that a confusion matrix shows, and the most whose cells show their counts.
+_MAX_CLASSES, _MAX_COUNTED_CLASSES = 50, 20
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def confusion(
         figure.set_layout_engine("constrained")
         axes = figure.add_subplot(xlabel="predicted", ylabel="true")
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        labels = [_one_line(name, 20) for name in names]
+        labels = [one_line(name, 20) for name in names]
         axes.set_xticks(range(size), labels, rotation=90)
         axes.set_yticks(range(size), labels)
         if size > _MAX_COUNTED_CLASSES:
@@ -73,24 +74,6 @@ def confusion(
     return {"confusion": plot} if size <= _MAX_CLASSES else {}
 
 
-def forecast_plot(truth: Floats, forecast: Floats, names: Sequence[str]) -> Plot:
-    """A panel for each of the first columns. `forecast` stands for the last rows of `truth`."""
-    names, lookback = names[:_MAX_COLUMNS], len(truth) - len(forecast)
-
-    def draw(figure: "Figure") -> None:
-        steps = np.arange(len(truth)) - lookback + 1
-        panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
-        for column, (name, axes) in enumerate(zip(names, panels, strict=True)):
-            axes.plot(steps, truth[:, column], "dimgrey", linewidth=1, label="actual")
-            # From the last known value, so that even one step makes a line.
-            guess = np.append(truth[lookback - 1, column], forecast[:, column])
-            axes.plot(steps[lookback - 1 :], guess, label="forecast")
-            axes.set_ylabel(_one_line(name, 16))
-        panels[0].legend(loc="upper left")
-        panels[-1].set_xlabel("steps after the last known value")
-
-    return Plot(lambda: chart((7.2, 2.4 + len(names)), draw))
-
-
-def _one_line(name: str, length: int) -> str:
+def one_line(name: str, length: int) -> str:
+    """Return a name on one line and cut to this length, as a label in a chart."""
     return " ".join(name.split())[:length]

@@ -1,9 +1,11 @@
 """The next rows of a series, from the last ones."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -12,10 +14,14 @@ from trainers.domains.series.steps import Step
 from trainers.domains.series.windows import Batch, SeriesSplits
 from trainers.errors import InputError
 from trainers.graph import Graph
-from trainers.monitor.plots import forecast_plot
+from trainers.monitor.plots import Floats, Plot, chart, one_line
 from trainers.scored_task import ScoredTask
 from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MAX_PLOTTED_COLUMNS = 8
 _DIGITS = 6  # after a column's deviation begins; float32 holds no more
 
 
@@ -55,7 +61,7 @@ class Forecasting(ScoredTask):
             return scores
         truth = data.values[-dataset.lookback - dataset.horizon :]
         forecast = infer(dataset.last_past(truth[: dataset.lookback]))["forecast"][0]
-        plot = forecast_plot(truth, dataset.scaling.undo(forecast), dataset.metadata["columns"])
+        plot = _forecast_plot(truth, dataset.scaling.undo(forecast), dataset.metadata["columns"])
         return scores | {"forecast": plot}
 
     def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
@@ -81,6 +87,12 @@ class Forecasting(ScoredTask):
         about["time_step"] = str(Step(**metadata["time_step"]))
         return Graph(in_original_units, {"past": example}, ["forecast"], about)
 
+    def describe_data(self) -> dict[str, str]:
+        _, val, test = self.dataset.metadata["rows"]
+        if not val and not test:
+            return super().describe_data()
+        return {"held out": f"the last rows: {val:,} to validate on, and {test:,} to test on"}
+
     def fingerprint(self) -> dict[str, str]:
         val = self.dataset.val
         return super().fingerprint() | {"validation data": fingerprint_of(val) if val else ""}
@@ -94,3 +106,22 @@ class Forecasting(ScoredTask):
                 f"but gave {tuple(forecast.shape)}."
             )
         return forecast.float()
+
+
+def _forecast_plot(truth: Floats, forecast: Floats, names: Sequence[str]) -> Plot:
+    """Plot each of the first columns, with `forecast` beside the last rows of `truth`."""
+    names, lookback = names[:_MAX_PLOTTED_COLUMNS], len(truth) - len(forecast)
+
+    def draw(figure: "Figure") -> None:
+        steps = np.arange(len(truth)) - lookback + 1
+        panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+        for column, (name, axes) in enumerate(zip(names, panels, strict=True)):
+            axes.plot(steps, truth[:, column], "dimgrey", linewidth=1, label="actual")
+            # From the last known value, so that even one step makes a line.
+            guess = np.append(truth[lookback - 1, column], forecast[:, column])
+            axes.plot(steps[lookback - 1 :], guess, label="forecast")
+            axes.set_ylabel(one_line(name, 16))
+        panels[0].legend(loc="upper left")
+        panels[-1].set_xlabel("steps after the last known value")
+
+    return Plot(lambda: chart((7.2, 2.4 + len(names)), draw))

@@ -1,3 +1,0 @@
-"""Moved: import from launcher.config.search_path."""
-
-from launcher.config.search_path import *  # noqa: F403

@@ -329,7 +329,7 @@ def test_a_terminal_keeps_its_bar_and_its_debugger(run, launcher):
         terminal.type("p given['hook']\n")
         terminal.read_until("'${oc.env:SLACK_WEBHOOK_URL}'")
         terminal.type("continue\n")
-        assert "━" in terminal.read_until('"finished"')
+        assert "━" in terminal.read_until("The run is in")
         assert terminal.exit_code() == 0
 
 

@@ -14,10 +14,9 @@ from trainers.errors import InputError
 from trainers.seeds import Keys, derive, signed_uniform
 
 _CROP_ATTEMPTS = 10
-_WIDEST = 4 / 3
-
-_PROBES = 15
-_TOLERANCE = 0.05
+_MAX_ASPECT = 4 / 3
+# How many plain images show the scale of a transform, and how near to 0 or −1 its black must be.
+_PROBES, _TOLERANCE = 15, 0.05
 
 
 class ToMirror(NamedTuple):
@@ -35,7 +34,10 @@ class ToMirror(NamedTuple):
 
 @dataclass(frozen=True)
 class Augment:
-    """Each amount is the largest change, drawn uniformly in both directions."""
+    """Augments a batch at a time, from one random key for each sample.
+
+    Each amount is the largest change, which is drawn uniformly in both directions.
+    """
 
     flip: bool = False
     rotate: float = 0
@@ -43,28 +45,24 @@ class Augment:
     zoom: float = 0
     shear: float = 0
     brightness: float = 0
-    #: The least of an image's area that a random crop keeps.
+    #: The smallest share of an image's area that a random crop keeps.
     crop: float = 1
 
-    def __call__(
-        self, images: torch.Tensor, keys: Keys, mirror_later: bool = False
-    ) -> torch.Tensor | ToMirror:
-        """Change a uint8 batch of shape (N, C, H, W)."""
+    def __call__(self, images: torch.Tensor, keys: Keys) -> torch.Tensor:
+        """Return the augmented uint8 batch of shape (N, C, H, W). It is mirrored in place."""
         warps = self.rotate or self.shift or self.zoom or self.shear
         if not (warps or self.flip or self.brightness):
             return images
         draws = signed_uniform(keys, 8)
-        chosen = draws[:, 0] < 0
-        # Mirroring after a warp would give other pixels.
-        mirror_later = mirror_later and self.flip and not warps
-        if self.flip and not mirror_later:
-            images = ToMirror(images, chosen).mirrored()
+        if self.flip:
+            # One image at a time stays in the CPU's cache, and is five times as fast as a mask.
+            for row in (draws[:, 0] < 0).nonzero().flatten().tolist():
+                images[row] = images[row].flip(-1)
         if warps:
             images = self._warp(images.float(), draws[:, 2:])
         if self.brightness:
             images = images * (1 + self.brightness * draws[:, 1, None, None, None])
-        images = images.round().clamp(0, 255).byte() if images.is_floating_point() else images
-        return ToMirror(images, chosen) if mirror_later else images
+        return images.round().clamp(0, 255).byte() if images.is_floating_point() else images
 
     def _warp(self, images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         angle = math.radians(self.rotate) * draws[:, 0]
@@ -89,30 +87,36 @@ class RandomCrop:
 
     @classmethod
     def for_each(cls, keys: Keys, smallest: float) -> list["RandomCrop"]:
-        # Derived again, so as not to share draws with `Augment`.
+        """Return a crop for each sample's key."""
+        # The keys are derived again, so as not to share draws with `Augment`.
         draws = (signed_uniform(derive(keys, 0), 2 + 2 * _CROP_ATTEMPTS) + 1) / 2
         return [cls(smallest, row) for row in draws.tolist()]
 
     def box(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """Return the left, top, right and bottom of the crop in an image of this size."""
         x, y, *attempts = self.draws
         for share, shape in zip(attempts[::2], attempts[1::2], strict=True):
             area = width * height * (self.smallest + (1 - self.smallest) * share)
-            aspect = _WIDEST ** (2 * shape - 1)
+            aspect = _MAX_ASPECT ** (2 * shape - 1)
             w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if 0 < w <= width and 0 < h <= height:
                 break
         else:
-            w, h = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
+            w, h = min(width, round(height * _MAX_ASPECT)), min(height, round(width * _MAX_ASPECT))
         left, top = int(x * (width - w + 1)), int(y * (height - h + 1))
         return left, top, left + w, top + h
 
 
 @dataclass
 class Transform:
-    """Its result goes back to bytes, so that training and evaluation are scaled by one rule."""
+    """Applies the user's `dataset.transform` to a training image.
+
+    The result is turned back into bytes, so that training and evaluation are scaled by one rule.
+    """
 
     function: Callable[[Image.Image], Any]
-    _black: int | None = None  # of its float tensors, in which white is 1
+    #: The value of black in the function's float tensors, in which white is 1.
+    _black: int | None = None
 
     @classmethod
     def of(cls, function: Any) -> "Transform | None":
@@ -153,15 +157,15 @@ class Transform:
         return result
 
     def _find_black(self, like: Image.Image) -> int:
-        """Plain black and white images show its scale, however it is written."""
+        """Return the value of black, 0 or −1, by transforming plain black and white images."""
 
         def level(color: str, seed: int) -> torch.Tensor:
             result = self._apply(Image.new(like.mode, like.size, color), seed)
             return torch.as_tensor(result).float().flatten(1).median(dim=1).values
 
-        # By seed, color and channel. Some draws invert, dim or erase the image.
-        ends = torch.stack([level(c, n) for n in range(_PROBES) for c in ("black", "white")])
-        ends = ends.view(_PROBES, 2, -1)
+        # Several seeds are tried, since some draws invert, dim or erase the image.
+        levels = [level(color, seed) for seed in range(_PROBES) for color in ("black", "white")]
+        ends = torch.stack(levels).view(_PROBES, 2, -1)  # by seed, color and channel
         low, high = ends.amin(dim=1).quantile(0.25, dim=0), ends.amax(dim=(0, 1))
         for black in (0, -1):
             if (low - black).abs().max() < _TOLERANCE and 0.75 < high.min() <= high.max() < 1.05:

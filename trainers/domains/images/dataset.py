@@ -1,92 +1,99 @@
-"""Data sets of (input, label): the base of the built-in ones, parts of any, and their labels."""
+"""Data sets of (input, label): the base of the built-in ones, their labels, and parts of them.
+
+In a user's own data set, a sample's own label always wins. An attribute `labels` or `targets` only
+spares us from reading every sample. It may be out of date, as under torchvision's
+`target_transform`, so it is compared with the samples that are read.
+"""
 
 import logging
+import math
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainers.data import checks
+from trainers.data.checks import is_built_in, must_be
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import (
-    HasLabels,
-    HasTargets,
+    HasNumClasses,
     Indices,
+    ReadsBatches,
     Samples,
     length_of,
     may_read_early,
     name_of,
 )
 from trainers.domains.images.augment import Augment, RandomCrop, Transform
-from trainers.domains.images.decode import BILINEAR, Preprocessing, Shape
+from trainers.domains.images.decode import BILINEAR, Fit, Preprocessing, Shape
 from trainers.errors import DamagedSample, InputError
 from trainers.offers import offers
 from trainers.seeds import Keys, derive, globals_kept
 
 log = logging.getLogger(__name__)
 
-#: From a full-size image to one of the model's size, in one sample's random way.
-Vary = Callable[[Image.Image], Image.Image]
-
-
 _COMPARED_AT_THE_START = 128
 
-#: By data set, the labels that a hold-out, pairs or a count of classes rest on.
-_in_use = WeakIdKeyDictionary()
+#: For each of a user's data sets, the labels that a hold-out, pairs or a count of classes rest on.
+_labels_in_use = WeakIdKeyDictionary()
+
+
+# What a user's data set may offer to the image tasks, besides `trainers.data.protocols`.
+
+
+class HasLabels(Protocol):
+    """A data set that tells each sample's class without reading the sample."""
+
+    labels: ArrayLike
+
+
+class HasTargets(Protocol):
+    """A data set that has its `labels` under torchvision's name."""
+
+    targets: ArrayLike
+
+
+@must_be("a list with a name for each class", checks.is_list)
+class HasClassNames(Protocol):
+    """A data set that names its classes, for predictions and for matching those of two splits."""
+
+    class_names: Sequence[str]
+
+
+@must_be(
+    "the Preprocessing of a built-in image data set",
+    lambda value, _owner: isinstance(value, Preprocessing),
+)
+class HasPreprocessing(Protocol):
+    """A data set that says how an image file becomes an input, which `predict` needs."""
+
+    preprocessing: Preprocessing
 
 
 class LabelledImages:
-    """uint8 images of one shape, with labels from 0 to `num_classes` − 1."""
+    """The base of the built-in data sets: uint8 images of one shape, with labels from 0."""
 
     input_shape: Shape
     num_classes: int
     labels: Indices
-    #: What the files call each class. None if that is its number.
+    #: What the files call each class, or None if they call it by its number.
     class_names: list[str] | None = None
     augment = Augment()
     transform: Transform | None = None
-    #: Set by a task that takes a `ToMirror` in place of a batch's images.
-    mirror_later = False
     may_read_early = True
+    mirror_later = False  # GOES
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.input_shape)
-
-    def read_images(self, indices: Indices) -> torch.Tensor:
-        raise NotImplementedError
-
-    def read_varied(self, indices: Indices, varies: Sequence[Vary]) -> torch.Tensor:
-        arrays = self.read_images(indices).permute(0, 2, 3, 1).squeeze(3).numpy()
-        images = [vary(Image.fromarray(x)) for vary, x in zip(varies, arrays, strict=True)]
-        pixels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
-        return torch.from_numpy(pixels.transpose(0, 3, 1, 2).copy())
-
-    def read_batch(self, indices: Indices, keys: Keys | None) -> tuple[Any, torch.Tensor]:
-        labels = torch.from_numpy(self.labels[indices])
-        if keys is None:
-            return self.read_images(indices), labels
-        if self.transform or self.augment.crop < 1:
-            draws = zip(RandomCrop.for_each(keys, self.augment.crop), derive(keys, 1), strict=True)
-            images = self.read_varied(indices, [partial(self._vary, *each) for each in draws])
-        else:
-            images = self.read_images(indices)
-        return self.augment(images, keys, self.mirror_later), labels
-
-    def _vary(self, crop: RandomCrop, seed: int, image: Image.Image) -> Image.Image:
-        size, given = self.input_shape[:0:-1], image.size
-        if crop.smallest < 1:
-            image = image.crop(crop.box(*given)).resize(size, BILINEAR)
-        image = self.transform(image, seed) if self.transform else image
-        is_sized = image.size == size and (crop.smallest < 1 or given != size)
-        return image if is_sized else self.preprocessing.fit(image)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -95,93 +102,133 @@ class LabelledImages:
         images, labels = self.read_batch(np.array([index]), None)
         return images[0], int(labels[0])
 
+    def read_batch(self, indices: Indices, keys: Keys | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the images and their labels. With `keys`, the images are augmented."""
+        labels = torch.from_numpy(self.labels[indices])
+        if keys is None:
+            return self.read_images(indices), labels
+        if self.transform or self.augment.crop < 1:
+            crops, seeds = RandomCrop.for_each(keys, self.augment.crop), derive(keys, 1)
+            fits = [
+                partial(self._fit_at_random, crop, seed)
+                for crop, seed in zip(crops, seeds, strict=True)
+            ]
+            images = self.read_fitted(indices, fits)
+        else:
+            images = self.read_images(indices)
+        return self.augment(images, keys), labels
 
-@dataclass
+    def read_images(self, indices: Indices) -> torch.Tensor:
+        """Return the images as a new tensor of shape (N, C, H, W), without augmentation."""
+        raise NotImplementedError
+
+    def read_fitted(self, indices: Indices, fits: Sequence[Fit]) -> torch.Tensor:
+        """Return the images, each brought to the model's size by its own function."""
+        arrays = self.read_images(indices).permute(0, 2, 3, 1).squeeze(3).numpy()
+        images = [fit(Image.fromarray(array)) for fit, array in zip(fits, arrays, strict=True)]
+        pixels = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
+        return torch.from_numpy(pixels.transpose(0, 3, 1, 2).copy())
+
+    def _fit_at_random(self, crop: RandomCrop, seed: int, image: Image.Image) -> Image.Image:
+        """Crop and transform a training image, and resize it unless one of those has."""
+        _, height, width = self.input_shape
+        size, original_size, is_cropped = (width, height), image.size, crop.smallest < 1
+        if is_cropped:
+            image = image.crop(crop.box(*original_size)).resize(size, BILINEAR)
+        if self.transform:
+            image = self.transform(image, seed)
+        was_resized = image.size == size and (is_cropped or original_size != size)
+        return image if was_resized else self.preprocessing.fit(image)
+
+
 class Selection:
-    """Some samples of a data set of (input, label), under new labels."""
+    """Some samples of a data set of (input, label), under new labels.
 
-    source: Samples
-    indices: Indices
-    labels: Indices
+    Args:
+        source: The data set. If it is a selection too, batches are read straight from its data.
+        indices: The positions of the samples in `source`.
+        labels: The label of each selected sample.
+        collate: Joins samples into a batch, unless the data set reads whole batches. A selection
+            of a selection keeps that of the first.
+    """
+
+    def __init__(
+        self,
+        source: Samples,
+        indices: Indices,
+        labels: Indices,
+        collate: Callable[[list[Any]], Any] = default_collate,
+    ) -> None:
+        self.indices, self.labels = indices, labels
+        #: The whole data set, and the positions of the samples in it.
+        self.data: Samples = source
+        self.rows: Indices = indices
+        self._collate = collate
+        if isinstance(source, Selection):
+            self.data, self.rows, self._collate = source.data, source.rows[indices], source._collate
 
     @property
     def may_read_early(self) -> bool:
-        return may_read_early(self.source)
+        return may_read_early(self.data)
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self.source[int(self.indices[index])][0], int(self.labels[index])
+        return self.data[int(self.rows[index])][0], int(self.labels[index])
 
     def name(self, index: int) -> str:
-        """Its path or its key in the files, or else its number in the data set."""
-        return name_of(self.source, int(self.indices[index]))
+        """Return the sample's path or key in the files, or else its number in the data set."""
+        return name_of(self.data, int(self.rows[index]))
 
-    def read_batch(self, indices: Indices, keys: Keys | None) -> tuple[Any, torch.Tensor]:
-        chosen = self.indices[indices]
-        inputs, own_labels, *_ = read_batch(self.source, Request(chosen, keys))
-        confirm_labels(self.source, chosen, own_labels)
-        return inputs, torch.from_numpy(self.labels[indices])
+    def read_batch(self, indices: Indices, keys: Keys | None) -> Any:
+        data, rows, labels = self.data, self.rows[indices], self.labels[indices]
+        if offers(data, ReadsBatches):
+            inputs, found, *_ = read_batch(data, Request(rows, keys))
+            _confirm_labels(data, rows, found)
+            return inputs, torch.from_numpy(labels)
 
+        def collate(samples: list[Any]) -> Any:
+            _confirm_labels(data, rows, [label_of(sample, data) for sample in samples])
+            relabelled = zip(samples, labels.tolist(), strict=True)
+            return self._collate([(sample[0], label, *sample[2:]) for sample, label in relabelled])
 
-def own_labels(data: Samples) -> Indices:
-    """Return each sample's label. Unless the data set lists them rightly, all samples are read."""
-    if (labels := listed_labels(data)) is not None:
-        return labels
-    if len(data) > _COMPARED_AT_THE_START:
-        log.info(
-            f"Reading all {len(data):,} samples of {type(data).__name__} for their labels. An "
-            "attribute `labels` that equals them would spare this."
-        )
-    with globals_kept():
-        labels = np.array([_read_label(data, index) for index in range(len(data))], np.int64)
-    return _remember(data, labels)
+        return read_batch(data, Request(rows, keys), collate)
 
 
-def listed_labels(data: Samples) -> Indices | None:
-    """Return the labels that the data set lists, if they agree with samples from all over it."""
-    if (known := _remembered(data)) is not None:
-        return known
-    count = min(len(data), _COMPARED_AT_THE_START)
-    spread = np.linspace(0, len(data) - 1, count).round().astype(np.int64).tolist()
-    with globals_kept():
-        for labels in label_lists(data):
-            if all(_has_label(data, index, labels[index]) for index in spread):
-                return _remember(data, labels)
-    return None
+def class_names_of(dataset: object) -> Sequence[str] | None:
+    if not offers(dataset, HasClassNames):
+        return None
+    names = dataset.class_names
+    return names.tolist() if isinstance(names, np.ndarray) else names
 
 
-def label_lists(data: object) -> Iterator[Indices]:
-    """Yield what may be the data set's labels: lists with an integer for each sample."""
-    lists: list[Any] = []
-    if offers(data, HasLabels):
-        lists.append(data.labels)
-    if offers(data, HasTargets):
-        lists.append(data.targets)
-    if isinstance(data, Subset):
-        lists += [whole[np.asarray(data.indices, np.int64)] for whole in label_lists(data.dataset)]
-    if isinstance(data, ConcatDataset):
-        lists += map(np.concatenate, zip(*map(label_lists, data.datasets), strict=False))
-    for each in lists:
-        with suppress(ValueError):  # it is ragged
-            labels = np.asarray(each)
-            is_integers = labels.ndim == 1 and labels.dtype.kind in "iu"
-            if is_integers and length_of(data) in (None, len(labels)):
-                yield labels.astype(np.int64, copy=False)
+def num_classes_of(dataset: Any) -> int:
+    """Return the number of classes that the data set states, or else its highest label plus one."""
+    if not offers(dataset, HasNumClasses):
+        return int(labels_of(dataset).max()) + 1
+    labels = None if isinstance(dataset, IterableDataset) else _listed_labels(dataset)
+    if labels is not None:
+        _check_range(labels, dataset.num_classes)
+    return int(dataset.num_classes)
 
 
-def confirm_labels(data: Samples, indices: Indices, found: torch.Tensor) -> None:
-    """Refuse samples whose labels differ from those that `own_labels` gave for them."""
-    if (labels := _remembered(data)) is None:
-        return
-    if len(wrong := np.flatnonzero(labels[indices] != np.asarray(found))):
-        index, name = indices[wrong[0]], type(data).__name__
-        raise InputError(
-            f"dataset: sample {index} of {name} has the label {int(found[wrong[0]])}, but its "
-            f"`labels` or `targets`, or an earlier read, gave {labels[index]}. Correct or remove "
-            "that attribute, and give a sample the same label each time."
-        )
+def labels_of(dataset: Any) -> Indices:
+    """Return the class of each sample."""
+    if is_built_in(dataset):
+        labels = np.asarray(dataset.labels)
+    elif isinstance(dataset, IterableDataset):
+        labels = next(_label_lists(dataset), np.zeros(0, np.int64))
+        if labels.size == 0:
+            raise InputError(
+                f"dataset: {type(dataset).__name__} is a stream, whose labels can't be read "
+                "beforehand. To train on it, give it an attribute `num_classes`."
+            )
+    else:
+        listed = _listed_labels(dataset)
+        labels = _read_all_labels(dataset) if listed is None else listed
+    _check_range(labels, int(dataset.num_classes) if offers(dataset, HasNumClasses) else math.inf)
+    return labels.astype(np.int64, copy=False)
 
 
 def label_of(sample: Any, data: object) -> int:
@@ -203,11 +250,66 @@ def label_of(sample: Any, data: object) -> int:
     return label
 
 
+def _check_range(labels: Indices, num_classes: float) -> None:
+    wrong = (labels < 0) | (labels >= num_classes)
+    if wrong.any():
+        raise InputError(
+            f"dataset: sample {wrong.argmax()} has the label {labels[wrong.argmax()]}. "
+            "Labels must be integers from 0 to num_classes − 1."
+        )
+
+
+def _listed_labels(data: Samples) -> Indices | None:
+    """Return the labels that the data set lists, if they agree with samples from all over it."""
+    if (known := _remembered_labels(data)) is not None:
+        return known
+    count = min(len(data), _COMPARED_AT_THE_START)
+    compared = np.linspace(0, len(data) - 1, count).round().astype(np.int64).tolist()
+    with globals_kept():
+        for labels in _label_lists(data):
+            if all(_has_label(data, index, labels[index]) for index in compared):
+                _remember_labels(data, labels)
+                return labels
+    return None
+
+
+def _label_lists(data: object) -> Iterator[Indices]:
+    """Yield what may be the data set's labels: lists with an integer for each sample."""
+    lists: list[Any] = []
+    if offers(data, HasLabels):
+        lists.append(data.labels)
+    if offers(data, HasTargets):
+        lists.append(data.targets)
+    if isinstance(data, Subset):
+        lists += [whole[np.asarray(data.indices, np.int64)] for whole in _label_lists(data.dataset)]
+    if isinstance(data, ConcatDataset):
+        lists += map(np.concatenate, zip(*map(_label_lists, data.datasets), strict=False))
+    for each in lists:
+        with suppress(ValueError):  # it is ragged
+            labels = np.asarray(each)
+            is_integers = labels.ndim == 1 and labels.dtype.kind in "iu"
+            if is_integers and length_of(data) in (None, len(labels)):
+                yield labels.astype(np.int64, copy=False)
+
+
+def _read_all_labels(data: Samples) -> Indices:
+    if len(data) > _COMPARED_AT_THE_START:
+        log.info(
+            f"Reading all {len(data):,} samples of {type(data).__name__} for their labels. An "
+            "attribute `labels` that equals them would spare this."
+        )
+    with globals_kept():
+        labels = np.array([_read_label(data, index) for index in range(len(data))], np.int64)
+    _remember_labels(data, labels)
+    return labels
+
+
 def _read_label(data: Samples, index: int) -> int:
     def labels_only(samples: Sequence[Any]) -> tuple[None, list[int]]:
         return None, [label_of(sample, data) for sample in samples]
 
-    return int(read_batch(data, Request(np.array([index]), None), labels_only)[1][0])
+    _, labels, *_ = read_batch(data, Request(np.array([index]), None), labels_only)
+    return int(labels[0])
 
 
 def _has_label(data: Samples, index: int, label: int) -> bool:
@@ -217,11 +319,25 @@ def _has_label(data: Samples, index: int, label: int) -> bool:
         return True
 
 
-def _remember(data: object, labels: Indices) -> Indices:
+def _confirm_labels(data: object, indices: Indices, found: Any) -> None:
+    """Refuse samples whose labels differ from those that `labels_of` gave for them."""
+    labels = _remembered_labels(data)
+    if labels is None:
+        return
+    wrong = np.flatnonzero(labels[indices] != np.asarray(found))
+    if len(wrong):
+        index, name = indices[wrong[0]], type(data).__name__
+        raise InputError(
+            f"dataset: sample {index} of {name} has the label {int(found[wrong[0]])}, but its "
+            f"`labels` or `targets`, or an earlier read, gave {labels[index]}. Correct or remove "
+            "that attribute, and give a sample the same label each time."
+        )
+
+
+def _remember_labels(data: object, labels: Indices) -> None:
     if hasattr(data, "__weakref__"):  # a plain list has none
-        _in_use[data] = labels
-    return labels
+        _labels_in_use[data] = labels
 
 
-def _remembered(data: object) -> Indices | None:
-    return _in_use.get(data) if hasattr(data, "__weakref__") else None
+def _remembered_labels(data: object) -> Indices | None:
+    return _labels_in_use.get(data) if hasattr(data, "__weakref__") else None

@@ -30,30 +30,46 @@ BILINEAR = Image.Resampling.BILINEAR
 
 _TOO_MANY_PIXELS = f"it is over the limit of {MAX_PIXELS:,} pixels"
 _IMAGE_NAME = re.compile(rf"[^.].*{IMAGE_SUFFIX}", re.IGNORECASE)
-# Pillow goes by content, and would hand a PostScript program named x.jpg to Ghostscript.
+# Only these are opened. Pillow goes by content, and would hand a PostScript program named x.jpg to
+# Ghostscript.
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "JPEG2000", "QOI", "PCX")
-_UNSIGNED_FORMATS = ("DIB", "TGA")  # which have no signature
-_UNKNOWN = {
+_FORMATS_WITHOUT_SIGNATURE = ("DIB", "TGA")
+#: Why Pillow doesn't know a file, by a pattern for its first bytes.
+_WHY_UNKNOWN = {
     rb"": "it is empty",
     rb"....ftyp(hei|hev|m[is]f1).*": "it is a HEIC photo, which must be converted to JPEG or PNG",
     rb"(II[*+]\0|MM\0[*+]).*": "it is a TIFF that is damaged, or has float color or 64-bit values",
     rb".*": "it is not an image, or not in a format that is read",
 }
-_UPRIGHT = dict(zip((2, 4, 8, 3, 6, 5, 7), sorted(Image.Transpose), strict=True))  # by EXIF tag
+#: What turns an image upright, by its EXIF orientation.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SCALED = "scaled by Pillow to"  # a key of our own in an image's `info`
+_OVERSHOOT = 0.05  # resampling leaves floats a little outside their range
 
 # Pillow warns well below the limit that is enforced here, and of metadata that isn't needed.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
-Shape = tuple[int, int, int]
-
-Range = tuple[float, float]
-_SCALED = "scaled by Pillow to"
-_OVERSHOOT = 0.05  # resampling leaves floats a little outside their range
+Shape = tuple[int, int, int]  # channels, height and width
+Range = tuple[float, float]  # the values of black and of white
+#: Brings a decoded image to the model's size.
+Fit = Callable[[Image.Image], Image.Image]
 
 
 class Unreadable(Exception):
-    """Says why. Whoever catches it knows which file and sample."""
+    """An image or record is damaged. The message says why, and whoever catches it adds where."""
+
+
+class UnknownRange(Exception):
+    """An image isn't damaged, but doesn't say which of its values are black and white."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +82,19 @@ class Preprocessing:
     pixel_range: Range | None = None
 
     def describe(self) -> dict[str, Any]:
-        """For whoever deploys the model."""
+        """Return these steps as JSON values, for whoever deploys the model."""
         channels, height, width = self.shape
         colours = "RGB" if channels == 3 else "grey"
         about: dict[str, Any] = {"colours": colours, "height": height, "width": width}
-        about |= {"pixel_range": list(self.pixel_range)} if self.pixel_range else {}
+        if self.pixel_range:
+            about["pixel_range"] = list(self.pixel_range)
         if self.center_crop is None:
             return about | {"resize": "bilinear stretch"}
         resize = "bilinear to shorter_side, then center crop"
         return about | {"resize": resize, "shorter_side": self._shorter_side}
 
     def fit(self, image: Image.Image) -> Image.Image:
+        """Return the image at the model's size."""
         _, height, width = self.shape
         if self.center_crop is None:
             size = (width, height)
@@ -100,70 +118,84 @@ def is_image_name(name: str) -> bool:
 def decode_image(
     data: bytes,
     preprocessing: Preprocessing,
-    vary: Callable[[Image.Image], Image.Image] | None = None,
-    others_fill: Callable[[], bool] = bool,
+    fit: Fit | None = None,
+    others_fill_range: Callable[[], bool] = lambda: False,
 ) -> NDArray[np.uint8]:
-    """The upright image as (channels, height, width).
+    """Return the upright image as (channels, height, width).
 
     Args:
         data: The content of an image file.
         preprocessing: Gives the shape.
-        vary: Takes the place of `preprocessing.fit` in training.
-        others_fill: Tells whether any image of this one's data set `fills_range`.
+        fit: Takes the place of `preprocessing.fit` in training.
+        others_fill_range: Tells whether `fills_range` holds for any image of the same data set.
     """
     channels, height, width = preprocessing.shape
-    is_plain = not vary and type(preprocessing) is Preprocessing and not preprocessing.center_crop
-    if not is_plain or (pixels := _ready_jpeg(data, preprocessing.shape)) is None:
+    only_stretches = type(preprocessing) is Preprocessing and not preprocessing.center_crop
+    pixels = _decode_ready_jpeg(data, preprocessing.shape) if only_stretches and not fit else None
+    if pixels is None:
         try:
-            image = _load(data, preprocessing, others_fill)
+            image = _load(data, preprocessing, others_fill_range)
         except UnknownRange:
             raise
-        except Image.UnidentifiedImageError as error:
-            causes = (x for start, x in _UNKNOWN.items() if re.fullmatch(start, data[:16], re.S))
-            raise Unreadable(next(causes)) from error
-        except Image.DecompressionBombError as error:
-            raise Unreadable(_TOO_MANY_PIXELS) from error
         except Exception as error:  # Pillow's parsers raise many kinds on damaged files
-            raise Unreadable(str(error) or type(error).__name__) from error
-        pixels = np.frombuffer((vary or preprocessing.fit)(image).tobytes(), np.uint8)
+            raise Unreadable(_cause_of(error, data)) from error
+        pixels = np.frombuffer((fit or preprocessing.fit)(image).tobytes(), np.uint8)
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 
 def fills_range(data: bytes) -> bool:
-    """Whether the image has more than 8 bits, and shows that it has their usual range."""
+    """Return whether the image has more than 8 bits, and uses much of their usual range."""
     with suppress(Exception):
-        values = deep_values(_open(data), None)
-        return values is not None and bool(usual_range(values, bool) and values.any())
+        values = _deep_values(_open(data), None)
+        if values is not None:
+            _usual_range(values, lambda: False)  # raises for a dim image
+            return bool(values.any())
     return False
 
 
-def _ready_jpeg(data: bytes, shape: Shape) -> NDArray[np.uint8] | None:
-    """For a JPEG that needs only decoding, this gives Pillow's very pixels in half the time."""
-    if data.startswith(b"\xff\xd8") and b"Exif\0" not in data and b":Orientation" not in data:
-        with suppress(ValueError, KeyError):  # Pillow decides what is damaged, and says why
-            height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
-            if (height, width) == shape[1:] and colors in ("Gray", shape[0] == 3 and "YCbCr"):
-                return simplejpeg.decode_jpeg(data, "RGB" if shape[0] == 3 else "GRAY")
+def _cause_of(error: Exception, data: bytes) -> str:
+    if isinstance(error, Image.UnidentifiedImageError):
+        start = data[:16]
+        return next(why for form, why in _WHY_UNKNOWN.items() if re.fullmatch(form, start, re.S))
+    if isinstance(error, Image.DecompressionBombError):
+        return _TOO_MANY_PIXELS
+    return str(error) or type(error).__name__
+
+
+def _decode_ready_jpeg(data: bytes, shape: Shape) -> NDArray[np.uint8] | None:
+    """Decode a JPEG that needs no turning, resizing or converting. Return None for any other file.
+
+    The pixels are the same as Pillow's, and take half the time.
+    """
+    if not data.startswith(b"\xff\xd8") or b"Exif\0" in data or b":Orientation" in data:
+        return None
+    with suppress(ValueError, KeyError):  # Pillow decides what is damaged, and says why
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data)
+        wants_rgb = shape[0] == 3
+        if (height, width) == shape[1:] and (colors == "Gray" or (colors == "YCbCr" and wants_rgb)):
+            return simplejpeg.decode_jpeg(data, "RGB" if wants_rgb else "GRAY")
     return None
 
 
 def _open(data: bytes) -> ImageFile.ImageFile:
-    image = Image.open(io.BytesIO(data), formats=(*FORMATS, *_UNSIGNED_FORMATS))
+    image = Image.open(io.BytesIO(data), formats=(*FORMATS, *_FORMATS_WITHOUT_SIGNATURE))
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     return image
 
 
 def _load(
-    data: bytes, preprocessing: Preprocessing, others_fill: Callable[[], bool]
+    data: bytes, preprocessing: Preprocessing, others_fill_range: Callable[[], bool]
 ) -> Image.Image:
-    given, mode = preprocessing.pixel_range, "L" if preprocessing.shape[0] == 1 else "RGB"
+    """Return the image at its own size: upright, opaque, and in the model's colors."""
+    given = preprocessing.pixel_range
+    mode = "L" if preprocessing.shape[0] == 1 else "RGB"
     file = _open(data)
-    values = deep_values(file, (lambda: _open(data)) if given else None)
+    values = _deep_values(file, (lambda: _open(data)) if given else None)
     file.load()
     image: Image.Image = file
     if values is not None:
-        image = to_bytes(file, values, given or usual_range(values, others_fill))
+        image = _to_8_bits(file, values, given or _usual_range(values, others_fill_range))
     with suppress(Exception):  # it has no orientation, or its EXIF block is broken
         image = image.transpose(_UPRIGHT[file.getexif()[ExifTags.Base.Orientation]])
     if image.has_transparency_data:  # Pillow would show what is under transparent pixels
@@ -171,14 +203,13 @@ def _load(
     return image if image.mode == mode else image.convert(mode)
 
 
-class UnknownRange(Exception):
-    """The file doesn't say which values are black and white. It isn't damaged."""
+# Images of 16 or 32 bits, and of floats. Pillow's own conversion to 8 bits would clip them.
 
 
-def deep_values(
+def _deep_values(
     image: ImageFile.ImageFile, reopen: Callable[[], Any] | None
 ) -> NDArray[Any] | None:
-    """The values of an image that is not loaded yet, if they have more than 8 bits.
+    """Return the values of an image that is not loaded yet, if they have more than 8 bits.
 
     Pillow keeps only the high bytes of 16-bit colors. With `reopen`, the low ones are read too.
     """
@@ -189,7 +220,7 @@ def deep_values(
     if isinstance(image, TiffImageFile) and image.mode == "I":
         is_signed = image.tag_v2.get(SAMPLEFORMAT, (1,))[0] == 2
         return np.asarray(image).view(np.int32 if is_signed else np.uint32)
-    if image.mode[0] in "IF":
+    if image.mode.startswith(("I", "F")):
         return np.asarray(image)
     if not re.search("65535" if is_ppm else ";16[BLN]", str(layout)):
         return None
@@ -203,27 +234,33 @@ def deep_values(
     return values
 
 
-def usual_range(values: NDArray[Any], others_fill: Callable[[], bool]) -> Range:
-    """A dim image is only believed if `others_fill` that range, or it would lose its levels."""
+def _usual_range(values: NDArray[Any], others_fill_range: Callable[[], bool]) -> Range:
+    """Return the usual range for the values' type, or raise `UnknownRange` if they don't suit it.
+
+    A dim image may really have fewer bits, and would lose its levels. It is accepted only if other
+    images of its data set fill the range.
+    """
     is_float, low, high = values.dtype.kind == "f", values.min().item(), values.max().item()
     white, slack = (1, _OVERSHOOT) if is_float else (65535, 0)
     fits = -slack <= low and high <= white + slack
-    if fits and (high == 0 or high >= white / 4 or others_fill()):
+    if fits and (high == 0 or high >= white / 4 or others_fill_range()):
         return 0, white
     kind = "float" if is_float else f"{8 * values.itemsize}-bit"
-    guess, like = [low, high], ""
+    black_guess, white_guess, like = low, high, ""
     if low >= 0 and 1 < high < math.inf:
         bits = max(8, math.ceil(high).bit_length())
-        guess, like = [0, 2**bits - 1], f", like {bits}-bit data"
+        black_guess, white_guess, like = 0, 2**bits - 1, f", like {bits}-bit data"
+    if not (fits or high > low):  # the image is of one value, or has a NaN
+        black_guess, white_guess = 0, 1
     raise UnknownRange(
         f"it is a {kind} image with values from {low:.6g} to {high:.6g}{like}, where 0 to {white} "
         "is usual. Say which values are black and white, as in "
-        "'dataset.pixel_range=[{:.10g},{:.10g}]'.".format(*guess if fits or high > low else (0, 1))
+        f"'dataset.pixel_range=[{black_guess:.10g},{white_guess:.10g}]'."
     )
 
 
-def to_bytes(image: Image.Image, values: NDArray[Any], pixel_range: Range) -> Image.Image:
-    """Values outside the range are clipped, and NaN is black."""
+def _to_8_bits(image: Image.Image, values: NDArray[Any], pixel_range: Range) -> Image.Image:
+    """Scale the values to 8 bits. Those outside the range are clipped, and NaN is black."""
     black, white = image.info.get(_SCALED, pixel_range)
     if values.dtype.kind == "f":
         levels = np.nan_to_num((values - black) * (255 / (white - black))) + 0.5
@@ -238,6 +275,7 @@ def to_bytes(image: Image.Image, values: NDArray[Any], pixel_range: Range) -> Im
 
 
 def _other_byte(layout: Any) -> Any:
+    """Swap the byte order in a decoder's arguments, so that Pillow keeps the low bytes."""
     if not isinstance(layout, str):
         return (_other_byte(layout[0]), *layout[1:])
     return layout[:-1] + ("L" if layout.endswith("B") else "B")

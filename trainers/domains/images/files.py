@@ -1,4 +1,7 @@
-"""What the data sets that read encoded images share: folders, lists and RecordIO."""
+"""What the data sets that read image files share: folders, lists and RecordIO.
+
+`ImageSplits` is the base of each such data set, and `EncodedImages` that of each of its splits.
+"""
 
 import hashlib
 import logging
@@ -30,8 +33,9 @@ from trainers.data.protocols import Indices, Share
 from trainers.data.ragged import ByteStrings
 from trainers.data.splits import TRAINING, Splits, file_sets_of
 from trainers.domains.images.augment import Augment, Transform
-from trainers.domains.images.dataset import LabelledImages, Vary
+from trainers.domains.images.dataset import LabelledImages
 from trainers.domains.images.decode import (
+    Fit,
     MAX_BYTES,
     TOO_MANY_BYTES,
     Preprocessing,
@@ -46,22 +50,23 @@ from trainers.seeds import Keys
 
 log = logging.getLogger(__name__)
 
-_CACHE_BYTES = 128 * 2**20
-_HASHED_IMAGES, _IMAGES_FOR_THE_RANGE = 1024, 64
-
-
-_COMPARED_IMAGES = 5000
-
-
 Arrays = dict[str, NDArray[Any]]
 
-_FORMAT = 4  # raise it when a scan comes to give other arrays
-_MIN_SAMPLES = 20_000
+_CACHE_BYTES = 128 * 2**20  # a split whose decoded images fit in this is kept in memory
+# The most images that are read for a fingerprint, for the range of pixels, and to find copies.
+_HASHED_IMAGES, _IMAGES_FOR_THE_RANGE, _COMPARED_IMAGES = 1024, 64, 5000
+
+_SCAN_FORMAT = 4  # raise it when a scan comes to give other arrays
+_MIN_SAMPLES = 20_000  # a shorter scan isn't worth keeping
 _SECONDS_BETWEEN_REPORTS = 5
 
 
 class EncodedImages(LabelledImages):
+    """Images that are stored as JPEG, PNG or the like, and are decoded when they are read."""
+
+    #: Whether the files give the images' classes.
     labelled = True
+    #: What the user can do about a damaged image.
     remedy = "Replace or remove it."
 
     def __init__(self, labels: Indices, preprocessing: Preprocessing) -> None:
@@ -69,42 +74,41 @@ class EncodedImages(LabelledImages):
         self.labels, self.input_shape, self.preprocessing = labels, shape, preprocessing
         self.num_classes = int(labels.max()) + 1
         cached = len(labels) if len(labels) * math.prod(shape) <= _CACHE_BYTES else 0
-        self._cache, self._is_cached = np.empty((cached, *shape), np.uint8), np.zeros(cached, bool)
+        self._cache = np.empty((cached, *shape), np.uint8)
+        self._is_cached = np.zeros(cached, bool)
 
     def encoded(self, index: int) -> bytes:
-        """Raises `Unreadable`."""
+        """Return the image's bytes, or raise `Unreadable`."""
         raise NotImplementedError
 
     def place(self, index: int) -> str:
-        """Where the user finds this image: its file, and its line or key."""
+        """Return where the user finds this image: its file, and its line or key."""
         raise NotImplementedError
 
     def name(self, index: int) -> str:
-        """What `predict` calls this image: its path from the folder, or its key."""
+        """Return what `predict` calls this image: its path from the folder, or its key."""
         return str(index)
 
     def name_keys(self) -> Keys:
-        """A hash of each image's name, from which the hold-out follows."""
+        """Return a hash of each image's name, from which the hold-out follows."""
         return keys_of(map(self.name, range(len(self))))
 
     def storage(self) -> NDArray[np.int64]:
-        """A row for each image: a number for where it is stored, and about its size in bytes.
+        """Return a row for each image: a number for where it is stored, and about its size in bytes.
 
         The number is the same under any path or link to the image. It is −1 for a missing one.
         """
         raise NotImplementedError
 
     def label(self, index: int) -> str | None:
-        """Its class as the files write it, or None if they give no classes."""
+        """Return the image's class as the files write it, or None if they give no classes."""
+        if not self.labelled:
+            return None
         number = self.labels[index]
-        return (
-            (self.class_names[number] if self.class_names else str(number))
-            if self.labelled
-            else None
-        )
+        return self.class_names[number] if self.class_names else str(number)
 
     def listing(self) -> Iterable[NDArray[np.integer]]:
-        """What says which images these are, besides their labels."""
+        """Return the arrays that say which images these are, for the fingerprint."""
         raise NotImplementedError
 
     def file_sets(self) -> list[FileSet]:
@@ -120,11 +124,11 @@ class EncodedImages(LabelledImages):
         self._cache[new], self._is_cached[new] = self._decode(new), True
         return torch.from_numpy(self._cache[indices])
 
-    def read_varied(self, indices: Indices, varies: Sequence[Vary]) -> torch.Tensor:
-        return torch.from_numpy(self._decode(indices, varies))
+    def read_fitted(self, indices: Indices, fits: Sequence[Fit]) -> torch.Tensor:
+        return torch.from_numpy(self._decode(indices, fits))
 
     def fingerprint(self) -> str:
-        """Covers every name and label, and the content of evenly spread images."""
+        """Hash every name and label, and the content of some evenly spaced images."""
         digest = hashlib.sha256(self.labels.data)
         for part in self.listing():
             digest.update(part.data)
@@ -132,18 +136,20 @@ class EncodedImages(LabelledImages):
             digest.update(data)
         return digest.hexdigest()
 
-    def spread(self, at_most: int) -> range:
+    def evenly_spaced(self, at_most: int) -> range:
+        """Return the indices of some images from all over the split."""
         return range(0, len(self), math.ceil(len(self) / at_most))
 
     def problem(self, index: int, cause: object) -> str:
+        """Return the message for an image that can't be read."""
         return f"{self.place(index)}: can't be read ({cause}). {self.remedy}"
 
-    def _decode(self, indices: Indices, varies: Sequence[Vary] = ()) -> NDArray[np.uint8]:
+    def _decode(self, indices: Indices, fits: Sequence[Fit] = ()) -> NDArray[np.uint8]:
         images = np.empty((len(indices), *self.input_shape), np.uint8)
-        for row, (index, vary) in enumerate(zip_longest(indices.tolist(), varies)):
+        for row, (index, fit) in enumerate(zip_longest(indices.tolist(), fits)):
             try:
                 data, preprocessing = self.encoded(index), self.preprocessing_of(index)
-                images[row] = decode_image(data, preprocessing, vary, lambda: self._fills_range)
+                images[row] = decode_image(data, preprocessing, fit, lambda: self._fills_range)
             except Unreadable as error:
                 raise DamagedSample(self.problem(index, error)) from error
             except UnknownRange as error:
@@ -155,14 +161,17 @@ class EncodedImages(LabelledImages):
         return any(map(fills_range, self._some_encoded(_IMAGES_FOR_THE_RANGE)))
 
     def _some_encoded(self, at_most: int) -> Iterator[bytes]:
-        for index in self.spread(at_most):
+        for index in self.evenly_spaced(at_most):
             with suppress(Unreadable):  # the loader decides whether to go on without it
                 yield self.encoded(index)
 
 
 class ImageFiles(EncodedImages):
-    #: The file that lists these images, or else a pattern for the paths that a scan would take.
+    """Images that are each a file, named by their paths from the folder `root`."""
+
+    #: The file that lists these images, if one does.
     table: Path | None = None
+    #: If they were found by scanning the folder, a pattern for the paths that a scan takes.
     pattern = ""
 
     def __init__(
@@ -212,10 +221,12 @@ class ImageFiles(EncodedImages):
             raise Unreadable(error.strerror) from error
 
     def find(self, index: int) -> str | None:
-        """The file, if there is one. Its accents may be decomposed, as macOS stores them."""
+        """Return the image's file, or None. Its accents may be decomposed, as macOS stores them."""
         name = self.name(index)
-        spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
-        return next(filter(os.path.isfile, (os.path.join(self.root, s) for s in spellings)), None)
+        for spelling in (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))):
+            if os.path.isfile(path := os.path.join(self.root, spelling)):
+                return path
+        return None
 
 
 def _read(path: str) -> bytes:
@@ -230,6 +241,8 @@ def _read(path: str) -> bytes:
 
 
 class ImageSplits(Splits[EncodedImages]):
+    """The training, validation and test images of a data set. Subclasses write `open`."""
+
     def __init__(
         self,
         path: str,
@@ -257,10 +270,13 @@ class ImageSplits(Splits[EncodedImages]):
         return file_sets_of(self.split(split))
 
     def refuse_overlap(self, key: str, split: str) -> None:
+        """Refuse images that are stored where training images are, and warn of copies."""
         scored = self.split(split)
         assert scored is not None
-        (places, sizes), (trained_places, trained_sizes) = scored.storage().T, self._storage.T
-        if len(same := np.flatnonzero(np.isin(places, trained_places) & (places != -1))):
+        places, sizes = scored.storage().T
+        trained_places, trained_sizes = self._training_storage.T
+        same = np.flatnonzero(np.isin(places, trained_places) & (places != -1))
+        if len(same):
             raise overlap_error(
                 key,
                 f"{len(same):,} of its {len(scored):,} images are training images, such as "
@@ -268,13 +284,15 @@ class ImageSplits(Splits[EncodedImages]):
             )
         # Only images of equal size are read, and of a large set only some of those.
         alike = np.flatnonzero(np.isin(trained_sizes, sizes))
-        alike = alike[:: max(1, -(-len(alike) // _COMPARED_IMAGES))]
+        alike = alike[:: max(1, math.ceil(len(alike) / _COMPARED_IMAGES))]
         trained = set(_digests(self.train, alike).values())
         candidates = np.flatnonzero(np.isin(sizes, trained_sizes[alike]))[:_COMPARED_IMAGES]
-        if copies := [i for i, x in _digests(scored, candidates).items() if x in trained]:
+        digests = _digests(scored, candidates)
+        copies = [index for index, digest in digests.items() if digest in trained]
+        if copies:
             log.warning(
-                "%s: at least %d of its %d images are copies of training images, such as %s.",
-                *(key, len(copies), len(scored), scored.place(copies[0])),
+                f"{key}: at least {len(copies)} of its {len(scored)} images are copies of training "
+                f"images, such as {scored.place(copies[0])}."
             )
 
     def describe_inputs(
@@ -307,7 +325,7 @@ class ImageSplits(Splits[EncodedImages]):
         return {"num_classes": count, "class_names": None} if count else {}
 
     def stated_classes(self, key: str) -> int | None:
-        """Validation identities are other people, so only training is held to the count."""
+        """Return `dataset.num_classes` for the training split. Others may have other classes."""
         return self._stated_classes if key == TRAINING else None
 
     @cached_property
@@ -325,7 +343,7 @@ class ImageSplits(Splits[EncodedImages]):
         return images
 
     @cached_property
-    def _storage(self) -> NDArray[np.int64]:
+    def _training_storage(self) -> NDArray[np.int64]:
         return self.train.storage()
 
 
@@ -339,6 +357,8 @@ def _digests(images: EncodedImages, indices: Indices) -> dict[int, bytes]:
 
 @dataclass(frozen=True)
 class Numbering:
+    """Maps the integer labels in a user's file to classes numbered from 0, with no gaps."""
+
     source: Path
     written: NDArray[np.integer]  # each sample's label, as in the file
     present: NDArray[np.integer]  # the distinct ones, in rising order
@@ -347,22 +367,26 @@ class Numbering:
     def of(cls, source: Path, written: NDArray[np.integer]) -> "Numbering":
         if len(written) == 0:
             raise InputError(f"{source} holds no images.")
-        if not 0 <= written.min() <= (highest := int(written.max())) < len(written):
+        highest = int(written.max())
+        if written.min() < 0 or highest >= len(written):
             return cls(source, written, np.unique(written))
-        seen = np.zeros(highest + 1, bool)  # much quicker, for millions of labels
+        seen = np.zeros(highest + 1, bool)  # much quicker than sorting millions of labels
         seen[written] = True
         return cls(source, written, np.flatnonzero(seen))
 
     def labels(self) -> Indices:
-        if self._is_plain:
+        if self._has_no_gaps:
             return self.written.astype(np.int64, copy=False)
         return np.searchsorted(self.present, self.written)
 
     def class_names(self) -> list[str] | None:
-        return None if self._is_plain else [str(label) for label in self.present.tolist()]
+        return None if self._has_no_gaps else [str(label) for label in self.present.tolist()]
 
     def check_for_training(self, stated: int | None, place: Callable[[int], str]) -> None:
-        """`stated` may count the classes that have images, or all numbers up to the highest."""
+        """Refuse a single class, or a number of classes other than the `stated` one.
+
+        That may count the classes that have images, or all numbers up to the highest label.
+        """
         if stated is not None:
             self.check_within(stated, f"dataset.num_classes={stated}", place)
             if stated not in (len(self.present), self.present[-1] + 1):
@@ -377,7 +401,9 @@ class Numbering:
             )
 
     def check_within(self, count: int, stated_by: str, place: Callable[[int], str]) -> None:
-        lowest = int(np.array_equal(self.present[[0, -1]], [1, len(self.present)]))
+        """Refuse a label that is too high for `count` classes, numbered from 0 or from 1."""
+        counts_from_one = self.present[0] == 1 and self.present[-1] == len(self.present)
+        lowest = 1 if counts_from_one else 0
         if self.present[-1] >= lowest + count:
             index = int(np.argmax(self.written >= lowest + count))
             raise InputError(
@@ -386,12 +412,15 @@ class Numbering:
             )
 
     @property
-    def _is_plain(self) -> bool:
+    def _has_no_gaps(self) -> bool:
         return bool(self.present[-1] == len(self.present) - 1)
 
 
+# Long scans of the data: their progress, and their results in the user's cache folder.
+
+
 class Progress:
-    """Says nothing of a short scan."""
+    """Logs how far a scan has come, every few seconds."""
 
     def __init__(self, source: Path) -> None:
         self._source, self._reported = source, time.monotonic()
@@ -403,6 +432,7 @@ class Progress:
 
 
 def unchanged(paths: Iterable[str | bytes | Path], stamps: NDArray[np.int64]) -> bool:
+    """Return whether the files or folders still have these stamps."""
     return np.array_equal([stamp(os.stat(path)) for path in paths], stamps)
 
 
@@ -412,21 +442,28 @@ def cached_scan(
     is_current: Callable[[Arrays], bool],
     settings: object = None,
 ) -> Arrays:
-    """The arrays of `scan`, which include "labels". No fault of the cache can stop a run."""
-    name = hashlib.sha256(os.fsencode(f"{_FORMAT} {source.resolve()} {settings}")).hexdigest()[:32]
+    """Return the result of a scan, from the cache if it is there. No fault of that stops a run.
+
+    Args:
+        source: The file or folder that is scanned.
+        scan: Returns the arrays to keep, of which "labels" has an entry for each sample.
+        is_current: Tells whether arrays from the cache still describe the source.
+        settings: Whatever else the result depends on.
+    """
+    name = hashlib.sha256(os.fsencode(f"{_SCAN_FORMAT} {source.resolve()} {settings}")).hexdigest()[:32]
     file = user_cache_path("launcher") / "indexes" / f"{name}.npz"
-    if arrays := _load(file, is_current):
+    if arrays := _load_scan(file, is_current):
         return arrays
-    with _alone(file.parent.with_name("locks") / name, source):
-        if arrays := _load(file, is_current):
+    with _scan_lock(file.parent.with_name("locks") / name, source):
+        if arrays := _load_scan(file, is_current):
             return arrays
         arrays = scan()
         if len(arrays["labels"]) >= _MIN_SAMPLES:
-            _save(file, arrays, source)
+            _save_scan(file, arrays, source)
     return arrays
 
 
-def _load(file: Path, is_current: Callable[[Arrays], bool]) -> Arrays | None:
+def _load_scan(file: Path, is_current: Callable[[Arrays], bool]) -> Arrays | None:
     # The archive has checksums, and its readers raise many kinds of error.
     with suppress(Exception), file.open("rb") as stream, np.load(stream) as archive:
         arrays = dict(archive)
@@ -434,7 +471,7 @@ def _load(file: Path, is_current: Callable[[Arrays], bool]) -> Arrays | None:
     return None
 
 
-def _save(file: Path, arrays: dict[str, Any], source: Path) -> None:
+def _save_scan(file: Path, arrays: dict[str, Any], source: Path) -> None:
     partial = file.with_suffix(f".{uuid.uuid4().hex}.npz")  # locks may not reach other nodes
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -443,9 +480,8 @@ def _save(file: Path, arrays: dict[str, Any], source: Path) -> None:
         log.info("Kept the index of %s in %s.", source, file)
     except OSError as error:
         log.warning(
-            "Can't keep the index of %s in %s (%s), so each start scans again. "
-            "Set XDG_CACHE_HOME to a folder that can be written.",
-            *(source, file.parent, error.strerror),
+            f"Can't keep the index of {source} in {file.parent} ({error.strerror}), so each start "
+            "scans again. Set XDG_CACHE_HOME to a folder that can be written."
         )
     finally:
         with suppress(OSError):
@@ -453,8 +489,8 @@ def _save(file: Path, arrays: dict[str, Any], source: Path) -> None:
 
 
 @contextmanager
-def _alone(path: Path, source: Path) -> Iterator[None]:
-    """Other ranks and jobs wait for the first one's result. Without a lock, each scans."""
+def _scan_lock(path: Path, source: Path) -> Iterator[None]:
+    """Make other ranks and jobs wait for this scan. Where locks don't work, each scans."""
     # A soft lock would outlive a killed job.
     lock = FileLock(path, fallback_to_soft=False)
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A folder with one subfolder of images per class."""
+"""`dataset=image_folder`: a folder with a subfolder of images for each class."""
 
 import os
 import re
@@ -29,7 +29,8 @@ from trainers.domains.images.files import (
 )
 from trainers.errors import InputError
 
-_LOOKS_PER_SUFFIX = 8
+_LOOKS_PER_SUFFIX = 8  # how many files with another suffix are opened, to see if they are images
+_MOST_SPLITS = 8  # a folder with more subfolders than this is not one of splits
 _SPLIT = re.compile(
     r"(?i)(?:.*[-_ ])?(?:(?P<path>train(ing)?)|(?P<val_path>val(id(ation)?)?|dev|eval(uation)?)"
     r"|(?P<test_path>test(ing)?))(?:[-_ ]?(?:set|data|split|images?|imgs?|\d+))?"
@@ -37,6 +38,8 @@ _SPLIT = re.compile(
 
 
 class ImageFolder(ImageSplits):
+    """The classes are numbered in the order of their folders' names."""
+
     def __init__(self, extensions: list[str] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
         self.extensions = extensions or ()
@@ -47,7 +50,8 @@ class ImageFolder(ImageSplits):
             found = cached_scan(path, scan.classes, scan.is_current, scan.settings)
         except OSError as error:
             raise InputError(f"{key}: can't list {error.filename}: {error.strerror}.") from error
-        classes = _split(found["classes"])
+        classes = _unpack_names(found["classes"])
+        # Most images lie in further folders, as they would if each subfolder were a data set.
         is_nested = 2 * int(found["nested"]) > len(found["labels"])
         is_confirmed = self.stated_classes(TRAINING) is not None
         if not self.legacy and (is_nested or not is_confirmed):
@@ -79,7 +83,7 @@ class ImageFolder(ImageSplits):
 def find_images(
     path: Path, preprocessing: Preprocessing, extensions: Iterable[str] = ()
 ) -> ImageFiles:
-    """One image, or all below a folder. If each lies in a subfolder, that is its class."""
+    """Open one image, or all below a folder. If each lies in a subfolder, that is its class."""
     root, found = path.parent, [path.name]
     if path.is_dir():
         root, found = path, _Scan(path, extensions).images("")
@@ -87,6 +91,7 @@ def find_images(
     if not names:
         chosen = f" that match dataset.extensions=[{','.join(extensions)}]" if extensions else ""
         raise InputError(f"{path} holds no images{chosen}.")
+    # The first part of each path keeps its slash, which tells a folder from a file.
     numbers: dict[bytes, int] = {}
     tops = (b"".join(names[index].partition(b"/")[:2]) for index in range(len(names)))
     labels = np.fromiter((numbers.setdefault(top, len(numbers)) for top in tops), np.int64)
@@ -97,17 +102,19 @@ def find_images(
 
 
 class _Scan:
-    """Lists images in sorted order."""
+    """Lists the images below a folder, in sorted order."""
 
     def __init__(self, root: Path, extensions: Iterable[str] = (), exact: bool = False) -> None:
         chosen = "|".join(re.escape(each.lstrip("*.")) for each in extensions)
         self.suffix = rf"\.(?:{chosen})" if chosen else IMAGE_SUFFIX
-        self.settings, self._exact, self._takes_all = (self.suffix, exact), exact, not chosen
+        self.settings = (self.suffix, exact)
+        self._exact, self._takes_all = exact, not chosen
         self._is_image = re.compile(rf"(?i){self.suffix}\Z").search
         self._root, self._progress = root, Progress(root)
         self._listing, self._looked_at = Listing(root), Counter[str]()
 
     def classes(self) -> Arrays:
+        """Return the images of all class folders with their labels, as arrays for the cache."""
         status, counts = os.stat(self._root), dict[str, int]()
         folders = [entry.name for entry in self._listing.entries("", status) if entry.is_dir()]
         # macOS stores accents decomposed, which must not change a class's number.
@@ -127,20 +134,21 @@ class _Scan:
 
         names = ByteStrings.of(all_images())
         merged = merge_labels(counts, self._root, self._exact)
-        numbers = {name: n for n, name in enumerate(x for x in counts if merged[x] == x)}
+        classes = [folder for folder in counts if merged[folder] == folder]
+        numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers[merged[folder]] for folder in counts], np.int64)
         return {
             "names": names.data,
             "bounds": names.bounds,
             "labels": labels.repeat(list(counts.values())),
             "nested": np.array(sum(nested)),
-            "classes": _join(numbers),
-            "folders": _join(self._listing.stamps),
+            "classes": _pack_names(classes),
+            "folders": _pack_names(self._listing.stamps),
             "stamps": np.array(list(self._listing.stamps.values())),
         }
 
     def is_current(self, kept: Arrays) -> bool:
-        folders = (os.path.join(self._root, name) for name in _split(kept["folders"]))
+        folders = (os.path.join(self._root, name) for name in _unpack_names(kept["folders"]))
         return unchanged(folders, kept["stamps"])
 
     def images(self, folder: str, ancestors: tuple[os.stat_result, ...] = ()) -> list[str]:
@@ -155,14 +163,15 @@ class _Scan:
         return images
 
     def _refuse_photo(self, file: Path) -> None:
-        """Other files are passed over, but no photo may be left out unnoticed."""
+        """Refuse a file that is not listed as an image but is one, so none is lost unnoticed."""
         if is_unread_photo(file):
             raise InputError(
                 f"{file}: {file.suffix[1:].upper()} images can't be read. Convert them to JPEG or "
                 "PNG under the same names, or move them out of the folder."
             )
         self._looked_at[file.suffix] += 1
-        if self._looked_at[file.suffix] <= _LOOKS_PER_SUFFIX and (kind := _format_of(file)):
+        kind = _format_of(file) if self._looked_at[file.suffix] <= _LOOKS_PER_SUFFIX else None
+        if kind:
             raise InputError(
                 f"{file} is a {kind} image, but isn't named like one. Give such files the suffix "
                 "of their format, or move them out of the folder."
@@ -170,6 +179,7 @@ class _Scan:
 
 
 def is_unread_photo(file: Path) -> bool:
+    """Return whether the suffix is that of an image format which can't be read, such as HEIC."""
     return bool(re.fullmatch(UNREAD_SUFFIX, file.suffix, re.IGNORECASE))
 
 
@@ -193,9 +203,9 @@ def _refuse_splits(key: str, path: Path, folders: list[str], is_nested: bool) ->
         )
 
 
-def _join(names: Iterable[str]) -> NDArray[np.uint8]:
+def _pack_names(names: Iterable[str]) -> NDArray[np.uint8]:
     return np.frombuffer(os.fsencode("\0".join([*names, ""])), np.uint8)
 
 
-def _split(joined: NDArray[np.uint8]) -> list[str]:
+def _unpack_names(joined: NDArray[np.uint8]) -> list[str]:
     return os.fsdecode(joined.tobytes()).split("\0")[:-1]

@@ -16,7 +16,10 @@ _DISTINCT_IMAGES = 1021
 
 
 class Glyphs(LabelledImages):
-    """Images are rendered on demand, and are the same under every seed."""
+    """Generated identities: each is a glyph of a few strokes, drawn anew by an unsteady hand.
+
+    The images are rendered on demand, and are the same under every seed.
+    """
 
     def __init__(
         self,
@@ -27,8 +30,9 @@ class Glyphs(LabelledImages):
         augment: dict[str, Any],
         transform: Any = None,
     ) -> None:
-        self.num_classes, self.holdout, self.augment = num_classes, holdout, Augment(**augment)
-        self.input_shape, self.transform = (1, image_size, image_size), Transform.of(transform)
+        self.num_classes, self.input_shape = num_classes, (1, image_size, image_size)
+        self.holdout = holdout
+        self.augment, self.transform = Augment(**augment), Transform.of(transform)
         self.labels = np.arange(num_classes).repeat(samples_per_class)
         axis = (2 * torch.arange(image_size) + 1) / image_size - 1
         self._y, self._x = torch.cartesian_prod(axis, axis).T.contiguous()
@@ -50,7 +54,7 @@ class Glyphs(LabelledImages):
         return (255 * image.clamp(0, 1)).byte().view(-1, *self.input_shape)
 
     def _distance_to_strokes(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        """From each pixel to the nearest stroke, given the strokes' two ends."""
+        """Return each pixel's distance to the nearest stroke, given the strokes' two ends."""
         (x0, x1), (y0, y1) = x[..., None].chunk(2, dim=1), y[..., None].chunk(2, dim=1)
         dx, dy, px, py = x1 - x0, y1 - y0, self._x - x0, self._y - y0
         along = ((px * dx + py * dy) / (dx * dx + dy * dy + 1e-6)).clamp(0, 1)
@@ -58,6 +62,8 @@ class Glyphs(LabelledImages):
 
 
 class Synthetic(LabelledImages):
+    """Random images with random labels, for measuring speed and memory."""
+
     # There is nothing to generalise to, so no identities are set aside.
     holdout = 0.0
 

@@ -1,4 +1,8 @@
-"""`dataset=image_list`: images that a table lists with their labels."""
+"""`dataset=image_list`: images that a table lists with their labels.
+
+`Table` reads the rows. What is particular here is finding the columns of the paths and the labels,
+since the lists of PLSC, PaddleClas and im2rec have no header, and don't quote their paths.
+"""
 
 import os
 import re
@@ -26,11 +30,6 @@ from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, Pr
 from trainers.domains.images.pickles import as_bytes, load_plain
 from trainers.errors import InputError
 
-_USUAL_NAMES = {
-    TRAINING: ("train_list.txt", "label.txt"),
-    "dataset.val_path": ("val_list.txt", "label.txt"),
-    "dataset.test_path": ("test_list.txt", "label.txt"),
-}
 _FILES_TO_FIND_THE_FOLDER = 32
 _FILES_LOOKED_FOR = 1024
 
@@ -38,13 +37,15 @@ Purpose = Literal["train", "score", "predict"]
 _EXPECTED = "expected a path and then a label, which is a whole number from 0 or a name"
 
 SEPARATORS = "\t;|, "
-LABEL_NAMES = ("label", "labels", "class", "class_name", "class_id", "target", "identity")
+_LABEL_NAMES = ("label", "labels", "class", "class_name", "class_id", "target", "identity")
 _INDEX_NAMES = ("", "index", "idx", "unnamed: 0")
 _PATH_NAMES = ("path", "filepath", "file_path", "image_path", "filename", "file_name", "image")
 ends_like_an_image = re.compile(rf'(?i)({IMAGE_SUFFIX}|{UNREAD_SUFFIX})"?$').search
 
 
 class Listed(NamedTuple):
+    """Each row's path, label and line."""
+
     names: ByteStrings
     labels: Indices
     lines: np.ndarray
@@ -52,6 +53,8 @@ class Listed(NamedTuple):
 
 
 class ListedImages(ImageFiles):
+    """The images of one list."""
+
     def __init__(
         self, file: Path, listed: Listed, packed: bool, preprocessing: Preprocessing
     ) -> None:
@@ -79,6 +82,8 @@ class ListedImages(ImageFiles):
 
 
 class ImageList(ImageSplits):
+    """Each split is a list, the folder that has it, or some rows of the training list."""
+
     def __init__(
         self, label_file: str | None = None, packed: bool = False, **settings: Any
     ) -> None:
@@ -98,7 +103,7 @@ class ImageList(ImageSplits):
         self._find_folder(images, [path, Path(self.paths["train"] or "")])
         if not self.damage.allowed:
             # Looking for millions would take too long. The test set is otherwise read only last.
-            some = images.spread(_FILES_LOOKED_FOR if key == TRAINING else len(images))
+            some = images.evenly_spaced(_FILES_LOOKED_FOR if key == TRAINING else len(images))
             for index in chain(some, [len(images) - 1]):  # the last row may be a total
                 if not images.find(index):
                     raise self.damage.refusal(images.problem(index, "there is no such file"))
@@ -109,25 +114,30 @@ class ImageList(ImageSplits):
             file = self._list_for(TRAINING, path)
         except InputError:  # a trained run is also used without its training list
             return ()
-        return splits_in_list(file)
+        table = _open_list(file)
+        if table.head:
+            _find_columns(table, needs_labels=True)
+        return lines_by_split(table).keys()
 
     def _list_for(self, key: str, path: Path) -> Path:
         if key == TRAINING and self._label_file:
             return existing("dataset.label_file", self._label_file)
-        for file in (path, *(path / name for name in _USUAL_NAMES[key])):
+        usual_names = (f"{SPLIT_OF[key]}_list.txt", "label.txt")
+        for file in (path, *(path / name for name in usual_names)):
             if file.is_file():
                 return file
         setting = "dataset.label_file" if key == TRAINING else key
         raise InputError(
-            f"{key}: {path} has no {' or '.join(_USUAL_NAMES[key])}. "
+            f"{key}: {path} has no {' or '.join(usual_names)}. "
             f"Name the list, with {setting}=FILE."
         )
 
     def _find_folder(self, images: ListedImages, given: list[Path]) -> None:
-        """The paths in a list start from its own split's folder, or else from training's."""
+        """Set the folder that the list's paths start from: its own split's, or else training's."""
         folders = dict.fromkeys(str(path if path.is_dir() else path.parent) for path in given)
-        for images.root in folders:
-            if any(map(images.find, images.spread(_FILES_TO_FIND_THE_FOLDER))):
+        for folder in folders:
+            images.root = folder
+            if any(map(images.find, images.evenly_spaced(_FILES_TO_FIND_THE_FOLDER))):
                 return
         tried = " or ".join(os.path.join(folder, images.name(0)) for folder in folders)
         raise InputError(
@@ -137,7 +147,7 @@ class ImageList(ImageSplits):
 
 
 def _unpack(data: bytes) -> bytes:
-    """PLSC's packed file: a key and then a pickle of the image, each after its length."""
+    """Return the image in PLSC's packed file: a key and then a pickle, each after its length."""
     start = 8 + int.from_bytes(data[:4], "little")
     end = start + int.from_bytes(data[start - 4 : start], "little")
     if end > len(data):
@@ -145,19 +155,19 @@ def _unpack(data: bytes) -> bytes:
     return as_bytes(load_plain(data[start:end]))
 
 
-def splits_in_list(path: Path) -> Collection[str]:
-    table = open_list(path)
-    if table.head:
-        find_columns(table, needs_labels=True)
-    return lines_by_split(table).keys()
-
-
 def parse_list(
     path: Path, purpose: Purpose = "train", exact_labels: bool = False, split: str | None = None
 ) -> Listed:
-    """With `split`, a list that has rows of several splits gives only those of this one."""
-    table, needs_labels = open_list(path), purpose != "predict"
-    columns = find_columns(table, needs_labels) if table.head else []
+    """Read a list of images.
+
+    Args:
+        path: The list's file.
+        purpose: A list to predict needs no labels, and one to train on needs some that repeat.
+        exact_labels: Each spelling of a label is a class of its own.
+        split: If the list has rows of several splits, only those of this one are read.
+    """
+    table, needs_labels = _open_list(path), purpose != "predict"
+    columns = _find_columns(table, needs_labels) if table.head else []
     unclear = table.error(
         table.start,
         "it is not clear which column holds the label. "
@@ -170,8 +180,9 @@ def parse_list(
     names, bounds, labels, lines = bytearray(), array("q", [0]), array("q"), array("i")
     words: dict[str, int] = {}
     progress, size = Progress(path), path.stat().st_size >> 20
-    for numbers, (paths, *beside) in table.blocks(columns) if columns else ():
-        cells = beside[0] if beside else pa.repeat("0", len(paths))
+    blocks = table.blocks(columns) if columns else ()
+    for numbers, (paths, *label_column) in blocks:
+        cells = label_column[0] if label_column else pa.repeat("0", len(paths))
         if len(others):
             wanted = others.take(others.searchsorted(numbers), mode="clip") != numbers
             if not wanted.any():
@@ -183,36 +194,38 @@ def parse_list(
         ends = np.frombuffer(offsets, np.int32, len(paths) + 1)
         text = data[: ends[-1]].to_pybytes()
         wrong = (ends[1:] == ends[:-1]) | (to_numpy(cells.is_null(), "int8") > 0)
-        if (stray := max(text.find(b"\t"), text.find(b"\0"))) >= 0:
+        stray = max(text.find(b"\t"), text.find(b"\0"))  # no path has these
+        if stray >= 0:
             wrong[np.searchsorted(ends, stray, "right") - 1] = True
         if wrong.any():
             raise table.error(numbers[wrong.argmax()], f"{_EXPECTED}.")
         bounds.frombytes((len(names) + ends[1:].astype(np.int64)).tobytes())
         names += text.replace(b"\\", b"/")
-        labels.frombytes(_numbered(pc.ascii_trim(cells, PADDING), words).tobytes())
+        labels.frombytes(_label_codes(pc.ascii_trim(cells, PADDING), words).tobytes())
         lines.frombytes(numbers.astype(np.int32).tobytes())
         progress(min(len(names) >> 20, size), size, "MiB")
     strings = ByteStrings(np.frombuffer(names, np.uint8), np.frombuffer(bounds, np.int64))
     listed = Listed(strings, np.frombuffer(labels, np.int64), np.frombuffer(lines, np.int32), None)
     if len(columns) == 1:
         return listed._replace(classes=[])
-    listed = _by_name(table, listed, list(words), exact_labels) if words else listed
-    if purpose == "train" and columns and _is_doubtful(table, columns[1], listed):
+    if words:
+        listed = _with_named_classes(table, listed, list(words), exact_labels)
+    if purpose == "train" and columns and _may_not_be_labels(table, columns[1], listed):
         raise unclear
     return listed
 
 
-def _is_doubtful(table: Table, column: int, listed: Listed) -> bool:
-    """A column in which nothing repeats may hold the rows' ids, captions or masks."""
+def _may_not_be_labels(table: Table, column: int, listed: Listed) -> bool:
+    """Return whether the column may hold ids, captions or masks, since nothing in it repeats."""
     name, classes = folded(table.names[column]) if table.names else "", listed.classes
     is_usual = column > 0 and not (classes and (name or ends_like_an_image(classes[0])))
-    if is_usual or name in LABEL_NAMES:
+    if is_usual or name in _LABEL_NAMES:
         return False
     return len(np.unique(listed.labels)) == len(listed.labels)
 
 
 def _split_after_suffix(paths: pa.Array, labels: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """The name of a class may hold spaces, as in `a.jpg golden retriever`."""
+    """Split the rows again after the image's suffix, as `a.jpg golden retriever` needs."""
     is_numbered = pc.all(pc.ascii_is_decimal(labels)).as_py()
     if is_numbered or not pc.any(pc.match_substring(paths, " ")).as_py():
         return paths, labels
@@ -221,8 +234,8 @@ def _split_after_suffix(paths: pa.Array, labels: pa.Array) -> tuple[pa.Array, pa
     return pc.coalesce(parts[0], paths), pc.coalesce(parts[1], labels)
 
 
-def _numbered(labels: pa.Array, words: dict[str, int]) -> Indices:
-    """Whole numbers as they are. Other labels are kept in `words`, and count down from −1."""
+def _label_codes(labels: pa.Array, words: dict[str, int]) -> Indices:
+    """Return whole numbers as they are. Any other label is added to `words`, and is −1, −2, …."""
     if pc.all(pc.ends_with(labels, ".000000")).as_py():  # as im2rec writes them
         labels = pc.utf8_slice_codeunits(labels, 0, -7)
     longest = pc.max(pc.binary_length(labels)).as_py()
@@ -230,18 +243,21 @@ def _numbered(labels: pa.Array, words: dict[str, int]) -> Indices:
         return to_numpy(labels, "int64")
     found, codes = labels.dictionary_encode(), []
     for label in found.dictionary.to_pylist():
-        number = None if label in words else whole_number(label)
+        number = None if label in words else _whole_number(label)
         codes.append(~words.setdefault(label, len(words)) if number is None else number)
     return np.array(codes)[to_numpy(found.indices, "int32")]
 
 
-def _by_name(table: Table, listed: Listed, words: list[str], exact: bool) -> Listed:
+def _with_named_classes(table: Table, listed: Listed, words: list[str], exact: bool) -> Listed:
+    """Number the classes of a list in which some labels are `words`, as `_label_codes` left it."""
     codes = np.unique(listed.labels)
+    # These are blank, or numbers that aren't whole.
     wrong = [x for x in words if re.fullmatch(r"[\d\s.,]*", x) or not isinstance(label_key(x), str)]
     # A stray word among numbers is no class, but A to F beside the digits are.
-    named_rows, real = np.count_nonzero(listed.labels < 0), len(words) - len(wrong)
-    few = real < 3 or 50 * named_rows < len(listed.labels)
-    if not all(map(str.strip, wrong)) or (few and (wrong or 2 * len(words) <= len(codes))):
+    named_rows, real_words = np.count_nonzero(listed.labels < 0), len(words) - len(wrong)
+    words_are_rare = real_words < 3 or 50 * named_rows < len(listed.labels)
+    has_blank = not all(map(str.strip, wrong))
+    if has_blank or (words_are_rare and (wrong or 2 * len(words) <= len(codes))):
         word = (wrong or words)[0]
         line = listed.lines[np.argmax(listed.labels == ~words.index(word))]
         raise table.error(line, f"{_EXPECTED}, like the others, but got {quoted(word)}.")
@@ -253,16 +269,19 @@ def _by_name(table: Table, listed: Listed, words: list[str], exact: bool) -> Lis
     return listed._replace(labels=labels, classes=classes.tolist())
 
 
-def open_list(path: Path) -> Table:
-    """It starts at the first row that names a file, or else at the first that has a label."""
+def _open_list(path: Path) -> Table:
+    """Open the table from its first row that names a file, or else the first that has a label."""
     table = Table(path, _names_a_file, SEPARATORS)
     if not table.start:
         table = Table(path, lambda row: len(row) > 1 and row[-1].isdecimal(), SEPARATORS)
     return table
 
 
-def find_columns(table: Table, needs_labels: bool) -> list[int]:
-    """That of the path, and that of the label if it is clear. Sets how the table is to be split."""
+def _find_columns(table: Table, needs_labels: bool) -> list[int]:
+    """Return the column of the paths, and that of the labels if it is clear.
+
+    This also tells the table the names of its columns, or how to split its lines.
+    """
     text, header = table.delimited, table.header()
     rows = [row for line, row in table.head.items() if line not in table.above]
     spaced = bool(text and text.separator == " ")
@@ -270,7 +289,7 @@ def find_columns(table: Table, needs_labels: bool) -> list[int]:
         header = []
     names = list(map(folded, header)) or [""] * len(rows[0])
     path = _path_column(names, rows[0])
-    labels = [names.index(name) for name in LABEL_NAMES if name in names]
+    labels = [names.index(name) for name in _LABEL_NAMES if name in names]
     filled = {at for row in rows for at, cell in enumerate(row[: len(names)]) if cell} - {path}
     others = [at for at in sorted(filled) if labels or names[at] not in ("fold", "split")]
 
@@ -285,11 +304,13 @@ def find_columns(table: Table, needs_labels: bool) -> list[int]:
         if text.split_once:
             return [0, 1]
     table.names = header or names
-    return [path, *(labels[:1] or (others if len(others) == 1 else []))]
+    if labels:
+        return [path, labels[0]]
+    return [path, *others] if len(others) == 1 else [path]
 
 
-def whole_number(cell: str) -> int | None:
-    """A number from 0, in any spelling but `1.000`, which may be a thousand."""
+def _whole_number(cell: str) -> int | None:
+    """Return the cell's whole number from 0, or None. `1.000` is none, as it may be a thousand."""
     number = label_key(cell)
     if isinstance(number, str) or re.fullmatch(r"[1-9]\d{0,2}[.,]000", cell):
         return None
@@ -299,38 +320,48 @@ def whole_number(cell: str) -> int | None:
 def _names_a_file(row: Row) -> bool:
     if len(row) == 1:  # a broken first row is no title
         return bool(re.search(rf"{IMAGE_SUFFIX}\b", row[0], re.IGNORECASE))
-    *_, name, label = "", "", *filter(None, row)
-    is_packed = re.search(r'/\S+$|\.\w+"?$', name) and whole_number(label.strip('"')) is not None
+    name, label = ["", "", *filter(None, row)][-2:]
+    is_packed = re.search(r'/\S+$|\.\w+"?$', name) and _whole_number(label.strip('"')) is not None
     return bool(is_packed or any(map(ends_like_an_image, row)))
 
 
 def _path_column(names: Row, first: Row) -> int:
-    """By its name or its suffix. PLSC's packed files have neither, and stand before the label."""
+    """Return the column of the paths, found by its name or by the suffix in the first row."""
     files = [at for at, cell in enumerate(first) if ends_like_an_image(cell)]
     named = [names.index(name) for name in _PATH_NAMES if name in names]
-    before_last = [0, 0, *(at for at, cell in enumerate(first) if cell)][-2]
-    return [*(at for at in named if at in files or not files), *files, before_last][0]
+    for column in named:
+        if column in files or not files:
+            return column
+    if files:
+        return files[0]
+    # PLSC's packed files have neither a header nor an image's suffix, and stand before the label.
+    filled = [at for at, cell in enumerate(first) if cell]
+    return filled[-2] if len(filled) > 1 else 0
 
 
 def _has_index(rows: list[Row], header: Row, path: int, others: list[int], spaced: bool) -> bool:
-    """Whether the first column numbers the rows."""
-    numbers = [number for row in rows if (number := whole_number(row[0])) is not None]
+    """Return whether the first column numbers the rows."""
+    numbers = [number for row in rows if (number := _whole_number(row[0])) is not None]
     if len(set(numbers)) < len(rows):
         return False
     if header:  # beside the path alone, `id` is an identity
-        return folded(header[0]) in (*_INDEX_NAMES, *["id"] * (len(others) > 1))
+        name = folded(header[0])
+        return name in _INDEX_NAMES or (name == "id" and len(others) > 1)
     counts = numbers == [*range(numbers[0], numbers[0] + len(rows))]
     in_a_name = spaced and "/" not in rows[0][path]  # as in "01 intro.jpg"
     return len(others) > 1 and (path > others[-1] or (counts and not in_a_name))
 
 
 def _is_path_and_label(rows: list[Row], path: int, separator: str, has_others: bool) -> bool:
-    """PLSC and PaddleClas quote nothing, so what looks like more columns may be part of a path."""
-    after = [whole_number(cell) for cell in rows[0][path + 1 :] if cell]
+    """Return whether each row is a path and then a label, with nothing else.
+
+    PLSC and PaddleClas quote nothing, so what looks like more columns may be part of a path.
+    """
+    after = [_whole_number(cell) for cell in rows[0][path + 1 :] if cell]
     has_one_label = len(after) == 1 or not has_others
     if separator == " ":  # rows of uneven width may have names of several words
         return has_one_label or (set(after) == {None} and len(set(map(len, rows))) > 1)
-    if path and (separator == "\t" or all(whole_number(row[0]) is not None for row in rows)):
+    if path and (separator == "\t" or all(_whole_number(row[0]) is not None for row in rows)):
         return False
     has_quoted_name = any(separator in row[-1] for row in rows)
     return has_one_label and None not in after and not has_quoted_name

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 class ConvNet(nn.Module):
-    """Each width adds a 3×3 convolution with batch norm, and halves the image."""
+    """A small network in which each width adds a 3×3 convolution, and halves the image."""
 
     def __init__(
         self, input_shape: Sequence[int], widths: Sequence[int], embedding_size: int, dropout: float
@@ -26,7 +26,7 @@ class ConvNet(nn.Module):
         self.embed = nn.Linear(channels * height * width, embedding_size)
         # With a bias, a margin loss can be lowered by moving all embeddings to one side.
         self.norm = EmbeddingNorm(embedding_size, affine=False)
-        # Also on a CPU, where it nearly halves the time of a step.
+        # This layout nearly halves the time of a step, also on a CPU.
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -45,7 +45,9 @@ class _Stage(nn.Module):
 
 
 class MLP(nn.Module):
-    """It has no batch statistics, so results don't depend on how a batch is divided.
+    """A multi-layer perceptron for inputs of any shape.
+
+    It has no batch statistics, so results don't depend on how a batch is divided.
 
     Each input is standardised, and the layers are odd functions. Otherwise all embeddings share
     an offset, and a margin loss collapses them onto it.
@@ -71,7 +73,7 @@ class MLP(nn.Module):
 
 
 class EmbeddingNorm(nn.BatchNorm1d):
-    """A batch of one has no spread of its own, so it takes the running statistics."""
+    """A batch norm that uses its running statistics for a batch of one, which has no variance."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training or input.shape[0] > 1:
@@ -81,7 +83,7 @@ class EmbeddingNorm(nn.BatchNorm1d):
 
 
 def run_blocks(blocks: nn.Sequential, x: torch.Tensor, checkpointing: bool) -> torch.Tensor:
-    """With `checkpointing`, only each block's input is kept for the backward pass."""
+    """Run the blocks. With `checkpointing`, only their inputs are kept for the backward pass."""
     if not (checkpointing and torch.is_grad_enabled()):
         return blocks(x)
     for block in blocks:
@@ -90,5 +92,5 @@ def run_blocks(blocks: nn.Sequential, x: torch.Tensor, checkpointing: bool) -> t
 
 
 def halved(side: int, times: int) -> int:
-    """After that many padded convolutions of stride 2."""
-    return -(-side // 2**times)
+    """Return an image's side after that many padded convolutions of stride 2."""
+    return math.ceil(side / 2**times)

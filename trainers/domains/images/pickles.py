@@ -28,16 +28,20 @@ _ONLY = "only bytes, booleans, lists and integer arrays are read"
 
 
 class _Dtype:
+    """The stand-in for `numpy.dtype`."""
+
     def __init__(self, code: Any, _align: Any, _copy: Any) -> None:
         self.code = code.decode() if isinstance(code, bytes) else code
         if self.code not in _INTEGER_TYPES:
             raise Unreadable(f"it has an array of another type, and {_ONLY}")
 
     def __setstate__(self, _state: Any) -> None:
-        pass  # the byte order: little-endian, if it matters
+        pass  # it gives the byte order, which is taken to be little-endian
 
 
 class _Array:
+    """The stand-in for a NumPy array or scalar."""
+
     def __init__(self, data: Any = None, dtype: Any = None, shape: Any = ()) -> None:
         self.data, self.dtype, self.shape = data, dtype, shape
 
@@ -60,7 +64,7 @@ class _Unpickler(pickle._Unpickler):
         (code, pickle._Unpickler.dispatch[code])
         for code in (getattr(pickle, name)[0] for name in _OPCODES.split())
     )
-    # Laid out alike, but a bytearray would be allocated before its length is checked.
+    # A bytearray is read as bytes, since it would be allocated before its length is checked.
     dispatch[pickle.BYTEARRAY8[0]] = pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
 
     def __init__(self, data: bytes) -> None:
@@ -93,6 +97,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load_plain(data: bytes) -> Any:
+    """Return what the pickle holds, or raise `Unreadable`."""
     try:
         return _Unpickler(data).load()
     except Unreadable:
@@ -102,7 +107,7 @@ def load_plain(data: bytes) -> Any:
 
 
 def as_bytes(value: Any) -> bytes:
-    """An encoded image, however it was pickled."""
+    """Return an encoded image that was pickled as bytes or as a uint8 array."""
     if isinstance(value, _Array) and value.is_flat and value.dtype.code == "u1":
         return value.data
     if not isinstance(value, bytes):
@@ -111,6 +116,7 @@ def as_bytes(value: Any) -> bytes:
 
 
 def as_flags(value: Any) -> list[bool]:
+    """Return booleans that were pickled as a list or as an array."""
     if isinstance(value, list | tuple):
         return [_as_flag(item) for item in value]
     if isinstance(value, _Array) and value.is_flat:

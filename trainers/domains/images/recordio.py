@@ -1,4 +1,10 @@
-"""`dataset=recordio`: MXNet's RecordIO, in the layouts of insightface and of im2rec."""
+"""`dataset=recordio`: MXNet's RecordIO, in the layouts of insightface and of im2rec.
+
+A `.rec` file is a series of frames. A record is one frame or several, and holds a header with its
+labels and then an encoded image. The `.idx` file beside it lists each record's key and offset.
+In insightface's layout, record 0 and the last ones hold no image, but a range of keys: record 0
+that of the identities' records, and each of those that of one identity's images.
+"""
 
 import os
 import re
@@ -16,7 +22,7 @@ from trainers.data.damage import Damage
 from trainers.data.file_sets import FileSet
 from trainers.data.listing import stamp
 from trainers.data.protocols import Indices
-from trainers.data.splits import TRAINING
+from trainers.data.splits import SPLIT_OF, TRAINING
 from trainers.data.tables.table import Table
 from trainers.domains.images.decode import MAX_BYTES, TOO_MANY_BYTES, Preprocessing, Unreadable
 from trainers.domains.images.files import (
@@ -31,29 +37,27 @@ from trainers.domains.images.files import (
 from trainers.errors import InputError
 from trainers.seeds import Keys, Stream, derive
 
-_USUAL_NAMES = {TRAINING: "train", "dataset.val_path": "val", "dataset.test_path": "test"}
-
 MAGIC = 0xCED7230A
-BATCH = 2**15
+BATCH = 2**15  # how many headers are read at once
 
 _FRAME, _HEADER = struct.Struct("<II"), struct.Struct("<IfQQ")
-_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)  # which part of its record a frame is
 _LENGTH_BITS = 29
 _SEARCH_BYTES = 2**20
 _SMALL_RECORD = 1024  # a run of these, such as the identities' records, is read in one piece
 #: A frame's first bytes: enough for the class, or for the range of keys in an identity's record.
 _HEAD = np.dtype(
     [
-        *(("magic", "<u4"), ("length", "<u4"), ("count", "<u4"), ("label", "<f4")),
-        *(("id", "<u8"), ("id2", "<u8"), ("vector", "<f4", 2)),
+        ("magic", "<u4"), ("length", "<u4"), ("count", "<u4"), ("label", "<f4"),
+        ("id", "<u8"), ("id2", "<u8"), ("vector", "<f4", 2),
     ]
 )
 
-REMEDY = "Get the .rec and its .idx again."
+_REMEDY = "Get the .rec and its .idx again."
 _IDX_REMEDY = "Restore the file, or remove it, and the .rec is scanned instead."
 
 _MAX_LABEL = 2**24  # above this, float32 skips whole numbers
-# What stands for the label of a record that has none.
+# A scan puts these in place of the label of a record that has none.
 _UNREAD, _DAMAGED, _KEY_RANGE = -1, -2, -3
 
 Labels = NDArray[np.int32]
@@ -65,7 +69,7 @@ class Record(NamedTuple):
 
 
 class RecordFile:
-    """Reads by position, so that forked workers can share the descriptor."""
+    """An open `.rec` file. It reads by position, so that forked workers can share it."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -79,11 +83,11 @@ class RecordFile:
         return Record(labels, data[_HEADER.size + 4 * count :])
 
     def heads(self, offsets: Indices) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """The start of each record, as if it had one frame, and which records are damaged."""
+        """Return the start of each record, as if it had one frame, and which are damaged."""
         size, heads = _HEAD.itemsize, self._raw_heads(offsets)
         length = heads["length"].astype(np.int64)
         plain = (heads["magic"] == MAGIC) & (length >> _LENGTH_BITS == _WHOLE)
-        plain &= (image_bytes(heads) >= 0) & (offsets + _FRAME.size + length <= self.size)
+        plain &= (_image_lengths(heads) >= 0) & (offsets + _FRAME.size + length <= self.size)
         damaged = np.zeros(len(offsets), bool)
         for row in np.flatnonzero(~plain):
             try:
@@ -95,12 +99,12 @@ class RecordFile:
         return heads, damaged
 
     def ids(self, heads: NDArray[Any], offsets: Indices) -> Indices:
-        """Writers repeat a record's key in its header. It is −1 where that is lost."""
+        """Return the key that each record repeats in its header, or −1 where that is lost."""
         legible = (heads["magic"] == MAGIC) & (offsets + _FRAME.size + _HEADER.size <= self.size)
         return np.where(legible, heads["id"].astype(np.int64), -1)
 
     def scan_offsets(self, offset: int = 0) -> Iterator[Indices]:
-        """Batches of the offsets where records start, or should, for a file with no index."""
+        """Walk over the frames, and yield batches of the offsets where records should start."""
         found: list[int] = []
         last, continued = offset, False
         while offset != self.size + -self.size % 4:
@@ -111,7 +115,9 @@ class RecordFile:
                 continued, last = flag in (_FIRST, _MIDDLE), offset
                 offset += _FRAME.size + length + -length % 4
             else:
-                yield np.array(found + [offset] * (offset < self.size), np.int64)
+                if offset < self.size:
+                    found.append(offset)
+                yield np.array(found, np.int64)
                 # The last length may be what is wrong. Writers keep the magic out of the data.
                 found, offset = [], self._next_magic(last + 4)
             if len(found) == BATCH:
@@ -121,7 +127,8 @@ class RecordFile:
 
     def _raw_heads(self, offsets: Indices) -> NDArray[Any]:
         size = _HEAD.itemsize
-        if len(offsets) and (span := int(np.ptp(offsets)) + size) <= _SMALL_RECORD * len(offsets):
+        span = int(np.ptp(offsets)) + size if len(offsets) else size
+        if span <= _SMALL_RECORD * len(offsets):
             start = int(offsets.min())
             data = os.pread(self._descriptor, span, start).ljust(span, b"\0")
             at_each_byte = np.ndarray(span - size + 1, f"V{size}", data, strides=(1,))
@@ -131,6 +138,7 @@ class RecordFile:
         return np.frombuffer(bytearray().join(padded), _HEAD)
 
     def _joined(self, offset: int) -> bytes:
+        """Return a record's bytes. Writers cut it into frames wherever it has the magic."""
         parts: list[bytes] = []
         position, total = offset, 0
         while True:
@@ -155,13 +163,15 @@ class RecordFile:
         return data
 
     def _frame(self, offset: int) -> tuple[int, int, int]:
+        """Return a frame's magic, which part of its record it is, and its length."""
         magic, word = _FRAME.unpack(self._read(_FRAME.size, offset).ljust(_FRAME.size, b"\0"))
         return magic, *divmod(word, 1 << _LENGTH_BITS)
 
     def _next_magic(self, start: int) -> int:
         for offset in range(start, self.size, _SEARCH_BYTES):
             data = self._read(_SEARCH_BYTES, offset)
-            if len(hits := np.flatnonzero(np.frombuffer(data, "<u4", len(data) // 4) == MAGIC)):
+            hits = np.flatnonzero(np.frombuffer(data, "<u4", len(data) // 4) == MAGIC)
+            if len(hits):
                 return offset + 4 * int(hits[0])
         return self.size + -self.size % 4
 
@@ -172,19 +182,20 @@ class RecordFile:
             raise Unreadable(error.strerror) from error
 
 
-def image_bytes(heads: NDArray[Any]) -> Indices:
+def _image_lengths(heads: NDArray[Any]) -> Indices:
     return heads["length"].astype(np.int64) - _HEADER.size - 4 * heads["count"].astype(np.int64)
 
 
-def index_images(file: RecordFile, damage: Damage) -> tuple[Indices, Indices, Labels]:
-    """The keys, offsets and labels of the images, in the order of the file."""
+def _index_images(file: RecordFile, damage: Damage) -> tuple[Indices, Indices, Labels]:
+    """Return the keys, offsets and labels of the images, in the order of the file."""
     idx = file.path.with_suffix(".idx")
     sources = [file.path, idx] if idx.exists() else [file.path]
     scan = _Scan(file, damage)
 
     def scan_anew() -> Arrays:
         stamps = np.array([stamp(os.stat(source)) for source in sources])
-        return {"stamps": stamps, **(scan.indexed(idx) if idx in sources else scan.without_index())}
+        arrays = scan.with_index(idx) if idx in sources else scan.without_index()
+        return {"stamps": stamps, **arrays}
 
     found = cached_scan(file.path, scan_anew, lambda kept: unchanged(sources, kept["stamps"]))
     keys, offsets, labels = found["keys"], found["offsets"], found["labels"]
@@ -192,11 +203,14 @@ def index_images(file: RecordFile, damage: Damage) -> tuple[Indices, Indices, La
     return keys[labels >= 0], offsets[labels >= 0], labels[labels >= 0]
 
 
-def place_of(file: RecordFile, key: int, offset: int) -> str:
-    return f"{file.path}, {f'key {key}' if key >= 0 else f'the record at byte {offset}'}"
+def _place_of(file: RecordFile, key: int, offset: int) -> str:
+    record = f"key {key}" if key >= 0 else f"the record at byte {offset}"
+    return f"{file.path}, {record}"
 
 
 class _Scan:
+    """Finds each record's key, offset and label, reading as few headers as the layout allows."""
+
     def __init__(self, file: RecordFile, damage: Damage) -> None:
         self._file, self._damage, self._progress = file, damage, Progress(file.path)
         self._ranges = [np.zeros((0, 2), np.float32)]
@@ -211,17 +225,18 @@ class _Scan:
         columns = map(np.concatenate, zip(*batches, strict=True))
         return dict(zip(("keys", "offsets", "labels"), columns, strict=True))
 
-    def indexed(self, idx: Path) -> Arrays:
+    def with_index(self, idx: Path) -> Arrays:
         keys, offsets = parse_idx(idx)
         labels = np.full(len(keys), _UNREAD, np.int32)
         found: Arrays = {"keys": keys, "offsets": offsets, "labels": labels}
-        if (repeated := offsets[1:] == offsets[:-1]).any():
+        repeated = offsets[1:] == offsets[:-1]
+        if repeated.any():
             row = repeated.argmax()
             raise InputError(
                 f"{idx}: key {keys[row]} and key {keys[row + 1]} have the same offset, "
                 f"{offsets[row]}. {_IDX_REMEDY}"
             )
-        # The end first, so that a download that broke off is refused at once.
+        # The end is read first, so that a download that broke off is refused at once.
         last = max(0, int(np.searchsorted(offsets, self._file.size)) - 1)
         self._read(found, np.arange(last, len(keys)))
         if labels[-1] != _DAMAGED and len(next(self._file.scan_offsets(int(offsets[-1])))) > 1:
@@ -231,23 +246,25 @@ class _Scan:
         return found
 
     def skip(self, keys: Indices, offsets: Indices) -> None:
+        """Count these records as damaged, each with its cause."""
         for key, offset in zip(keys, offsets, strict=True):
             try:
                 self._file.record(int(offset))
                 cause = "it has no image"
             except Unreadable as error:
                 cause = str(error)
-            place = place_of(self._file, key, offset)
-            self._damage.skip(f"{place}: can't be read ({cause}). {REMEDY}")
+            place = _place_of(self._file, key, offset)
+            self._damage.skip(f"{place}: can't be read ({cause}). {_REMEDY}")
 
     def _infer_from_identities(self, found: Arrays, idx: Path) -> None:
-        """In insightface's layout, the labels at the two ends of an identity give all between.
+        """In insightface's layout, fill in each identity's labels from those at its two ends.
 
         Keys above 2²⁴, which Glint360K has, are rounded in the ranges. So the headers are read
         all around each boundary, and only a stretch with one label at both ends is filled.
         """
         keys, labels = found["keys"], found["labels"]
-        self._read(found, zero := np.flatnonzero(keys == 0))
+        zero = np.flatnonzero(keys == 0)
+        self._read(found, zero)
         if labels[zero].tolist() != [_KEY_RANGE]:
             return
         first_identity = np.float32(self._file.record(int(found["offsets"][zero[0]])).labels[0])
@@ -276,6 +293,7 @@ class _Scan:
         labels[unread] = np.where(labels[unread] == _UNREAD, inferred, labels[unread])
 
     def _read(self, found: Arrays, rows: Indices) -> None:
+        """Fill in the labels of these rows from their records' headers."""
         for start in range(0, len(rows), BATCH):
             self._progress(start, len(rows), "records")
             batch = rows[start : start + BATCH]
@@ -286,7 +304,7 @@ class _Scan:
     def _labels(
         self, keys: Indices, offsets: Indices, heads: NDArray[Any], damaged: NDArray[np.bool_]
     ) -> Labels:
-        (first, second), empty = heads["vector"].T, image_bytes(heads) == 0
+        (first, second), empty = heads["vector"].T, _image_lengths(heads) == 0
         with np.errstate(invalid="ignore"):  # damaged bytes can be any float
             is_range = (first >= 1) & (second >= np.maximum(first, 2)) & (second < 2.0**62)
             is_range &= ~damaged & empty & (heads["count"] == 2)
@@ -294,10 +312,11 @@ class _Scan:
             valid = (written >= 0) & (written <= _MAX_LABEL) & (written == np.floor(written))
         damaged = damaged | (empty & ~is_range)
         self.skip(keys[damaged], offsets[damaged])
-        if (wrong := ~(valid | damaged | is_range)).any():
+        wrong = ~(valid | damaged | is_range)
+        if wrong.any():
             row = wrong.argmax()
             raise InputError(
-                f"{place_of(self._file, keys[row], offsets[row])}: the label is "
+                f"{_place_of(self._file, keys[row], offsets[row])}: the label is "
                 f"{written[row]:.9g}. It must be a whole number from 0 to {_MAX_LABEL}, above "
                 "which the format's float32 merges classes. Renumber them, and pack the file again."
             )
@@ -306,14 +325,15 @@ class _Scan:
 
 
 def parse_idx(idx: Path) -> tuple[Indices, Indices]:
-    """Its keys and offsets, in the order of the offsets."""
+    """Return the keys and offsets of an `.idx` file, in the order of the offsets."""
     try:
         table = Table(idx, lambda row: any(map(str.isdigit, row)), "\t ", "none", max_gib=16)
         blocks = [
             [table.numbers(lines, cells, "uint64") for cells in columns]
             for lines, columns in table.blocks([0, 1])
         ]
-        if not blocks or (entries := np.hstack(blocks)).max() >= 10**18:
+        entries = np.hstack(blocks) if blocks else None
+        if entries is None or entries.max() >= 10**18:
             raise InputError(f"{idx}: expected lines of a key and an offset.")
         keys, offsets = entries.astype(np.int64)
         order = np.argsort(offsets, kind="stable")
@@ -323,16 +343,18 @@ def parse_idx(idx: Path) -> tuple[Indices, Indices]:
 
 
 def _rounding(keys: Any) -> Any:
-    """How far the true key may be from a float32."""
+    """Return how far each true key may be from the float32 that stores it."""
     return (np.spacing(keys) // 2).astype(np.int64)
 
 
 class Records(EncodedImages):
-    remedy = REMEDY
+    """The images of one `.rec` file."""
+
+    remedy = _REMEDY
 
     def __init__(self, path: Path, damage: Damage, preprocessing: Preprocessing) -> None:
         self._file = RecordFile(path)
-        self.keys, self._offsets, written = index_images(self._file, damage)
+        self.keys, self._offsets, written = _index_images(self._file, damage)
         self.numbering = Numbering.of(path, written)
         super().__init__(self.numbering.labels(), preprocessing)
         self.class_names = self.numbering.class_names()
@@ -340,7 +362,8 @@ class Records(EncodedImages):
     def encoded(self, index: int) -> bytes:
         labels, image = self._file.record(int(self._offsets[index]))
         # Most labels were inferred from the identities' records, and are first seen here.
-        if labels[0] != (expected := int(self.numbering.written[index])):
+        expected = int(self.numbering.written[index])
+        if labels[0] != expected:
             raise Unreadable(f"its label is {labels[0]:.9g}, and its identity's is {expected}")
         return image
 
@@ -358,7 +381,7 @@ class Records(EncodedImages):
         return np.stack([places.view(np.int64), sizes], axis=1)
 
     def place(self, index: int) -> str:
-        return place_of(self._file, self.keys[index], self._offsets[index])
+        return _place_of(self._file, self.keys[index], self._offsets[index])
 
     def file_sets(self) -> list[FileSet]:
         rec, idx = self._file.path, self._file.path.with_suffix(".idx")
@@ -369,6 +392,8 @@ class Records(EncodedImages):
 
 
 class RecordIO(ImageSplits):
+    """Each split is a `.rec` file, or the folder that has it."""
+
     def open(self, key: str, path: Path) -> Records:
         try:
             file = find_rec(key, path)
@@ -389,10 +414,12 @@ class RecordIO(ImageSplits):
 
 
 def find_rec(key: str, path: Path) -> Path:
+    """Return the `.rec` that a setting means by its own path, its `.idx` or its folder."""
     if not path.is_dir():
         return path.with_suffix(".rec") if path.suffix == ".idx" else path
     files = sorted(file for file in path.iterdir() if re.fullmatch(r"[^.].*\.rec", file.name))
-    if (usual := path / f"{_USUAL_NAMES[key]}.rec") in files:
+    usual = path / f"{SPLIT_OF[key]}.rec"
+    if usual in files:
         return usual
     if len(files) != 1:
         names = ", ".join(file.name for file in files[:5]) or "no .rec file"
@@ -401,6 +428,7 @@ def find_rec(key: str, path: Path) -> Path:
 
 
 def _classes_in(path: Path) -> int:
+    """Return the number of classes in insightface's file `property`."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         found = re.search(r'^[ \t"]*+(\d{1,18})[ \t"]*+([,;\d]|$)', file.read(4096), re.MULTILINE)
     if not found:

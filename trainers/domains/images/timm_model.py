@@ -24,7 +24,7 @@ def timm_model(
     checkpointing: bool,
     run_folder: Path | None,
 ) -> nn.Module:
-    """timm's own module, with hooks and no wrapper, so that its weights keep their names."""
+    """Return timm's own module. It gets hooks and no wrapper, so its weights keep their names."""
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     model = _create(name, input_shape, pretrained and not run_folder, dropout)
     if checkpointing:
@@ -51,7 +51,7 @@ def timm_model(
 
 
 def _create(name: str, shape: Sequence[int], pretrained: bool, dropout: float | None) -> Any:
-    settings = _settings_of(name)
+    settings = _pretrained_cfg_of(name)
     if pretrained and not (settings and settings.has_weights):
         raise InputError(f"model.pretrained: timm has no weights for {name}. Set it to false.")
     # Transformers are built for one size, and timm then resamples their position embeddings.
@@ -72,7 +72,7 @@ def _create(name: str, shape: Sequence[int], pretrained: bool, dropout: float | 
     return model
 
 
-def _settings_of(name: str) -> Any:
+def _pretrained_cfg_of(name: str) -> Any:
     try:
         if timm.is_model(name):
             return timm.get_pretrained_cfg(name)

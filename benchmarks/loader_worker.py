@@ -1,7 +1,6 @@
 """One loader worker on 112×112 RecordIO, in this checkout and in another one.
 
-The two take turns, each in a process of its own. Half of the images are mirrored: by the device,
-as in the built-in tasks, or by the worker in a checkout that can't leave it to the device.
+The two take turns, each in a process of its own. Half of the images are mirrored.
 """
 
 import argparse
@@ -31,7 +30,6 @@ def serve(rec: Path) -> None:
     """Prints a hash of some batches, and then a round's times for each seed that it is sent."""
     torch.set_num_threads(1)
     data = dataset("recordio", rec, "dataset.augment.flip=true").train
-    data.mirror_later = True
 
     def loader(seed: int) -> Loader:
         return Loader(World(torch.device("cpu")), default_collate, seed, _BATCH, 1, 1)

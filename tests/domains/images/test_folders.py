@@ -13,7 +13,7 @@ from trainers.domains.images.augment import Augment
 from trainers.domains.images.dataset import Selection
 from trainers.domains.images.decode import Preprocessing
 from trainers.domains.images.generated import Glyphs
-from trainers.domains.images.inputs import open_images
+from trainers.domains.images.task import open_images
 from trainers.domains.recognition.pairs import draw_pairs
 from trainers.errors import InputError
 from trainers.seeds import derive

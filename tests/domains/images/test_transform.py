@@ -1,4 +1,4 @@
-"""`dataset.transform`, and mirroring on the device."""
+"""`dataset.transform`, and mirroring."""
 
 import numpy as np
 import pytest
@@ -103,12 +103,9 @@ def test_a_run_with_a_transform_resumes_exactly(launcher):
 
 
 @pytest.mark.parametrize("others", [{}, {"brightness": 0.3}, {"rotate": 20}])
-def test_mirroring_on_the_device_changes_no_bit(others):
+def test_mirroring_comes_before_the_other_changes(others):
     images, keys = torch.randint(256, (16, 3, 5, 5), dtype=torch.uint8), derive(np.arange(16))
     chosen = signed_uniform(keys, 1)[:, 0] < 0
     mirrored = torch.stack([x.flip(-1) if c else x for x, c in zip(images, chosen, strict=True)])
-    expected = Augment(**others)(mirrored, keys) / 127.5 - 1
-    for later in (False, True):
-        shipped = Augment(flip=True, **others)(images, keys, later)
-        assert scaled(shipped).equal(expected)
-    assert others or shipped.images is images
+    expected = Augment(**others)(mirrored, keys)
+    assert Augment(flip=True, **others)(images, keys).equal(expected)

@@ -17,7 +17,7 @@ from PIL import Image
 from torch.nn import functional as F
 
 from trainers.data.protocols import Indices
-from trainers.domains.images.dataset import Selection
+from trainers.domains.images.dataset import Selection, are_images, as_pictures
 from trainers.errors import InputError, TrainingError
 from trainers.task import Row
 
@@ -164,13 +164,10 @@ class Findings:
 
 def _thumbnail(image: Any) -> str:
     """Return a small JPEG of the image, as a data URL."""
-    pixels = torch.as_tensor(image)
-    if pixels.ndim != 3 or len(pixels) not in (1, 3):
+    batch = torch.as_tensor(image)[None]
+    if not are_images(batch):
         raise InputError("--out: this data set's samples aren't images. Write a .csv file.")
-    if pixels.dtype != torch.uint8:  # a user's own data set, normalised in some way
-        pixels = pixels.float() - pixels.min()
-        pixels = (255 * pixels / pixels.max().clamp(min=1e-12)).byte()
-    picture = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
+    (picture,) = as_pictures(batch)
     picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     content = io.BytesIO()
     picture.save(content, "JPEG", quality=85)

@@ -19,19 +19,6 @@ _MAX_ASPECT = 4 / 3
 _PROBES, _TOLERANCE = 15, 0.05
 
 
-class ToMirror(NamedTuple):
-    """A batch of images, with those marked that the device is still to mirror."""
-
-    images: torch.Tensor
-    chosen: torch.Tensor
-
-    def mirrored(self) -> torch.Tensor:
-        # Unlike a mask, this reads nothing back from a GPU. Unlike `where`, it is quick on a CPU.
-        rows = torch.arange(count := len(self.chosen), device=self.chosen.device)
-        both = torch.cat([self.images, self.images.flip(-1)])
-        return both.index_select(0, rows + count * self.chosen)
-
-
 @dataclass(frozen=True)
 class Augment:
     """Augments a batch at a time, from one random key for each sample.

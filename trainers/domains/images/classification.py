@@ -1,4 +1,4 @@
-"""One label per image."""
+"""`task=classification`: predicts one label for each image."""
 
 import math
 from collections import OrderedDict
@@ -23,10 +23,9 @@ from trainers.data.protocols import (
     names_samples,
     split_of,
 )
-from trainers.domains.images.encoded import EncodedImages
-from trainers.domains.images.labelled import LabelledImages
-from trainers.domains.images.selection import Selection
-from trainers.domains.images.task import Batch, ImageTask, class_names_of, labels_of, scaled
+from trainers.domains.images.dataset import LabelledImages, Selection, class_names_of, labels_of
+from trainers.domains.images.files import EncodedImages
+from trainers.domains.images.task import Batch, ImageTask, scaled
 from trainers.errors import InputError, nearest
 from trainers.graph import Graph
 from trainers.model_protocols import HasEmbeddingSize
@@ -36,13 +35,17 @@ from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
 
 
 class Classification(ImageTask):
-    """A model with an `embedding_size` gets a linear layer. Any other gives the logits itself."""
+    """Trains with cross-entropy.
+
+    A model with an `embedding_size` gets a linear layer on top. Any other gives the logits itself.
+    """
 
     headline = ("val/top1", "max")
 
     def __init__(self, model: nn.Module, dataset: Any, label_smoothing: float) -> None:
         super().__init__(model, dataset)
-        self._smoothing, width = label_smoothing, self.output_width()
+        self._smoothing = label_smoothing
+        width = self.output_width()
         self.classifier: nn.Module = nn.Identity()
         if offers(model, HasEmbeddingSize):
             self.classifier = nn.Linear(width, self.num_classes)
@@ -70,13 +73,14 @@ class Classification(ImageTask):
         return {"loss": loss, "top1": (logits.argmax(dim=1) == labels).float().mean()}
 
     def predict(self, batch: Batch) -> dict[str, torch.Tensor]:
-        logs = self._logits(scaled(batch[0])).log_softmax(dim=1)
-        best = logs.topk(min(5, self.num_classes))
-        loss = F.nll_loss(logs, batch[1], reduction="none")
+        log_probabilities = self._logits(scaled(batch[0])).log_softmax(dim=1)
+        best = log_probabilities.topk(min(5, self.num_classes))
+        loss = F.nll_loss(log_probabilities, batch[1], reduction="none")
         return {"classes": best.indices, "probability": best.values[:, 0].exp(), "loss": loss}
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
-        if not (data := self._val if split == "val" else self._test):
+        data = self._val if split == "val" else self._test
+        if not data:
             return {}
         output = infer(data)
         guesses, loss = output["classes"].numpy(), float(output["loss"].double().mean())
@@ -137,7 +141,7 @@ class Classification(ImageTask):
         return labels_of(self.source)
 
     def _selection(self, indices: Indices) -> Selection:
-        return Selection(self.source, indices, self._labels[indices])
+        return self.select(self.source, indices, self._labels[indices])
 
     @cached_property
     def _val(self) -> Selection | None:
@@ -151,14 +155,16 @@ class Classification(ImageTask):
         return self._labelled_as_in_training("test")
 
     def _labelled_as_in_training(self, split: str) -> Selection | None:
-        """A split may lack some classes, and so number its own differently."""
-        if (data := split_of(self.dataset, split)) is None:
+        """Return a split under training's numbers. It may lack classes, and so have others."""
+        data = split_of(self.dataset, split)
+        if data is None:
             return None
         labels, names = labels_of(data), class_names_of(data)
         highest = labels.max(initial=0)
         if names is None and isinstance(data, LabelledImages):  # its files number each class
             names = [str(label) for label in range(highest + 1)]
-        if highest >= (count := self.num_classes if names is None else len(names)):
+        count = self.num_classes if names is None else len(names)
+        if highest >= count:
             counted = "the training data" if names is None else "its `class_names`"
             raise InputError(
                 f"dataset: `{split}` has the label {highest}, but {counted} has only {count} "
@@ -167,10 +173,11 @@ class Classification(ImageTask):
         if names is None:
             return self.without_damaged(data, labels)
         numbers = np.array(class_numbers(names, self._names))
-        if unknown := [names[index] for index in np.flatnonzero(numbers < 0).tolist()]:
-            close = nearest(unknown[0], self._names)
+        if (numbers < 0).any():
+            unknown = names[int(np.argmax(numbers < 0))]
+            close = nearest(unknown, self._names)
+            remedy = f"Rename it to {close}, or remove it." if close else "Remove it."
             raise InputError(
-                f"dataset.{split}_path: the training data has no class {unknown[0]}. "
-                f"{f'Rename it to {close}, or remove' if close else 'Remove'} it."
+                f"dataset.{split}_path: the training data has no class {unknown}. {remedy}"
             )
         return self.without_damaged(data, numbers[labels])

@@ -41,6 +41,7 @@ from trainers.seeds import Keys, derive, globals_kept
 log = logging.getLogger(__name__)
 
 _COMPARED_AT_THE_START = 128
+_GRID_COLUMNS, _GRID_ROWS = 8, 4
 
 #: For each of a user's data sets, the labels that a hold-out, pairs or a count of classes rest on.
 _labels_in_use = WeakIdKeyDictionary()
@@ -89,7 +90,6 @@ class LabelledImages:
     augment = Augment()
     transform: Transform | None = None
     may_read_early = True
-    mirror_later = False  # GOES
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
@@ -196,6 +196,38 @@ class Selection:
         return read_batch(data, Request(rows, keys), collate)
 
 
+# Batches as pictures, for dashboards and reports.
+
+
+def are_images(inputs: object) -> bool:
+    """Return whether the inputs are a batch of shape (N, 1 or 3, H, W)."""
+    return isinstance(inputs, torch.Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+
+
+def as_pictures(images: torch.Tensor) -> list[Image.Image]:
+    """Return a batch of images in RGB. Floats are stretched to the whole range of brightness."""
+    if images.dtype != torch.uint8:
+        images = images.float() - images.min()
+        images = (255 * images / images.max().clamp(min=1e-12)).byte()
+    arrays = images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+    return [Image.fromarray(array) for array in arrays]
+
+
+def image_grid(images: torch.Tensor) -> Image.Image:
+    """Return one picture of the first images of a batch."""
+    pictures = as_pictures(images[: _GRID_COLUMNS * _GRID_ROWS])
+    height, width = (side + 2 for side in images.shape[2:])
+    rows = math.ceil(len(pictures) / _GRID_COLUMNS)
+    grid = Image.new("RGB", (_GRID_COLUMNS * width, rows * height), "white")
+    for number, picture in enumerate(pictures):
+        row, column = divmod(number, _GRID_COLUMNS)
+        grid.paste(picture, (column * width + 1, row * height + 1))
+    return grid
+
+
+# The classes and labels of any data set.
+
+
 def class_names_of(dataset: object) -> Sequence[str] | None:
     if not offers(dataset, HasClassNames):
         return None
@@ -207,10 +239,12 @@ def num_classes_of(dataset: Any) -> int:
     """Return the number of classes that the data set states, or else its highest label plus one."""
     if not offers(dataset, HasNumClasses):
         return int(labels_of(dataset).max()) + 1
-    labels = None if isinstance(dataset, IterableDataset) else _listed_labels(dataset)
-    if labels is not None:
-        _check_range(labels, dataset.num_classes)
-    return int(dataset.num_classes)
+    stated = int(dataset.num_classes)
+    if not is_built_in(dataset) and not isinstance(dataset, IterableDataset):
+        labels = _listed_labels(dataset)
+        if labels is not None:
+            _check_range(labels, stated)
+    return stated
 
 
 def labels_of(dataset: Any) -> Indices:
@@ -259,7 +293,7 @@ def _check_range(labels: Indices, num_classes: float) -> None:
         )
 
 
-def _listed_labels(data: Samples) -> Indices | None:
+def _listed_labels(data: Any) -> Indices | None:
     """Return the labels that the data set lists, if they agree with samples from all over it."""
     if (known := _remembered_labels(data)) is not None:
         return known

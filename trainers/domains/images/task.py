@@ -1,4 +1,4 @@
-"""What the image tasks share."""
+"""The base of the tasks on images: classification and recognition."""
 
 import logging
 import math
@@ -18,7 +18,6 @@ from trainers.data.loader import Request, problem_of, read_batch
 from trainers.data.protocols import (
     HasClassNames,
     HasNumClasses,
-    HasPreprocessing,
     Indices,
     Samples,
     check_data_set,
@@ -26,15 +25,14 @@ from trainers.data.protocols import (
 )
 from trainers.data.splits import Splits, training_split
 from trainers.domains.images.audit import Findings, compare_with_classes
-from trainers.domains.images.augment import ToMirror
-from trainers.domains.images.inputs import open_images
-from trainers.domains.images.labelled import LabelledImages
-from trainers.domains.images.own_labels import label_lists, label_of, listed_labels, own_labels
-from trainers.domains.images.selection import Selection
+from trainers.data.damage import Damage
+from trainers.domains.images.dataset import HasPreprocessing, Selection, are_images, class_names_of, image_grid, label_of, labels_of, num_classes_of
+from trainers.domains.images.decode import Preprocessing, is_image_name
+from trainers.domains.images.files import EncodedImages
+from trainers.domains.images.folder import ImageFolder, find_images, is_unread_photo
 from trainers.errors import InputError
 from trainers.evaluation import Evaluator
 from trainers.graph import Graph
-from trainers.monitor.pictures import image_grid
 from trainers.offers import offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import globals_kept
@@ -49,7 +47,7 @@ _USUAL_SIZES = (112, 224, 299)
 
 
 class ImageTask(ScoredTask):
-    """The data set is one of ours, or the user's own of (input, label).
+    """A task whose data set is a built-in one of images, or the user's own of (input, label).
 
     A user's input may also be a dict or a tuple of tensors, which the model gets as one argument.
     """
@@ -62,10 +60,7 @@ class ImageTask(ScoredTask):
     @cached_property
     def source(self) -> Any:
         """The training data, before any of it is held out."""
-        source = training_split(self.dataset)
-        if isinstance(source, LabelledImages):
-            source.mirror_later = True  # `scaled` does it, on the device
-        return source
+        return training_split(self.dataset)
 
     @cached_property
     def class_names(self) -> Sequence[str] | None:
@@ -86,19 +81,15 @@ class ImageTask(ScoredTask):
     def num_classes(self) -> int:
         if isinstance(self.dataset, Splits):
             return self.dataset.metadata["num_classes"]
-        if not (stated := _stated_classes(self.dataset)):
-            return int(labels_of(self.dataset).max()) + 1
-        is_stream = isinstance(self.dataset, IterableDataset)
-        if not is_stream and (labels := listed_labels(self.dataset)) is not None:
-            _check_range(labels, stated)
-        return stated
+        return num_classes_of(self.dataset)
 
     @cached_property
     def example(self) -> Any:
         """The inputs of a batch of two."""
         if not isinstance(self.dataset, Splits):
             return _example_of(self.dataset)
-        if (shape := self.dataset.metadata["input_shape"]) is None:
+        shape = self.dataset.metadata["input_shape"]
+        if shape is None:
             raise LookupError("The run has saved no shape, since its inputs aren't single tensors.")
         return torch.randint(256, (2, *shape), dtype=torch.uint8, generator=torch.Generator())
 
@@ -111,8 +102,7 @@ class ImageTask(ScoredTask):
         return batch[1].shape[0]
 
     def preview(self, batch: Batch) -> Image | None:
-        images = _mirrored(batch[0])
-        return image_grid(images) if are_images(images) else None
+        return image_grid(batch[0]) if are_images(batch[0]) else None
 
     def run_model(self, inputs: Any) -> torch.Tensor:
         """Return the model's vector for each input, and refuse any other kind of output."""
@@ -127,6 +117,7 @@ class ImageTask(ScoredTask):
         return outputs
 
     def output_width(self) -> int:
+        """Return the length of the model's vector for one input, by trying the model."""
         inputs = scaled(self.example)
         with evaluating(self):
             try:
@@ -152,7 +143,8 @@ class ImageTask(ScoredTask):
                 f"which the model gets as its one argument, and it failed with {reason}. Let its "
                 "forward take that, or let the data set give (tensor, label)."
             ) from error
-        for side in _USUAL_SIZES if are_images(inputs) else ():
+        sides = _USUAL_SIZES if are_images(inputs) else ()
+        for side in sides:
             larger = inputs.new_zeros(*inputs.shape[:2], side, side)
             if side > min(inputs.shape[2:]) and self._takes(larger):
                 key = "dataset.image_size" if is_built_in(self.dataset) else "dataset"
@@ -172,27 +164,31 @@ class ImageTask(ScoredTask):
     def classes_fingerprint(self, count: int) -> str:
         return classes_fingerprint(count, self.class_names or type(self.dataset).__name__)
 
+    def select(self, data: Samples, indices: Indices, labels: Indices) -> Selection:
+        """Return some samples under these labels, in batches that the task's `collate` makes."""
+        return Selection(data, indices, labels, self.collate)
+
     def without_damaged(self, data: Samples, labels: Indices) -> Selection:
-        """If any may be skipped, every image is read once beforehand, to leave those out."""
-        whole, damage = np.arange(len(data)), damage_of(self.dataset)
+        """Return the samples that can be read. If any may be skipped, each is tried first."""
+        readable, damage = np.arange(len(data)), damage_of(self.dataset)
         if damage.allowed:
             problems = {i: problem for i in range(len(data)) if (problem := problem_of(data, i))}
             for problem in problems.values():
                 damage.skip(problem)
-            whole = np.delete(whole, list(problems))
-        return Selection(data, whole, labels[whole])
+            readable = np.delete(readable, list(problems))
+        return self.select(data, readable, labels[readable])
 
     def labelled_outputs(self, path: Path, stream: Stream) -> Iterator[tuple[str, str | None, Any]]:
-        """Each image's name, its label if the input has labels, and its entry of `predict`."""
+        """Yield each image's name, its label if the files give one, and its entry of `predict`."""
         if not offers(self.dataset, HasPreprocessing):
             raise InputError(
                 f"predict: only {type(self.dataset).__name__} knows how to prepare this run's "
                 "inputs. Use launcher export, and feed the model yourself."
             )
         files = open_images(path, self.dataset.preprocessing, damage_of(self.dataset), self.dataset)
-        whole = self.without_damaged(files, files.labels)
-        names, labels = map(files.name, whole.indices), map(files.label, whole.indices)
-        return zip(names, labels, stream(whole), strict=True)
+        readable = self.without_damaged(files, files.labels)
+        names, labels = map(files.name, readable.indices), map(files.label, readable.indices)
+        return zip(names, labels, stream(readable), strict=True)
 
     def audit(self, evaluator: Evaluator, scratch: Path) -> Findings:
         """Find the training images that look mislabelled. `scratch` takes a temporary file."""
@@ -208,6 +204,7 @@ class ImageTask(ScoredTask):
         return Findings(images, class_names_of(self.source), cosines)
 
     def image_graph(self, function: Callable[..., Any], output: str, **about: Any) -> Graph:
+        """Describe the export of `function`, which takes scaled inputs and gives `output`."""
         if offers(self.dataset, HasPreprocessing):
             scaling = {"layout": "NCHW", "dtype": "float32", "mean": 127.5, "std": 127.5}
             about["preprocessing"] = self.dataset.preprocessing.describe() | scaling
@@ -226,48 +223,45 @@ class ImageTask(ScoredTask):
 
 
 def scaled(inputs: Any) -> Any:
-    """Bytes become numbers in [−1, 1]. A user's own floats or dicts stay as they are."""
-    inputs = _mirrored(inputs)
+    """Return uint8 images as floats in [−1, 1], and any other inputs as they are."""
     if isinstance(inputs, torch.Tensor) and inputs.dtype == torch.uint8:
         return inputs.float().div_(127.5).sub_(1)
     return inputs
 
 
-def are_images(inputs: object) -> bool:
-    return isinstance(inputs, torch.Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+def open_images(
+    path: Path, preprocessing: Preprocessing, damage: Damage, like: object = None
+) -> EncodedImages:
+    """Open one image, a folder, a list or a `.rec`, as `launcher predict` is given them.
 
+    Args:
+        path: The file or folder.
+        preprocessing: How an image becomes the model's input.
+        damage: Counts the records that are left out.
+        like: The run's data set. A folder shares its extensions. A list may share its folder of
+            images, and its packing.
+    """
+    # These load pyarrow, which training on a folder or on generated images doesn't need.
+    from trainers.domains.images.image_list import ImageList
+    from trainers.domains.images.recordio import Records, find_rec
 
-def class_names_of(dataset: object) -> Sequence[str] | None:
-    if not offers(dataset, HasClassNames):
-        return None
-    names = dataset.class_names
-    return names.tolist() if isinstance(names, np.ndarray) else names
-
-
-def labels_of(dataset: Any) -> Indices:
-    """Return the class of each sample."""
-    if is_built_in(dataset):
-        labels = np.asarray(dataset.labels)
-    elif not isinstance(dataset, IterableDataset):
-        labels = own_labels(dataset)
-    elif (labels := next(label_lists(dataset), np.zeros(0, np.int64))).size == 0:
-        raise InputError(
-            f"dataset: {type(dataset).__name__} is a stream, whose labels can't be read "
-            "beforehand. To train on it, give it an attribute `num_classes`."
-        )
-    _check_range(labels, _stated_classes(dataset) or math.inf)
-    return labels.astype(np.int64, copy=False)
-
-
-def _check_range(labels: Indices, num_classes: float) -> None:
-    if (wrong := (labels < 0) | (labels >= num_classes)).any():
-        raise InputError(
-            f"dataset: sample {wrong.argmax()} has the label {labels[wrong.argmax()]}. "
-            "Labels must be integers from 0 to num_classes − 1."
-        )
+    try:
+        if path.suffix in (".rec", ".idx") or (path.is_dir() and any(path.glob("[!.]*.rec"))):
+            return Records(find_rec("dataset.val_path", path), damage, preprocessing)
+        if path.is_dir() or is_image_name(path.name) or is_unread_photo(path):
+            extensions = like.extensions if isinstance(like, ImageFolder) else ()
+            return find_images(path, preprocessing, extensions)
+        if not isinstance(like, ImageList):
+            like = ImageList(path=str(path))
+            like.preprocessing, like.damage = preprocessing, damage
+        return like.open("dataset.val_path", path, "predict")
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename or path}: {error.strerror}.") from error
 
 
 def _example_of(dataset: Samples) -> Any:
+    """Return the inputs of a batch that has the data set's first sample twice."""
+
     def collate(samples: list[Any]) -> Any:
         name = type(dataset).__name__
         if not samples:
@@ -284,11 +278,3 @@ def _example_of(dataset: Samples) -> Any:
     # Reading seeds the global generators, from which the head's first weights are yet to be drawn.
     with globals_kept():
         return read_batch(dataset, Request(np.zeros(2, np.int64), None), collate)[0]
-
-
-def _mirrored(inputs: Any) -> Any:
-    return inputs.mirrored() if isinstance(inputs, ToMirror) else inputs
-
-
-def _stated_classes(dataset: object) -> int | None:
-    return int(dataset.num_classes) if offers(dataset, HasNumClasses) else None

@@ -26,15 +26,16 @@ _NUMBER = re.compile(r"[-.\d][-+.,eE\d]*")
 
 # A point is the complex number x + iy, so that a similarity transform is a line, az + b.
 Points = NDArray[np.complex128]
-_X, _Y = (
-    (38.2946, 73.5318, 56.0252, 41.5493, 70.7299),
-    (51.6963, 51.5014, 71.7366, 92.3655, 92.2041),
-)
-_LANDMARKS = np.array(_X) + 1j * np.array(_Y)
+# The eyes, the nose and the corners of the mouth, where the crop has them.
+_LANDMARKS_X = (38.2946, 73.5318, 56.0252, 41.5493, 70.7299)
+_LANDMARKS_Y = (51.6963, 51.5014, 71.7366, 92.3655, 92.2041)
+_LANDMARKS = np.array(_LANDMARKS_X) + 1j * np.array(_LANDMARKS_Y)
 _PIXELS = np.arange(112) + 1j * np.arange(112)[:, None]
 
 
 class _Faces(ImageFiles):
+    """Loose crops of faces, which are aligned by their landmarks when they are read."""
+
     landmarks: Points
     tables: list[Path]
 
@@ -46,13 +47,18 @@ class _Faces(ImageFiles):
 
 
 class _Meta(Table):
+    """One of the three tables in the folder `meta`."""
+
     def __init__(self, path: Path) -> None:
-        super().__init__(path, lambda row: sum(map(bool, map(_NUMBER.fullmatch, row))) > 1, "\t;, ")
+        def has_numbers(row: list[str]) -> bool:
+            return len([cell for cell in row if _NUMBER.fullmatch(cell)]) > 1
+
+        super().__init__(path, has_numbers, "\t;, ")
         if not self.start:
             raise InputError(f"{path} has no row with numbers. Get the file again.")
 
     def faces(self, count: int) -> tuple[Indices, list[str], np.ndarray]:
-        """The lines, the images' names, and `count` rows of numbers."""
+        """Return the lines, the images' names, and the `count` columns of numbers after them."""
         lines, names, numbers = [], [], []
         for block, (files, *columns) in self.blocks(range(1 + count)):
             lines.append(block)
@@ -61,7 +67,7 @@ class _Meta(Table):
         return np.concatenate(lines), names, np.hstack(numbers)
 
     def finite(self, lines: Indices, columns: list[pa.Array]) -> np.ndarray:
-        """Even ids are read as floats, since that is how NumPy saves them."""
+        """Return the columns as finite floats. Ids are read so too, since NumPy saves them so."""
         numbers = np.stack([self.numbers(lines, column) for column in columns])
         self.refuse(lines, ~np.isfinite(numbers).all(axis=0), "a number is not finite.")
         return numbers
@@ -72,6 +78,7 @@ class _Meta(Table):
 
 
 def read_ijb(folder: Path, preprocessing: Preprocessing) -> TemplatePairs:
+    """Read the faces, their templates and the pairs of those, and check that all agree."""
     found = list(folder.glob(f"meta/[!.]*_{_FILES[0]}"))
     if len(found) != 1:
         raise InputError(
@@ -115,7 +122,7 @@ def read_ijb(folder: Path, preprocessing: Preprocessing) -> TemplatePairs:
 
 @dataclass(frozen=True, kw_only=True)
 class Alignment(Preprocessing):
-    """For one image. The crop then goes the way of any other input."""
+    """Aligns one face to insightface's 112 × 112 crop, and then resizes it like any image."""
 
     landmarks: Points
 

@@ -7,14 +7,19 @@ from torch import nn
 
 from trainers.domains.images.models import EmbeddingNorm, halved, run_blocks
 
-_WIDTHS = (64, 128, 256, 512)
+_RESNET_WIDTHS = (64, 128, 256, 512)
 
-# Expansion, output channels, repeats, and the first repeat's stride.
+# MobileFaceNet's stages: expansion, output channels, repeats, and the first repeat's stride.
 _STAGES = ((2, 64, 5, 2), (4, 128, 1, 2), (2, 128, 6, 1), (4, 128, 1, 2), (2, 128, 2, 1))
-_STEM, _TOP = 64, 512
+_STEM, _TOP = 64, 512  # the channels before and after those
 
 
 class IResNet(nn.Module):
+    """The improved ResNet of the ArcFace paper (Deng et al., 2019).
+
+    Its layers have the names that arcface_torch gives them, so that those weights load.
+    """
+
     depths: tuple[int, int, int, int]
 
     def __init__(
@@ -23,13 +28,13 @@ class IResNet(nn.Module):
         super().__init__()
         self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
         channels, height, width = input_shape
-        self.conv1 = _convolution(channels, _WIDTHS[0], kernel=3, stride=1)
-        self.bn1, self.prelu = nn.BatchNorm2d(_WIDTHS[0]), nn.PReLU(_WIDTHS[0])
+        self.conv1 = _convolution(channels, _RESNET_WIDTHS[0], kernel=3, stride=1)
+        self.bn1, self.prelu = nn.BatchNorm2d(_RESNET_WIDTHS[0]), nn.PReLU(_RESNET_WIDTHS[0])
         self.layer1, self.layer2, self.layer3, self.layer4 = map(
-            _stage, (_WIDTHS[0], *_WIDTHS), _WIDTHS, self.depths
+            _stage, (_RESNET_WIDTHS[0], *_RESNET_WIDTHS), _RESNET_WIDTHS, self.depths
         )
-        self.bn2, self.dropout = nn.BatchNorm2d(_WIDTHS[-1]), nn.Dropout(dropout)
-        self.fc = _FullLinear(_WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size)
+        self.bn2, self.dropout = nn.BatchNorm2d(_RESNET_WIDTHS[-1]), nn.Dropout(dropout)
+        self.fc = _Float32Linear(_RESNET_WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size)
         self.features = EmbeddingNorm(embedding_size)
         self.features.weight.requires_grad_(False)
 
@@ -73,8 +78,8 @@ class _Unit(nn.Module):
         return self.bn3(self.conv2(inner)) + self.downsample(x)
 
 
-class _FullLinear(nn.Linear):
-    """Always in fp32, as when the published weights were trained: it sums 25,088 terms."""
+class _Float32Linear(nn.Linear):
+    """A linear layer that stays in fp32, as in arcface_torch, since it sums 25,088 terms."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
@@ -94,6 +99,8 @@ def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Conv
 
 
 class MobileFaceNet(nn.Module):
+    """The network in Table 1 of Chen, Liu, Gao and Han (2018)."""
+
     def __init__(
         self, input_shape: Sequence[int], embedding_size: int, dropout: float, checkpointing: bool
     ) -> None:

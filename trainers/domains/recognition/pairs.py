@@ -19,18 +19,20 @@ from trainers.seeds import Stream, derive
 
 _PAIRS_OF_EACH_KIND = 3000
 
-_MAX_BYTES = 8 * 2**30
+_MAX_BIN_BYTES = 8 * 2**30
 
 
 @dataclass
 class Pairs:
+    """Pairs of images, each of one identity or of two."""
+
     name: str
     images: Samples  # each image once, however many pairs it is in
     members: Indices  # (pairs, 2) positions in `images`
     same: NDArray[np.bool_]
 
     def among(self, images: Selection) -> "Pairs":
-        """The pairs that are left if only a selection of the images is."""
+        """Return the pairs whose two images are both in this selection of `self.images`."""
         kept = np.isin(self.members, images.indices).all(axis=1)
         members = np.searchsorted(images.indices, self.members[kept])
         return Pairs(self.name, images, members, self.same[kept])
@@ -38,7 +40,7 @@ class Pairs:
 
 @dataclass
 class TemplatePairs(Pairs):
-    """The `members` are templates. Each image has a template and a medium, numbered from 0."""
+    """Pairs whose `members` are templates. Each image has a template and a medium, from 0."""
 
     templates: Indices
     media: Indices
@@ -46,7 +48,7 @@ class TemplatePairs(Pairs):
 
 
 def draw_pairs(name: str, data: Samples, labels: Indices) -> Pairs:
-    """Alternate matches and mismatches, with no repeats. They are the same under every seed."""
+    """Draw matches and mismatches in turn, with no repeats, and the same under every seed."""
     by_label = np.argsort(labels, kind="stable")
     counts = np.bincount(labels)
     starts = np.cumsum(counts) - counts
@@ -74,18 +76,21 @@ def draw_pairs(name: str, data: Samples, labels: Indices) -> Pairs:
 
 
 def images_to_compare(labels: Indices, drawn: Indices, at_most: int) -> Indices:
-    """All; or of a larger set, those of the drawn pairs, and then whole identities."""
+    """Return at most this many images: those of the drawn pairs, and then whole identities."""
     others = np.delete(np.arange(len(labels)), drawn)
     by_identity = others[np.argsort(derive(Stream.PAIRS, labels[others]), kind="stable")]
     return np.union1d(drawn, by_identity[: at_most - len(drawn)])
 
 
 def _distinct(left: Indices, right: Indices, valid: NDArray[np.bool_]) -> Indices:
+    """Return the valid pairs in their order, each only once."""
     pairs = np.sort(np.stack([left, right], axis=1)[valid], axis=1)
     return pairs[np.sort(np.unique(pairs, axis=0, return_index=True)[1])]
 
 
 class _BinImages(EncodedImages):
+    """The distinct images of a `.bin` file."""
+
     remedy = "Get the file again."
 
     def __init__(
@@ -112,10 +117,11 @@ class _BinImages(EncodedImages):
 
 
 def read_bin(path: Path, preprocessing: Preprocessing) -> Pairs:
-    if path.stat().st_size > _MAX_BYTES:
-        raise InputError(f"{path}: a .bin file may be at most {_MAX_BYTES >> 30} GiB.")
+    """Read insightface's format: a pickle of 2N encoded images, and N flags for "same"."""
+    if path.stat().st_size > _MAX_BIN_BYTES:
+        raise InputError(f"{path}: a .bin file may be at most {_MAX_BIN_BYTES >> 30} GiB.")
     try:
-        encoded, same = _parse(path.read_bytes())
+        encoded, same = _parse_bin(path.read_bytes())
     except Unreadable as error:
         raise InputError(
             f"{path}: can't be read ({error}). A .bin file is a pickle of a list of 2N encoded "
@@ -128,7 +134,7 @@ def read_bin(path: Path, preprocessing: Preprocessing) -> Pairs:
     return Pairs(path.stem, images, members.reshape(-1, 2), np.array(same))
 
 
-def _parse(data: bytes) -> tuple[list[bytes], list[bool]]:
+def _parse_bin(data: bytes) -> tuple[list[bytes], list[bool]]:
     match load_plain(data):
         case [[*images], flags]:
             same = as_flags(flags)

@@ -1,4 +1,4 @@
-"""Pairs of images: LFW's `pairs.txt`, or a table of two paths and a flag."""
+"""Reads a list of pairs: LFW's `pairs.txt`, or a table of two paths and a flag."""
 
 import logging
 import math
@@ -33,29 +33,35 @@ _FLAGS: dict[object, bool] = {
 
 
 def read_pairs(path: Path, images: Path, preprocessing: Preprocessing) -> Pairs:
+    """Read the list at `path`, whose images are in the folder `images`."""
+
     @cache
     def listing(folder: str) -> dict[str, str]:
-        """By name, and for images also by stem."""
+        """Return the folder's entries by their names, and its images also by their stems."""
         names = sorted(os.listdir(images / folder)) if os.path.isdir(images / folder) else []
-        stems = {_key(os.path.splitext(name)[0]): name for name in names if is_image_name(name)}
-        return stems | {_key(name): name for name in names}
+        stems = {_composed(os.path.splitext(name)[0]): name for name in names if is_image_name(name)}
+        return stems | {_composed(name): name for name in names}
 
     @cache
     def find(name: str) -> str | None:
-        """The file, whose accents may be spelled otherwise."""
+        """Return the image's path as it is stored, with its suffix and its form of accents."""
         if os.path.isfile(images / name):
             return name
-        found = "/" * name.startswith("/")
+        found = "/" if name.startswith("/") else ""
         for part in filter(None, name.split("/")):
-            found = os.path.join(found, listing(found).get(_key(part), part))
+            found = os.path.join(found, listing(found).get(_composed(part), part))
         return found if os.path.isfile(images / found) else None
 
-    pairs, files, members = parse_pairs(path), dict[str, int](), []
-    for line, name in ((line, name) for line, pair in pairs.items() for name in pair[:2]):
-        if not (file := find(name)):
-            where = place(path, line)
-            raise InputError(f"{where}: there is no image {images / name}. Check eval.images.")
-        members.append(files.setdefault(file, len(files)))
+    pairs = parse_pairs(path)
+    files: dict[str, int] = {}
+    members = []
+    for line, pair in pairs.items():
+        for name in pair[:2]:
+            file = find(name)
+            if not file:
+                where = place(path, line)
+                raise InputError(f"{where}: there is no image {images / name}. Check eval.images.")
+            members.append(files.setdefault(file, len(files)))
     names = ByteStrings.of(map(os.fsencode, files))
     found = ImageFiles(images, names, np.zeros(len(names), np.int64), preprocessing)
     found.table = path
@@ -64,8 +70,12 @@ def read_pairs(path: Path, images: Path, preprocessing: Preprocessing) -> Pairs:
 
 
 def parse_pairs(path: Path) -> dict[int, Pair]:
-    """Each pair, by its line."""
-    table = Table(path, _pair_among, SEPARATORS, max_gib=1)
+    """Return each pair by its line.
+
+    LFW's first line, of one or two numbers, promises how many pairs follow. Titles above the pairs
+    are passed over, and any other line that is no pair is refused.
+    """
+    table = Table(path, _pair_in, SEPARATORS, max_gib=1)
     if not table.start:
         table = Table(
             path, lambda row: sum(map(bool, map(ends_like_an_image, row))) > 1, SEPARATORS
@@ -79,20 +89,21 @@ def parse_pairs(path: Path) -> dict[int, Pair]:
         )
     rows = table.rows(range(len(table.names) or max(len(header), 16)))
     pairs: dict[int, Pair] = {}
-    promised = stray = None
+    promised = error = None
     for line, row in chain(table.above.items(), rows):
         row = [(cell or "").strip() for cell in row]
-        words = re.findall(r"[^\s,;]+", text := " ".join(row).strip())
-        if pair := _pair_among(row, flag) or _pair_among(text.split()):
+        text = " ".join(row).strip()
+        words = re.findall(r"[^\s,;]+", text)
+        if pair := _pair_in(row, flag) or _pair_in(text.split()):
             pairs[line] = pair
         elif re.fullmatch(r"[0-9]{1,9}( [0-9]{1,9})?", " ".join(words)) and not pairs:
-            promised, stray = 2 * math.prod(map(int, words)), None  # what is above it is a title
+            promised, error = 2 * math.prod(map(int, words)), None  # what is above it is a title
         elif pairs or any(word.isdecimal() or ends_like_an_image(word) for word in words):
-            stray = stray or table.error(line, f"expected {_FORMS}, got {quoted(text)}.")
-        if stray and pairs:
-            raise stray
+            error = error or table.error(line, f"expected {_FORMS}, got {quoted(text)}.")
+        if error and pairs:
+            raise error
     if len(pairs) < 2:
-        raise stray or InputError(
+        raise error or InputError(
             f"{path}: found {len(pairs)} pair(s), and scoring needs two. "
             f"Write one per line, as {_FORMS}."
         )
@@ -106,9 +117,11 @@ def parse_pairs(path: Path) -> dict[int, Pair]:
     return pairs
 
 
-def _pair_among(row: Row, flag: int | None = None) -> Pair | None:
+def _pair_in(row: Row, flag: int | None = None) -> Pair | None:
+    """Return the pair in a row of any of the three forms. `flag` is the column that says "same"."""
     cells = list(filter(None, row))
-    if len(paths := [cell.replace("\\", "/") for cell in cells if ends_like_an_image(cell)]) == 2:
+    paths = [cell.replace("\\", "/") for cell in cells if ends_like_an_image(cell)]
+    if len(paths) == 2:
         flags = [cell for cell in cells if not ends_like_an_image(cell)]
         if flag is not None:
             flags = [row[flag]]
@@ -121,9 +134,9 @@ def _pair_among(row: Row, flag: int | None = None) -> Pair | None:
     if len(cells) != 4 or not all(re.fullmatch("[0-9]{1,9}", cell) for cell in cells[1::2]):
         return None
     first, second = (f"{name}/{name}_{int(number):04}" for name, number in (cells[:2], cells[2:]))
-    return first, second, _key(cells[0]) == _key(cells[2])
+    return first, second, _composed(cells[0]) == _composed(cells[2])
 
 
-def _key(name: str) -> str:
-    # macOS stores accents in file names decomposed.
+def _composed(name: str) -> str:
+    """Return the name with its accents composed, since macOS stores them decomposed."""
     return unicodedata.normalize("NFC", name)

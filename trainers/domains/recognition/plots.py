@@ -14,9 +14,8 @@ from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import Samples
 from trainers.domains.images.dataset import Selection
 from trainers.domains.images.files import EncodedImages
-from trainers.domains.images.task import are_images
+from trainers.domains.images.dataset import are_images, as_pictures
 from trainers.domains.recognition.scores import ScoredPairs
-from trainers.monitor.pictures import as_pictures
 from trainers.monitor.plots import Floats, Plot, chart
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class ShownPair(NamedTuple):
 
 
 def roc_plot(name: str, far: Floats, tar: Floats, impostors: int) -> Plot:
-    """True against false accept rate, the latter on a log axis."""
+    """Plot the true accept rate against the false accept rate, which is on a log axis."""
     least = -np.log10(np.clip(impostors, 10, 10**7))
     rates = np.logspace(least, 0, int(-least * _POINTS_PER_DECADE) + 1)
     accepted = tar[np.searchsorted(far, rates * (1 + 1e-9), "right") - 1]
@@ -53,12 +52,12 @@ def roc_plot(name: str, far: Floats, tar: Floats, impostors: int) -> Plot:
         axes.set(xlim=(least, 0), ylim=(0, 1.01))
         axes.grid(alpha=0.4)
 
-    data = {"kind": "roc", "set": name, "far": _short(rates), "tar": _short(accepted)}
+    data = {"kind": "roc", "set": name, "far": _rounded(rates), "tar": _rounded(accepted)}
     return Plot(lambda: chart(_INCHES, draw), lambda: data, shows_data=False)
 
 
 def scores_plot(name: str, histograms: NDArray[np.int64], label: str, threshold: float) -> Plot:
-    """`histograms` count the genuine pairs and the impostors, in equal bins from −1 to 1."""
+    """Plot the histograms of the genuine and the impostor cosines, whose bins span −1 to 1."""
     used = np.flatnonzero(histograms.any(axis=0))
     merged = max(1, (used[-1] - used[0]) // _FEWEST_BINS)
     starts = np.arange(used[0], used[-1] + 1, merged)
@@ -75,14 +74,14 @@ def scores_plot(name: str, histograms: NDArray[np.int64], label: str, threshold:
         for left, (text, colour) in zip((0.15, 0.29, 0.44), keys, strict=True):
             figure.text(left, 0.89, text, color=colour, weight="bold")
 
-    data = {"kind": "scores", "set": name, "edges": _short(edges)}
-    data |= {kind: _short(values) for kind, values in kinds.items()}
+    data = {"kind": "scores", "set": name, "edges": _rounded(edges)}
+    data |= {kind: _rounded(values) for kind, values in kinds.items()}
     marked = data | {"label": label, "threshold": threshold}
     return Plot(lambda: chart(_INCHES, draw), lambda: marked, shows_data=False)
 
 
 def pairs_plot(name: str, read: Callable[[], list[ShownPair]]) -> Plot:
-    """A row of genuine pairs and a row of impostors. They are read only if they are shown."""
+    """Plot a row of genuine pairs and a row of impostors. They are read only if they are shown."""
     pairs, width = cache(read), _GAP + WORST_OF_EACH_KIND * (2 * _SIDE + _GAP)
 
     def render() -> Image.Image:
@@ -111,7 +110,7 @@ def pairs_plot(name: str, read: Callable[[], list[ShownPair]]) -> Plot:
 
 
 def _axes(figure: "Figure", title: str, across: str, up: str) -> "Axes":
-    """Everything has a fixed place, since matplotlib's search for one takes most of its time."""
+    """Add axes with a fixed layout, since matplotlib's search for one takes most of its time."""
     axes = figure.add_axes((0.15, 0.13, 0.81, 0.74), xlabel=across, ylabel=up)
     axes.set_title(title, y=1.07, size=9)
     axes.xaxis.set_label_coords(0.5, -0.1)
@@ -132,12 +131,12 @@ def _jpeg(image: Image.Image) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _short(values: Floats) -> list[float]:
+def _rounded(values: Floats) -> list[float]:
     return [float(f"{value:.4g}") for value in values.tolist()]
 
 
 def worst_of(pairs: ScoredPairs) -> ScoredPairs:
-    """The genuine pairs with the lowest cosines, then the impostors with the highest."""
+    """Return the genuine pairs with the lowest cosines, then the impostors with the highest."""
     chosen: list[int] = []
     for kind, sign in ((pairs.same, 1), (~pairs.same, -1)):
         keys = np.where(kind, sign * pairs.cosines, np.inf)
@@ -151,9 +150,10 @@ def worst_of(pairs: ScoredPairs) -> ScoredPairs:
 
 
 def worst_pairs_plot(name: str, data: Samples, pairs: ScoredPairs) -> dict[str, Plot]:
-    """As a score, if the samples are images. A user's own data set may hold anything."""
+    """Return the picture of these pairs as a score, or nothing if the samples aren't images."""
     indices = pairs.members.ravel().astype(np.int64)
-    if not are_images(read_batch(data, Request(indices[:1], None))[0]):
+    batch = read_batch(data, Request(indices[:1], None))
+    if not (isinstance(batch, Sequence) and are_images(batch[0])):
         return {}
 
     def read() -> list[ShownPair]:
@@ -169,5 +169,5 @@ def worst_pairs_plot(name: str, data: Samples, pairs: ScoredPairs) -> dict[str, 
 
 def _name(data: Samples, index: int) -> str:
     if isinstance(data, Selection):
-        return _name(data.source, int(data.indices[index]))
+        data, index = data.data, int(data.rows[index])
     return data.name(index) if isinstance(data, EncodedImages) else f"sample {index}"

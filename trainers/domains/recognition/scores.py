@@ -3,6 +3,7 @@
 A pair counts as a match if its cosine is above the threshold.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Roc(NamedTuple):
 
     @classmethod
     def of_blocks(cls, genuine: Cosines, impostors: Iterable[Cosines], total: int) -> "Roc":
-        """From `total` impostors that come a block at a time. Each block is sorted in place."""
+        """Trace the curve from `total` impostors that come in blocks, which it sorts in place."""
         # The curve bends only at a genuine pair's score, so impostors are counted at those.
         bends, ties = np.unique(genuine, return_counts=True)
         # The impostors that score less than each bend, and those that don't score more.
@@ -60,7 +61,8 @@ class Roc(NamedTuple):
         histograms = np.stack([_histogram(np.sort(genuine)), _histogram(genuine[:0])])
         for block in impostors:
             block.sort()
-            rejected[0] += (below := np.searchsorted(block, bends))
+            below = np.searchsorted(block, bends)
+            rejected[0] += below
             tied = block.take(below, mode="clip") == bends if len(block) else []
             below[tied] = np.searchsorted(block, bends[tied], "right")
             rejected[1] += below
@@ -108,14 +110,14 @@ def _histogram(rising: Cosines) -> NDArray[np.int64]:
 
 
 def _just_above(score: np.floating, *others: Cosines) -> float:
-    """Halfway to the next higher score, so that rounding moves no pair across it."""
+    """Return halfway to the next higher score, so that rounding moves no pair across it."""
     higher = (rising[np.searchsorted(rising, score, "right") :] for rising in others)
     nearest = min((part[0] for part in higher if len(part)), default=score + 1e-6)
     return (float(score) + float(nearest)) / 2
 
 
 def squared_distances(first: Floats, second: Floats) -> Floats:
-    """Between the rows, once each has unit length."""
+    """Return the squared distance between each two rows, once they have unit length."""
     first, second = (
         x / np.linalg.norm(x, axis=1, keepdims=True).clip(min=1e-30) for x in (first, second)
     )
@@ -123,7 +125,7 @@ def squared_distances(first: Floats, second: Floats) -> Floats:
 
 
 def fold_accuracies(distances: Floats, same: Flags) -> Floats:
-    """Each consecutive fold's accuracy, at the threshold that is best on the other folds."""
+    """Return each consecutive fold's accuracy, at the threshold that is best on the other folds."""
     folds = np.array_split(np.arange(len(same)), min(_FOLDS, len(same)))
     correct = np.stack([_correct_by_threshold(distances[fold], same[fold]) for fold in folds])
     best = (correct.sum(axis=0) - correct).argmax(axis=1)
@@ -131,7 +133,7 @@ def fold_accuracies(distances: Floats, same: Flags) -> Floats:
 
 
 def best_threshold(distances: Floats, same: Flags) -> float:
-    """The cosine with the best accuracy on all folds. Of a range of equals, it is the middle."""
+    """Return the cosine with the best accuracy on all pairs, or the middle of a range of such."""
     correct = _correct_by_threshold(distances, same)
     is_best = correct == correct.max()
     starts, stops = np.flatnonzero(np.diff(is_best, prepend=False, append=False)).reshape(-1, 2).T
@@ -147,6 +149,9 @@ def _correct_by_threshold(distances: Floats, same: Flags) -> NDArray[np.int64]:
     return accepted + np.count_nonzero(~same) - false
 
 
+# Retrieval: each labelled embedding is compared with all others, a block of rows at a time.
+
+
 class Comparison(NamedTuple):
     #: The `RETRIEVAL_SCORES`, over the queries whose class has another member.
     retrieval: dict[str, float]
@@ -156,7 +161,7 @@ class Comparison(NamedTuple):
 
 
 def compare_all(embeddings: torch.Tensor, labels: Indices, roc: bool = True) -> Comparison:
-    """One pass over all pairs serves both retrieval and the ROC.
+    """Score retrieval and trace the ROC, in one pass over all pairs.
 
     Args:
         embeddings: Rows of unit length.
@@ -177,7 +182,10 @@ def compare_all(embeddings: torch.Tensor, labels: Indices, roc: bool = True) -> 
 
 
 class _Search:
-    """Rows are sorted by class, so that the classes of a block of rows fill a span of columns."""
+    """Ranks the neighbours of each embedding.
+
+    The rows are sorted by class, so that the classes of a block of rows fill one span of columns.
+    """
 
     def __init__(self, embeddings: torch.Tensor, labels: Indices) -> None:
         self.order, size = np.argsort(labels, kind="stable"), len(labels)
@@ -192,7 +200,8 @@ class _Search:
         self.hardest: list[ScoredPairs] = []
 
     def genuine(self) -> Cosines:
-        stride, parts = -(-self._matches // _MAX_GENUINE), []
+        """Return the cosines of the pairs within a class."""
+        stride, parts = math.ceil(self._matches / _MAX_GENUINE), []
         for rows in self.blocks:
             columns = np.arange(rows[0], self._ends[rows[-1]])
             block = (self._units[rows] @ self._units[columns].T).numpy()
@@ -201,7 +210,7 @@ class _Search:
         return np.concatenate(parts)
 
     def impostor_blocks(self) -> Iterator[Cosines]:
-        """Each pair once. The rows are ranked on the way."""
+        """Yield the cosine of each pair of two classes once, and rank the rows on the way."""
         for rows in self.blocks:
             own, others = self.cosines(rows)
             first, last = self._ends[rows[[0, -1]]]
@@ -210,7 +219,10 @@ class _Search:
             self.rank(rows, own, others)
 
     def cosines(self, rows: Indices) -> tuple[Cosines, Cosines]:
-        """With their own class, in the span, and with all other classes. The rest is −∞."""
+        """Return the rows' cosines with their own classes, and with the other classes.
+
+        The first has only the columns of the span. In both, a pair of the other kind is −∞.
+        """
         others = (self._units[rows] @ self._units.T).numpy()
         columns = np.arange(self._starts[rows[0]], self._ends[rows[-1]])
         span = others[:, columns[0] : columns[-1] + 1]
@@ -220,7 +232,7 @@ class _Search:
         return own, others
 
     def rank(self, rows: Indices, own: Cosines, others: Cosines) -> None:
-        """Reorders the values in `own` and `others`."""
+        """Note the rows' scores and hardest pairs. This reorders `own` and `others`."""
         relevant = self._ends[rows] - self._starts[rows] - 1
         nearest, queries = others.argmax(axis=1), relevant > 0
         self._note(rows, nearest, others[np.arange(len(rows)), nearest], same=False)
@@ -247,15 +259,18 @@ class _Search:
         self.hardest.append(ScoredPairs(members, cosines, np.full(len(rows), same)))
 
 
+# IJB's protocol: faces are pooled into templates, and pairs of those are scored.
+
+
 def pooling_weights(templates: Indices, media: Indices, detector_scores: Floats) -> Floats:
-    """Each face's factor in its template's sum. The frames of one video count as one image."""
+    """Return each face's weight in its template. The frames of one video count as one image."""
     keys = templates * (media.max() + 1) + media
     _, medium, faces = np.unique(keys, return_inverse=True, return_counts=True)
     return detector_scores / faces[medium]
 
 
 def pair_cosines(units: torch.Tensor, members: NDArray[np.integer]) -> NDArray[np.float32]:
-    """The cosines of (pairs, 2) positions among rows of unit length.
+    """Return the cosine of each pair of `members`, which are positions among rows of unit length.
 
     IJB pairs each of a few thousand templates with thousands of others. Products of matrices give
     those far sooner than gathering two rows for each pair would.

@@ -1,10 +1,10 @@
-"""Learn embeddings with a margin softmax, and verify pairs of unseen identities."""
+"""`task=recognition`: learns embeddings with a margin softmax, and verifies unseen identities."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,28 +14,20 @@ from trainers.data.file_sets import FileSet
 from trainers.data.holdout import Holdout, hold_out_identities
 from trainers.data.migrations import SplitHistory, holds_out_seen, legacy_identities
 from trainers.data.protocols import (
-    HasAugment,
-    HasPreprocessing,
     Indices,
-    Mirrors,
     Samples,
     holdout_of,
     split_of,
 )
 from trainers.data.splits import file_sets_of
 from trainers.domains.images.decode import Preprocessing
-from trainers.domains.images.encoded import EncodedImages
-from trainers.domains.images.selection import Selection
-from trainers.domains.images.task import (
-    Batch,
-    ImageTask,
-    are_images,
-    class_names_of,
-    labels_of,
-    scaled,
-)
+from trainers.data import checks
+from trainers.data.checks import must_be
+from trainers.domains.images.dataset import HasPreprocessing, Selection, are_images, class_names_of, labels_of
+from trainers.domains.images.files import EncodedImages
+from trainers.domains.images.task import Batch, ImageTask, scaled
 from trainers.domains.recognition.pairs import TemplatePairs
-from trainers.domains.recognition.targets import read_target
+from trainers.domains.recognition.verification_sets import read_target
 from trainers.domains.recognition.verification_sets import Faces, LabelledSet, PairList, TemplateSet
 from trainers.errors import InputError
 from trainers.graph import Graph
@@ -55,7 +47,26 @@ from trainers.task import (
 log = logging.getLogger(__name__)
 
 
+@must_be("True or False, unless eval.flip is set", checks.is_bool)
+class Mirrors(Protocol):
+    """The `augment` of a data set, which says whether training mirrors the images."""
+
+    flip: bool
+
+
 class Recognition(ImageTask):
+    """Trains the model through a head with a center for each identity.
+
+    Args:
+        model: Maps images to embeddings.
+        dataset: Images with their identities as labels.
+        head: Builds the head. A trained run is used without one.
+        targets: The value of `eval.targets`.
+        images: The value of `eval.images`.
+        flip: The value of `eval.flip`.
+        split_history: What the hold-out takes over from an earlier run.
+    """
+
     keeps_heads = False  # it scores embeddings, and the centers may take many gigabytes
 
     def __init__(
@@ -68,7 +79,6 @@ class Recognition(ImageTask):
         flip: bool | None,
         split_history: SplitHistory | None = None,
     ) -> None:
-        """A trained run is used without its `head`."""
         super().__init__(model, dataset)
         self.split_history = split_history or SplitHistory()  # the head's size depends on it
         self._targets, self._images = targets, images
@@ -89,7 +99,7 @@ class Recognition(ImageTask):
         if len(batches) > 1:
             self.head.sample(torch.cat([batch[1] for batch in batches]))
         elif not self.head.centers.is_cpu:
-            # A single batch needs no announcing, which would cost a collective.
+            # For a single batch the head samples in its forward, which saves a collective.
             self.head.check_labels(batches[0][1])
 
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -103,16 +113,17 @@ class Recognition(ImageTask):
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
         if split == "val":
-            return _named(self._scored(self._val), lambda each: each.scores(infer))
-        sets = self._scored(self._test)
-        return _named(sets, lambda each: {**each.scores(infer), **each.final_scores(infer)})
+            return _scores_by_set(self._limited(self._val), lambda each: each.scores(infer))
+        sets = self._limited(self._test)
+        return _scores_by_set(sets, lambda each: {**each.scores(infer), **each.final_scores(infer)})
 
     @property
     def final_names(self) -> list[str]:
-        return list(_named(self._scored(self._val), lambda x: dict.fromkeys(x.final_names, 0.0)))
+        sets = self._limited(self._val)
+        return list(_scores_by_set(sets, lambda each: dict.fromkeys(each.final_names, 0.0)))
 
     def evaluate_final(self, infer: Infer) -> Scores:
-        return _named(self._scored(self._val), lambda each: each.final_scores(infer))
+        return _scores_by_set(self._limited(self._val), lambda each: each.final_scores(infer))
 
     def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
         for name, label, embedding in self.labelled_outputs(path, stream):
@@ -138,15 +149,16 @@ class Recognition(ImageTask):
         }
 
     def file_sets(self) -> list[FileSet]:
-        """Those of `eval.targets`. The data set lists its own."""
+        """Return the files of `eval.targets`. The data set lists its own."""
         return [files for each in self._val for files in file_sets_of(each.pairs.images)]
 
-    def _scored(self, sets: list[PairList]) -> list[PairList]:
+    def _limited(self, sets: list[PairList]) -> list[PairList]:
+        """Return the sets, each cut down to `eval.max_samples` images if that is set."""
         limit = self.max_eval_samples
         return [each.part(limit) for each in sets] if limit else sets
 
     def _embed(self, images: torch.Tensor) -> torch.Tensor:
-        """Of unit length, so that a dot product is the cosine."""
+        """Return embeddings of unit length, so that a dot product is the cosine."""
         return nn.functional.normalize(self._outputs(images, self._flip))
 
     def _outputs(self, images: torch.Tensor, flip: bool) -> torch.Tensor:
@@ -179,8 +191,9 @@ class Recognition(ImageTask):
         return labels_of(self.source)
 
     def _renumbered(self, indices: Indices) -> Selection:
+        """Return these training samples, with their identities numbered from 0."""
         labels = np.unique(self._labels[indices], return_inverse=True)[1]
-        return Selection(self.source, indices, labels)
+        return self.select(self.source, indices, labels)
 
     @cached_property
     def _kept(self) -> Selection:
@@ -192,7 +205,7 @@ class Recognition(ImageTask):
         return int(self._kept.labels.max()) + 1 if self.holdout else self.num_classes
 
     def _classes_fingerprint(self) -> str:
-        """The head's rows are those of the identities that stay in training."""
+        """Describe the identities that stay in training, which are the head's rows."""
         if self.holdout and self.holdout.trained is not None:
             return classes_fingerprint(
                 self._trained_classes, digest(self.holdout.trained.tobytes())
@@ -215,9 +228,12 @@ class Recognition(ImageTask):
     def _labelled(self, name: str, data: Samples | None) -> list[PairList]:
         if data is None:
             return []
-        return [LabelledSet(name, data, labels_of(data), self.without_damaged)]
+        labels = labels_of(data)
+        images = self.select(data, np.arange(len(data)), labels)
+        return [LabelledSet(name, images, labels, self.without_damaged)]
 
     def _read_targets(self) -> list[PairList]:
+        """Open `eval.targets`. Sets with the same name are told apart by their numbers."""
         if not self._targets:
             return []
         if not are_images(self.example):
@@ -241,13 +257,21 @@ class Recognition(ImageTask):
 
 
 def _trains_mirrored(dataset: object) -> bool:
-    return offers(dataset, HasAugment) and offers(dataset.augment, Mirrors) and dataset.augment.flip
+    augment = getattr(dataset, "augment", None)
+    return offers(augment, Mirrors) and augment.flip
 
 
-def _named(sets: list[PairList], score: Callable[[PairList], Scores]) -> Scores:
-    """The first set's scores go by plain names. With several, each also has its own."""
-    scores = dict(score(sets[0])) if sets else {}
-    for each in sets if len(sets) > 1 else ():
-        own = numbers_in(scores) if each is sets[0] else score(each)  # no picture is drawn twice
-        scores |= {f"{each.pairs.name}/{key}": value for key, value in own.items()}
+def _scores_by_set(sets: list[PairList], score: Callable[[PairList], Scores]) -> Scores:
+    """Return the first set's scores under their plain names.
+
+    If there are several sets, each one's scores are also given as SET/NAME.
+    """
+    if not sets:
+        return {}
+    scores = dict(score(sets[0]))
+    if len(sets) > 1:
+        for each in sets:
+            # Only the first set's numbers are repeated, so that no picture is drawn twice.
+            own = numbers_in(scores) if each is sets[0] else score(each)
+            scores |= {f"{each.pairs.name}/{key}": value for key, value in own.items()}
     return scores

@@ -1,4 +1,4 @@
-"""What each kind of verification set embeds, and which scores it gives."""
+"""The three kinds of verification set: what each embeds, and which scores it gives."""
 
 import logging
 import math
@@ -52,11 +52,12 @@ class PairList:
 
     #: The score that ranks runs.
     headline = "accuracy"
-    #: What `final_scores` gives. These take too long to be part of every validation.
+    #: The names of the `final_scores`, which take too long to be part of every validation.
     final_names: tuple[str, ...] = ()
-    #: A rate is left out if its threshold rests on fewer impostors, as it is then mostly chance.
+    #: A rate is left out if it accepts fewer impostors than this, since it is then mostly chance.
     least_accepts = 10
-    _marked = "threshold"  # in the picture of the scores
+    #: The threshold that the histogram of the cosines shows.
+    _plotted_threshold = "threshold"
 
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
@@ -76,7 +77,7 @@ class PairList:
         return {}
 
     def part(self, images: int) -> "PairList":
-        """A set with at most this many images, and every kind of score that this one has."""
+        """Return a set with at most this many images, which gives the same kinds of score."""
         part = self._of_part(_some_pairs(self.pairs, images))
         part.least_accepts = 0
         return part
@@ -87,16 +88,20 @@ class PairList:
     def _plots(
         self, roc: Roc, scores: dict[str, Any], images: Samples, pairs: ScoredPairs
     ) -> dict[str, Any]:
-        name, marked = self.pairs.name, self._marked
+        name, threshold = self.pairs.name, self._plotted_threshold
         return {
             "roc": roc_plot(name, roc.far, roc.tar, roc.impostors),
-            "scores": scores_plot(name, roc.histograms, marked, scores[marked]),
+            "scores": scores_plot(name, roc.histograms, threshold, scores[threshold]),
             **worst_pairs_plot(name, images, worst_of(pairs)),
         }
 
 
 class LabelledSet(PairList):
-    """Images with identities. The accuracy is of drawn pairs, and the rest of all pairs."""
+    """A set of images with identities, and no list of pairs.
+
+    The accuracy is that of pairs drawn at random. The other scores compare all images with each
+    other, or `ROUTINE_IMAGES` of them in a larger set.
+    """
 
     def __init__(
         self,
@@ -111,6 +116,7 @@ class LabelledSet(PairList):
         used = drawn.images.indices
         chosen = images_to_compare(labels, used, ROUTINE_IMAGES)
         self._compared = without_damaged(Selection(data, chosen, labels[chosen]), labels[chosen])
+        # Pairs with a damaged image are dropped, and the others are found among the compared ones.
         readable = chosen[self._compared.indices]
         kept = np.flatnonzero(np.isin(used, readable))
         super().__init__(drawn.among(Selection(drawn.images, kept, labels[used[kept]])))
@@ -150,7 +156,7 @@ class LabelledSet(PairList):
 
 
 class Faces(NamedTuple):
-    """A batch whose embeddings are to be pooled: they are weighted, and not normalised."""
+    """A batch of IJB's faces. Their embeddings are weighted for pooling, and not normalised."""
 
     images: torch.Tensor
     weights: torch.Tensor
@@ -158,6 +164,8 @@ class Faces(NamedTuple):
 
 @dataclass
 class _WeightedFaces:
+    """Some of IJB's faces, as a data set whose batches are `Faces`."""
+
     source: Samples
     indices: Indices
     weights: Floats
@@ -175,10 +183,11 @@ class _WeightedFaces:
 
 
 class TemplateSet(PairList):
-    """IJB's 1:1 protocol. It has 800 impostors to each genuine pair, and so no accuracy."""
+    """A set for IJB's 1:1 protocol. With 800 impostors to each match, it gives no accuracy."""
 
     pairs: TemplatePairs
-    headline, _marked = "tar_at_far_1e-4", "threshold_at_far_1e-4"
+    headline = "tar_at_far_1e-4"
+    _plotted_threshold = "threshold_at_far_1e-4"
 
     def __init__(self, pairs: TemplatePairs) -> None:
         super().__init__(pairs)
@@ -195,7 +204,7 @@ class TemplateSet(PairList):
         return self._score(infer) if self.final_names else {}
 
     def part(self, images: int) -> PairList:
-        """One face stands for each template."""
+        """Return a small list of pairs, in which one face stands for each template."""
         pairs = self.pairs
         members = np.unique(pairs.templates, return_index=True)[1][pairs.members]
         return PairList(Pairs(pairs.name, pairs.images, members, pairs.same)).part(images)
@@ -213,7 +222,10 @@ class TemplateSet(PairList):
         return _if_finite(units, scores)
 
     def _pooled(self, infer: Infer) -> torch.Tensor:
-        """A part at a time, since IJB-C's embeddings would take a gigabyte on every rank."""
+        """Return each template's embedding.
+
+        The faces are embedded a part at a time, since IJB-C's would take a gigabyte on every rank.
+        """
         pairs, total, sums = self.pairs, len(self.pairs.images), torch.zeros(0)
         weights = pooling_weights(pairs.templates, pairs.media, pairs.detector_scores)
         for part in np.split(np.arange(total), range(ROUTINE_IMAGES, total, ROUTINE_IMAGES)):
@@ -227,7 +239,7 @@ class TemplateSet(PairList):
 
 
 def _some_pairs(pairs: Pairs, images: int) -> Pairs:
-    """The first matches and the first mismatches, as many of each."""
+    """Return the first matches and as many mismatches, with at most this many images."""
     kinds = (np.flatnonzero(kind)[: images // 4] for kind in (pairs.same, ~pairs.same))
     chosen = np.sort(np.concatenate([*kinds]))
     used, members = np.unique(pairs.members[chosen].ravel(), return_inverse=True)
@@ -243,7 +255,7 @@ def _distances(embeddings: torch.Tensor, members: Indices) -> Floats:
 def _accuracy(distances: Floats, pairs: Pairs) -> dict[str, Any]:
     accuracies = fold_accuracies(distances, pairs.same)
     scores = {"accuracy": float(accuracies.mean()), "accuracy_std": float(accuracies.std())}
-    if pairs.same.any() and not pairs.same.all():  # or else the best is to accept all, or none
+    if pairs.same.any() and not pairs.same.all():  # with one kind, it is best to accept all or none
         scores["threshold"] = best_threshold(distances, pairs.same)
     return scores
 
@@ -258,12 +270,14 @@ def _rates(roc: Roc, least_accepts: int) -> dict[str, Any]:
 
 
 def _if_finite(embeddings: torch.Tensor, scores: Scores) -> Scores:
+    """Return the scores, or NaN for each number if the model has diverged."""
     if embeddings.isfinite().all():
         return scores
     return {name: math.nan for name, value in scores.items() if isinstance(value, float)}
 
 
 def read_target(path: str, images: str | None, preprocessing: Preprocessing) -> Pairs:
+    """Open one of `eval.targets`: a `.bin` file, an IJB folder, or a list of pairs."""
     file = existing("eval.targets", path)
     try:
         if path.lower().endswith(".bin"):

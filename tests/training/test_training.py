@@ -21,7 +21,7 @@ from launcher.config.schema import OPTIONS
 from launcher.job.build import build_trainer
 from tests.command import TINY, Run, assert_same_run
 from tests.composing import COMPOSER
-from trainers.domains.images.glyphs import Glyphs
+from trainers.domains.images.generated import Glyphs
 from trainers.world import World
 
 OWN = ("-cd", "conf")
@@ -194,7 +194,7 @@ def test_a_users_trainers_folder_neither_hides_ours_nor_is_hidden(tmp_path):
     (tmp_path / "trainers").mkdir()
     (tmp_path / "trainers" / "__init__.py").write_text("")
     (tmp_path / "trainers" / "nets.py").write_text(
-        "from trainers.domains.images.mlp import MLP as Net"
+        "from trainers.domains.images.models import MLP as Net"
     )
     command = [sys.executable, "-m", "launcher", *TINY, "model._target_=trainers.nets.Net"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

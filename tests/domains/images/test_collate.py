@@ -46,6 +46,6 @@ class Recognition(Pads, task.Recognition):
 def test_collate_is_used_for_training_and_validation(launcher, task, score, split):
     (launcher.cwd / "padding.py").write_text(PROJECT)
     base = (f"task={task}", f"task._target_=padding.{task.title()}", "model=mlp", "tracker=none")
-    base += ("dataset=line", "dataset._target_=padding.Uneven", split)
+    base += ("--config-dir", "conf", "dataset=line", "dataset._target_=padding.Uneven", split)
     run = launcher.train("trainer.batch_size=4", "trainer.duration=2steps", base=base)
-    assert score in run.result.json["metrics"]
+    assert 0 <= run.series(score)[2] <= 1

@@ -11,7 +11,6 @@ from tests.command import TINY, Run, assert_same_run
 from tests.domains.images.formats import noise, open_data, write_files
 from trainers.domains.images.augment import Augment
 from trainers.domains.images.generated import Glyphs, Synthetic
-from trainers.domains.images.task import scaled
 from trainers.errors import InputError
 from trainers.seeds import derive, signed_uniform
 

@@ -184,7 +184,7 @@ class Selection:
     def read_batch(self, indices: Indices, keys: Keys | None) -> Any:
         data, rows, labels = self.data, self.rows[indices], self.labels[indices]
         if offers(data, ReadsBatches):
-            inputs, found, *_ = read_batch(data, Request(rows, keys))
+            inputs, found, *_ = read_batch(self.data, Request(rows, keys))
             _confirm_labels(data, rows, found)
             return inputs, torch.from_numpy(labels)
 

@@ -35,9 +35,9 @@ from trainers.data.splits import TRAINING, Splits, file_sets_of
 from trainers.domains.images.augment import Augment, Transform
 from trainers.domains.images.dataset import LabelledImages
 from trainers.domains.images.decode import (
-    Fit,
     MAX_BYTES,
     TOO_MANY_BYTES,
+    Fit,
     Preprocessing,
     Range,
     UnknownRange,
@@ -94,9 +94,9 @@ class EncodedImages(LabelledImages):
         return keys_of(map(self.name, range(len(self))))
 
     def storage(self) -> NDArray[np.int64]:
-        """Return a row for each image: a number for where it is stored, and about its size in bytes.
+        """Return two numbers for each image: one for where it is stored, and its rough size.
 
-        The number is the same under any path or link to the image. It is −1 for a missing one.
+        The first is the same under any path or link to the image. It is −1 for a missing one.
         """
         raise NotImplementedError
 
@@ -450,7 +450,8 @@ def cached_scan(
         is_current: Tells whether arrays from the cache still describe the source.
         settings: Whatever else the result depends on.
     """
-    name = hashlib.sha256(os.fsencode(f"{_SCAN_FORMAT} {source.resolve()} {settings}")).hexdigest()[:32]
+    key = os.fsencode(f"{_SCAN_FORMAT} {source.resolve()} {settings}")
+    name = hashlib.sha256(key).hexdigest()[:32]
     file = user_cache_path("launcher") / "indexes" / f"{name}.npz"
     if arrays := _load_scan(file, is_current):
         return arrays

@@ -128,8 +128,7 @@ class ImageList(ImageSplits):
                 return file
         setting = "dataset.label_file" if key == TRAINING else key
         raise InputError(
-            f"{key}: {path} has no {' or '.join(usual_names)}. "
-            f"Name the list, with {setting}=FILE."
+            f"{key}: {path} has no {' or '.join(usual_names)}. Name the list, with {setting}=FILE."
         )
 
     def _find_folder(self, images: ListedImages, given: list[Path]) -> None:

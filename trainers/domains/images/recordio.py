@@ -48,8 +48,13 @@ _SMALL_RECORD = 1024  # a run of these, such as the identities' records, is read
 #: A frame's first bytes: enough for the class, or for the range of keys in an identity's record.
 _HEAD = np.dtype(
     [
-        ("magic", "<u4"), ("length", "<u4"), ("count", "<u4"), ("label", "<f4"),
-        ("id", "<u8"), ("id2", "<u8"), ("vector", "<f4", 2),
+        ("magic", "<u4"),
+        ("length", "<u4"),
+        ("count", "<u4"),
+        ("label", "<f4"),
+        ("id", "<u8"),
+        ("id2", "<u8"),
+        ("vector", "<f4", 2),
     ]
 )
 

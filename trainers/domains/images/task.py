@@ -1,7 +1,6 @@
 """The base of the tasks on images: classification and recognition."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +13,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import IterableDataset, default_collate
 
 from trainers.data.checks import is_built_in
+from trainers.data.damage import Damage
 from trainers.data.loader import Request, problem_of, read_batch
 from trainers.data.protocols import (
-    HasClassNames,
-    HasNumClasses,
     Indices,
     Samples,
     check_data_set,
@@ -25,8 +23,16 @@ from trainers.data.protocols import (
 )
 from trainers.data.splits import Splits, training_split
 from trainers.domains.images.audit import Findings, compare_with_classes
-from trainers.data.damage import Damage
-from trainers.domains.images.dataset import HasPreprocessing, Selection, are_images, class_names_of, image_grid, label_of, labels_of, num_classes_of
+from trainers.domains.images.dataset import (
+    HasPreprocessing,
+    Selection,
+    are_images,
+    class_names_of,
+    image_grid,
+    label_of,
+    labels_of,
+    num_classes_of,
+)
 from trainers.domains.images.decode import Preprocessing, is_image_name
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.folder import ImageFolder, find_images, is_unread_photo

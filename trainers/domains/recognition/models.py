@@ -7,7 +7,7 @@ from torch import nn
 
 from trainers.domains.images.models import EmbeddingNorm, halved, run_blocks
 
-_RESNET_WIDTHS = (64, 128, 256, 512)
+_WIDTHS = (64, 128, 256, 512)  # of a ResNet's stages
 
 # MobileFaceNet's stages: expansion, output channels, repeats, and the first repeat's stride.
 _STAGES = ((2, 64, 5, 2), (4, 128, 1, 2), (2, 128, 6, 1), (4, 128, 1, 2), (2, 128, 2, 1))
@@ -28,13 +28,15 @@ class IResNet(nn.Module):
         super().__init__()
         self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
         channels, height, width = input_shape
-        self.conv1 = _convolution(channels, _RESNET_WIDTHS[0], kernel=3, stride=1)
-        self.bn1, self.prelu = nn.BatchNorm2d(_RESNET_WIDTHS[0]), nn.PReLU(_RESNET_WIDTHS[0])
+        self.conv1 = _convolution(channels, _WIDTHS[0], kernel=3, stride=1)
+        self.bn1, self.prelu = nn.BatchNorm2d(_WIDTHS[0]), nn.PReLU(_WIDTHS[0])
         self.layer1, self.layer2, self.layer3, self.layer4 = map(
-            _stage, (_RESNET_WIDTHS[0], *_RESNET_WIDTHS), _RESNET_WIDTHS, self.depths
+            _stage, (_WIDTHS[0], *_WIDTHS), _WIDTHS, self.depths
         )
-        self.bn2, self.dropout = nn.BatchNorm2d(_RESNET_WIDTHS[-1]), nn.Dropout(dropout)
-        self.fc = _Float32Linear(_RESNET_WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size)
+        self.bn2, self.dropout = nn.BatchNorm2d(_WIDTHS[-1]), nn.Dropout(dropout)
+        self.fc = _Float32Linear(
+            _WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size
+        )
         self.features = EmbeddingNorm(embedding_size)
         self.features.weight.requires_grad_(False)
 

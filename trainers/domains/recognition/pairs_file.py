@@ -37,14 +37,16 @@ def read_pairs(path: Path, images: Path, preprocessing: Preprocessing) -> Pairs:
 
     @cache
     def listing(folder: str) -> dict[str, str]:
-        """Return the folder's entries by their names, and its images also by their stems."""
+        """Return the folder's entries by name, and its images also by stem."""
         names = sorted(os.listdir(images / folder)) if os.path.isdir(images / folder) else []
-        stems = {_composed(os.path.splitext(name)[0]): name for name in names if is_image_name(name)}
+        stems = {
+            _composed(os.path.splitext(name)[0]): name for name in names if is_image_name(name)
+        }
         return stems | {_composed(name): name for name in names}
 
     @cache
     def find(name: str) -> str | None:
-        """Return the image's path as it is stored, with its suffix and its form of accents."""
+        """Return the image's path as it is stored, with its suffix and accents."""
         if os.path.isfile(images / name):
             return name
         found = "/" if name.startswith("/") else ""

@@ -12,9 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import Samples
-from trainers.domains.images.dataset import Selection
+from trainers.domains.images.dataset import Selection, are_images, as_pictures
 from trainers.domains.images.files import EncodedImages
-from trainers.domains.images.dataset import are_images, as_pictures
 from trainers.domains.recognition.scores import ScoredPairs
 from trainers.monitor.plots import Floats, Plot, chart
 
@@ -169,5 +168,5 @@ def worst_pairs_plot(name: str, data: Samples, pairs: ScoredPairs) -> dict[str, 
 
 def _name(data: Samples, index: int) -> str:
     if isinstance(data, Selection):
-        data, index = data.data, int(data.rows[index])
+        return _name(data.data, int(data.rows[index]))
     return data.name(index) if isinstance(data, EncodedImages) else f"sample {index}"

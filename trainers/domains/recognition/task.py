@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainers.data import checks
+from trainers.data.checks import must_be
 from trainers.data.file_sets import FileSet
 from trainers.data.holdout import Holdout, hold_out_identities
 from trainers.data.migrations import SplitHistory, holds_out_seen, legacy_identities
@@ -20,15 +22,24 @@ from trainers.data.protocols import (
     split_of,
 )
 from trainers.data.splits import file_sets_of
+from trainers.domains.images.dataset import (
+    HasPreprocessing,
+    Selection,
+    are_images,
+    class_names_of,
+    labels_of,
+)
 from trainers.domains.images.decode import Preprocessing
-from trainers.data import checks
-from trainers.data.checks import must_be
-from trainers.domains.images.dataset import HasPreprocessing, Selection, are_images, class_names_of, labels_of
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.task import Batch, ImageTask, scaled
 from trainers.domains.recognition.pairs import TemplatePairs
-from trainers.domains.recognition.verification_sets import read_target
-from trainers.domains.recognition.verification_sets import Faces, LabelledSet, PairList, TemplateSet
+from trainers.domains.recognition.verification_sets import (
+    Faces,
+    LabelledSet,
+    PairList,
+    TemplateSet,
+    read_target,
+)
 from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.monitor.values import numbers_in

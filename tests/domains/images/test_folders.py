@@ -27,7 +27,7 @@ GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
 def test_each_augmentation_changes_images(kind):
     images = Glyphs(4, 4, 16, 0, STILL).read_images(np.arange(16))
     amount = {"flip": True, "rotate": 30, "shear": 30}.get(kind, 0.3)
-    changed = Augment(**STILL | {kind: amount})(images, derive(np.arange(16)))
+    changed = Augment(**STILL | {kind: amount})(images.clone(), derive(np.arange(16)))
     assert changed.dtype == torch.uint8
     assert (changed != images).any()
     if kind == "flip":

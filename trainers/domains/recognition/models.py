@@ -34,9 +34,7 @@ class IResNet(nn.Module):
             _stage, (_WIDTHS[0], *_WIDTHS), _WIDTHS, self.depths
         )
         self.bn2, self.dropout = nn.BatchNorm2d(_WIDTHS[-1]), nn.Dropout(dropout)
-        self.fc = _Float32Linear(
-            _WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size
-        )
+        self.fc = _Float32Linear(_WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size)
         self.features = EmbeddingNorm(embedding_size)
         self.features.weight.requires_grad_(False)
 

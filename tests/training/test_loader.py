@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from trainers.data.loader import Loader
-from trainers.domains.images.glyphs import Glyphs
-from trainers.domains.images.selection import Selection
+from trainers.domains.images.dataset import Selection
+from trainers.domains.images.generated import Glyphs
 from trainers.errors import InputError
 from trainers.seeds import Purpose, derive
 from trainers.world import World

@@ -18,7 +18,7 @@ from launcher.inference.model_file import ModelFile
 from launcher.inference.request import Request
 from launcher.job.targets import Target
 from tests.command import Command
-from trainers.domains.images.convnet import ConvNet
+from trainers.domains.images.models import ConvNet
 from trainers.errors import InputError
 from trainers.export.onnx_model import OnnxModel
 

@@ -22,6 +22,8 @@ SHIPPED = [(group, name) for group in SEARCH_PATH.groups() for name in SEARCH_PA
 @pytest.mark.parametrize(("group", "option"), SHIPPED)
 def test_every_option_composes_as_in_plain_hydra_and_has_its_schemas_keys(compose, group, option):
     choices = [*task_for(group, option), f"{'+' * (group == 'debug')}{group}={option}"]
+    if option == "timm":  # or it would get its own learning rate
+        choices.append("model.pretrained=false")
     if select(config := compose(*choices, complete=False), "dataset.path") == "???":
         choices.append("dataset.path=/data")
         config = compose(*choices, complete=False)

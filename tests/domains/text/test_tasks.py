@@ -44,7 +44,7 @@ def test_scores_and_losses_do_not_depend_on_the_batch(name):
     def loss_and_count(indices):
         batch = task.train_data.read_batch(indices, derive(indices))
         assert batch["input_ids"].shape[1] == batch["attention_mask"].sum(dim=1).max()
-        loss = task(batch)
+        loss, task.samples_per_batch = task(batch), len(indices)
         return (loss["loss"] if isinstance(loss, dict) else loss).item(), task.count(batch)
 
     losses, counts = zip(*map(loss_and_count, np.arange(8)[:, None]), strict=True)

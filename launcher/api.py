@@ -141,7 +141,7 @@ def load_model(
         model = launcher.load_model("outputs/r50")
         embeddings = model(images / 127.5 - 1)
     """
-    from launcher.inference.loading import load_trained_model  # imports torch
+    from launcher.inference.load_model import load_trained_model  # imports torch
 
     given = [*overrides, f"code={code}"] if code else overrides
     return load_trained_model(Path(path).expanduser().absolute(), given, _folders(config_dir))

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from launcher.config.schema import COMPONENTS, OPTIONS, option_key
 from launcher.config.tree import Tree, assign, select
 from launcher.config.yaml_files import read_built_in
+from trainers.schema.base import Component
 
+_Schema = TypeVar("_Schema", bound=Component)
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -51,6 +53,13 @@ def built_in_option(group: str, node: Any) -> str | None:
     """Return the name of the shipped option that builds the same class as `node`, if any."""
     target = node.get("_target_") if isinstance(node, dict) else None
     return _names_by_target(group).get(target) if isinstance(target, str) else None
+
+
+def schema_of(config: Tree, group: str, base: type[_Schema]) -> type[_Schema]:
+    """Return the schema of the group's shipped option, or `base` for a class of the user's."""
+    schema = OPTIONS[group].get(built_in_option(group, config.get(group)) or "", base)
+    assert issubclass(schema, base)
+    return schema
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.config.built_in import built_in_option, option_defaults
+from launcher.config.built_in import built_in_option, option_defaults, schema_of
 from launcher.config.hidden import has_same_value, hidden_in, value_of
 from launcher.config.keys import is_users_own
 from launcher.config.overrides import Override, parse_with_hydra, quoted, split_items
@@ -22,7 +22,6 @@ from launcher.inference.request import (
     has_effect_on_file,
     is_within,
     refuse_unused,
-    schema_of,
     task_eval_of,
     task_schemas,
 )

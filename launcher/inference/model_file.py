@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from launcher.config.built_in import built_in_option
+from launcher.config.built_in import built_in_option, schema_of
 from launcher.config.schema import OPTIONS, SETTINGS
 from launcher.config.tree import Tree, has, leaves
 from launcher.errors import ConfigError
-from launcher.inference.request import MODEL_GROUPS, schema_of
+from launcher.inference.request import MODEL_GROUPS
 from launcher.runs.folder import RunFolder
+from launcher.runs.migrate import migrate_export_metadata
 from trainers.export.metadata import read_metadata
 from trainers.schema.components import Task
 
@@ -94,21 +95,3 @@ class ModelFile(NamedTuple):
                 f"{path}: its metadata is damaged ({error}). Export it again."
             ) from error
         return cls(path, metadata, config.safe_part())
-
-
-def migrate_export_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Add the entry "launcher" to a format-1 export of an image run, which describes its input."""
-    about = metadata.get("preprocessing")
-    is_ours = isinstance(about, dict) and {"colours", "height"} <= about.keys()
-    if "launcher" in metadata or not about or not is_ours:
-        return metadata
-    size, side = about["height"], about.get("shorter_side")
-    settings = {
-        "dataset.image_size": size,
-        "dataset.channels": 3 if about["colours"] == "RGB" else 1,
-        "dataset.center_crop": size / (side + 0.5) if side else None,  # the side was rounded down
-        "dataset.augment.flip": metadata.get("flip", False),
-    }
-    task = "classification" if "classes" in metadata else "recognition"
-    options = {"task": task, "dataset": "image_folder"}
-    return metadata | {"launcher": {"options": options, "settings": settings}}

@@ -3,16 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from launcher.config.built_in import built_in_option
+from launcher.config.built_in import schema_of
 from launcher.config.keys import is_users_own
 from launcher.config.schema import GROUPS, OPTIONS, SETTINGS
 from launcher.config.schema.evaluation import TASK_EVALS, VALIDATION_KEYS
 from launcher.config.tree import Tree, has
 from launcher.errors import ConfigError
 from trainers.export.metadata import is_onnx
-from trainers.schema.base import INFERENCE_COMMANDS, Component, members_of
+from trainers.schema.base import INFERENCE_COMMANDS, members_of
 from trainers.schema.components import Task, TaskEval
 
 #: The groups that make up a trained model.
@@ -27,8 +26,6 @@ _TORCH_ONLY = (
     "trainer.tf32",
 )
 
-_Schema = TypeVar("_Schema", bound=Component)
-
 
 @dataclass(frozen=True)
 class Request:
@@ -39,13 +36,6 @@ class Request:
     split: str = "val"
     input: Path = Path()
     out: Path = Path()
-
-
-def schema_of(config: Tree, group: str, base: type[_Schema]) -> type[_Schema]:
-    """Return the schema of the group's shipped option, or `base` for a class of the user's."""
-    schema = OPTIONS[group].get(built_in_option(group, config.get(group)) or "", base)
-    assert issubclass(schema, base)
-    return schema
 
 
 def task_schemas() -> dict[str, type[Task]]:

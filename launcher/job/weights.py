@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.config.built_in import schema_of
 from launcher.config.hidden import comparable
 from launcher.config.tree import Tree, show
 from launcher.runs.folder import RunFolder
 from trainers.checkpoint.sources import Origin
-
-_INPUT_KEYS = ("dataset.image_size", "dataset.channels")
+from trainers.schema.components import Dataset
 
 
 def origin_of_weights(config: Tree) -> Origin:
@@ -21,7 +21,8 @@ def origin_of_weights(config: Tree) -> Origin:
         for key in was
         if key.partition(".")[0] in ("model", "dataset") and was[key] != now.get(key, was[key])
     ]
-    if causes := [key for key in changed if key.startswith("model") or key in _INPUT_KEYS]:
+    shape_keys = schema_of(config, "dataset", Dataset).shape_keys
+    if causes := [key for key in changed if key.startswith("model") or key in shape_keys]:
         settings = " ".join(f"{key}={show(was[key])}" for key in causes)
         advice = f"Unlike this run, that one had {settings}. Use its model and input size."
         origin = replace(origin, advice=advice)

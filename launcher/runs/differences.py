@@ -9,6 +9,7 @@ from typing import Any
 from launcher.config.built_in import components
 from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import SETTINGS
+from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.schema.root import Config, follows_scores
 from launcher.config.tree import Tree, select, show
 from trainers.schema.base import Resume, members_of
@@ -16,7 +17,6 @@ from trainers.schema.base import Resume, members_of
 #: Data may move while a run is under way. Its fingerprint says whether it is still the same.
 DATA_PATHS = tuple(key for key, setting in SETTINGS.items() if setting.resume == "data")
 INEXACT = tuple(key for key, setting in SETTINGS.items() if setting.resume == "inexact")
-VALIDATION_SOURCES = ("eval.targets", "dataset.val_path")
 _BATCH = ("batch_size", "accumulate", "devices", "nodes")
 
 Differences = dict[str, tuple[Any, Any]]
@@ -47,7 +47,7 @@ def data_moved(before: Tree, after: Tree) -> bool:
 
 def holds_out(config: Tree) -> bool:
     """Whether validation takes a share of the training data."""
-    given = any(select(config, key) for key in VALIDATION_SOURCES)
+    given = any(select(config, key) for key in VALIDATION_KEYS)
     return bool(select(config, "dataset.holdout")) and not given
 
 
@@ -62,8 +62,9 @@ def result_changing(before: Tree, after: Tree, planned_batch: int | None = None)
         fixed |= {"trainer.batch_size", "trainer.accumulate"}
     if not _counts_evaluations(after) and None not in changed.get("eval.every", ()):
         fixed.discard("eval.every")
-    if changed.get("dataset.pixel_range") == (None, [0, 65535]):
-        fixed.discard("dataset.pixel_range")  # this only confirms the default, for a dim image
+    for key, (old, new) in changed.items():
+        if old is None and key in SETTINGS and new == SETTINGS[key].null_means:
+            fixed.discard(key)
     return {key: values for key, values in changed.items() if key in fixed}
 
 

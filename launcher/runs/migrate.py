@@ -1,4 +1,4 @@
-"""Upgrades stored configs, records and sweeps as they are read.
+"""Upgrades stored configs, records, sweeps and exports as they are read.
 
 Only the readers of those files import this module, so all other code knows only today's format.
 
@@ -172,6 +172,25 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     if record["format"] == 1 and "provenance" in record:  # which is that of the last launch
         record.setdefault("launches", [record["provenance"]])
     return record
+
+
+def migrate_export_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Add the entry "launcher" to a format-1 export of an image run, which describes its input."""
+    about = metadata.get("preprocessing")
+    if "launcher" in metadata or not isinstance(about, dict):
+        return metadata
+    if not {"colours", "height"} <= about.keys():  # another tool wrote this entry
+        return metadata
+    size, side = about["height"], about.get("shorter_side")
+    settings = {
+        "dataset.image_size": size,
+        "dataset.channels": 3 if about["colours"] == "RGB" else 1,
+        "dataset.center_crop": size / (side + 0.5) if side else None,  # the side was rounded down
+        "dataset.augment.flip": metadata.get("flip", False),
+    }
+    task = "classification" if "classes" in metadata else "recognition"
+    options = {"task": task, "dataset": "image_folder"}
+    return metadata | {"launcher": {"options": options, "settings": settings}}
 
 
 def migrate_sweep(content: dict[str, Any]) -> dict[str, Any]:

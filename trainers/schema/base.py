@@ -26,6 +26,7 @@ class Setting:
     inference: str | None
     exists: str | None
     training_only: bool
+    null_means: Any
 
 
 def setting(
@@ -35,6 +36,7 @@ def setting(
     inference: Literal["export", "predict", "eval"] | None = None,
     exists: Literal["file", "folder", "either"] | None = None,
     training_only: bool = False,
+    null_means: Any = None,
     **bounds: float,
 ) -> Any:
     """Declare a field of a `Section`.
@@ -47,9 +49,19 @@ def setting(
         exists: What must be at this path before a job starts.
         training_only: Whether it has no effect on a trained model, although it is a setting of
             the task, data set or model. It is then refused for a weights file.
+        null_means: The value that null stands for. A resume may write it out.
         **bounds: `ge`, `gt`, `le` or `lt`, for numbers.
     """
-    return field(metadata={"declared": (help, bounds, resume, inference, exists, training_only)})
+    arguments = {"help": help, "inference": inference, "exists": exists, "null_means": null_means}
+    # `members_of` adds the type and the section's defaults, which aren't known here.
+    return field(
+        metadata={
+            "arguments": arguments,
+            "bounds": bounds,
+            "resume": resume,
+            "training_only": training_only,
+        }
+    )
 
 
 class Unavailable(AttributeError):
@@ -125,16 +137,12 @@ def members_of(cls: type[Section]) -> dict[str, Setting | type[Section]]:
     """Return the settings and the sections that lie directly inside a section, by name."""
     members: dict[str, Any] = {}
     for member in fields(cls):  # type: ignore[arg-type]
-        if declared := member.metadata.get("declared"):
-            help, bounds, resume, inference, exists, training_only = declared
-            kind = field_type(member.type, bounds)
+        if declared := member.metadata:
             members[member.name] = Setting(
-                help,
-                kind,
-                resume or cls.resume,
-                inference,
-                exists,
-                training_only or cls.training_only,
+                type=field_type(member.type, declared["bounds"]),
+                resume=declared["resume"] or cls.resume,
+                training_only=declared["training_only"] or cls.training_only,
+                **declared["arguments"],
             )
         else:
             members[member.name] = member.type

@@ -11,6 +11,8 @@ from trainers.schema.field_types import FilePath, NameOrPath
 class Dataset(Component):
     #: What `trainer.duration=auto` stands for. Files take epochs, so that a run covers them.
     auto_duration: ClassVar[str] = "600steps"
+    #: The keys that set the shape of an input, and so may change which weights fit the model.
+    shape_keys: ClassVar[tuple[str, ...]] = ()
     #: Whether `dataset.path` is also needed to read `dataset.val_path`.
     val_needs_path: ClassVar[bool] = False
 

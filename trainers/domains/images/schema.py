@@ -38,6 +38,7 @@ class AugmentAndCrop(Augment):
 
 
 class Images(Dataset):
+    shape_keys = ("dataset.image_size", "dataset.channels")
     image_size: int = setting("Side of the square that images are resized to.", ge=1)
     transform: Instance | None = setting(
         "A _target_ that changes each training image, such as a torchvision Compose. It takes a "
@@ -88,6 +89,7 @@ class ImageFiles(Colors, HoldsOut, SkipsDamage, Files):
         "The values of black and white in 16-bit, 32-bit and float images, such as [0,4095] for "
         "12-bit data. Default: [0,65535], and [0,1] for floats.",
         inference="export",
+        null_means=[0, 65535],  # a run that stopped at a dim image is resumed with this
     )
     augment: AugmentAndCrop
 

@@ -1,13 +1,14 @@
 """A module's state, read through its `state_dict` and written through its `load_state_dict`.
 
-The per-class tables of a head are left out. They may be sharded and very large, and have files of
-their own.
+Tables of sharded state, such as a head's centers, are left out. They may be very large, and a
+checkpoint has files of their own for them.
 """
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +16,153 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
-from trainers.checkpoint.fit import Fit, load_state
-from trainers.partial_fc.base import Head
+from trainers.errors import InputError
+from trainers.offers import offers
+from trainers.protocols import HasShardedState, sharded_modules
 
 State = dict[str, Any]
+Shape = tuple[int, ...]
 EXTRA_STATE = "_extra_state"  # where a state dict holds what `get_extra_state` returned
 
 
-def heads_in(module: nn.Module) -> dict[str, Head]:
-    return {name: part for name, part in module.named_modules() if isinstance(part, Head)}
+def heads_in(module: nn.Module) -> dict[str, Any]:
+    return sharded_modules(module)
 
 
 def state_of(module: nn.Module) -> State:
-    """Return the state dict. Its parameters and buffers are the module's own, and no copies."""
+    """Return the state dict without sharded tables. Its tensors are the module's, not copies."""
     state = module.state_dict(keep_vars=True)
     for name in _row_names(module):
         state.pop(name, None)
     return state
+
+
+@dataclass
+class Fit:
+    """How saved state fitted a module. All names are those after the module's load hooks.
+
+    Attributes:
+        loaded: The saved tensors that were copied into the module.
+        missing: The module's state that was not saved.
+        misshapen: For each tensor that was saved in another shape, that shape and the module's.
+        unexpected: The saved state that the module has no use for.
+    """
+
+    loaded: dict[str, Tensor] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    unexpected: list[str] = field(default_factory=list)
+
+    @property
+    def problem(self) -> str | None:
+        """What doesn't fit, as a clause such as "it lacks fc.bias", or None if all of it fits."""
+        if self.missing:
+            return f"it lacks {first_names(self.missing)}"
+        if self.misshapen:
+            name, (saved, own) = next(iter(self.misshapen.items()))
+            return f"its {name} has the shape {saved}, and the model's has {own}"
+        if self.unexpected:
+            return f"it also holds {first_names(self.unexpected)}"
+        return None
+
+
+def load_state(
+    module: nn.Module,
+    state: Mapping[str, Any],
+    skip: Callable[[str], bool] = lambda name: False,
+    resize_buffers: bool = False,
+) -> Fit:
+    """Load all of a state dict that fits the module. The caller decides if that is enough.
+
+    This is the one check that weights fit. It has to load them, since a module's load hooks may
+    rename, convert or resize its state, so that names and shapes can't be compared beforehand.
+
+    Args:
+        module: What to load into.
+        state: A state dict, with or without `_metadata`.
+        skip: Whether a name is neither loaded nor reported.
+        resize_buffers: Give each buffer its saved shape. This is right only if the same model
+            saved the state, so that a buffer can differ only by having grown in training. A buffer
+            that is None always takes the saved tensor.
+
+    Raises:
+        InputError: If the module's own code refuses the state.
+    """
+    fit = Fit()
+    device = next(module.parameters(), torch.empty(0)).device
+
+    def take_what_fits(part: nn.Module, local: dict[str, Any], prefix: str, *_: Any) -> None:
+        unsaved = part._non_persistent_buffers_set
+        buffers = {key: x for key, x in part._buffers.items() if key not in unsaved}
+        for key, own in (*part._parameters.items(), *buffers.items()):
+            name = prefix + key
+            saved = local.get(name)
+            if not isinstance(saved, Tensor) or is_lazy(saved):
+                continue
+            if skip(name):
+                del local[name]
+            elif own is None:
+                if key in buffers:
+                    setattr(part, key, torch.empty_like(saved, device=device))
+                    fit.loaded[name] = saved
+            # Early releases of torch saved a scalar with the shape (1,), and torch still takes it.
+            elif saved.shape == own.shape or (saved.shape, own.shape) == ((1,), ()):
+                fit.loaded[name] = saved
+            elif resize_buffers and key in buffers:
+                setattr(part, key, own.new_empty(saved.shape))
+                fit.loaded[name] = saved
+            else:
+                fit.misshapen[name] = tuple(saved.shape), tuple(own.shape)
+                del local[name]
+
+    with ExitStack() as hooks:
+        for part in module.modules():
+            # Added last, so it sees what the module's own hooks have made of the state. It is
+            # called through the class, since a scripted module hides the method.
+            add_hook = nn.Module._register_load_state_dict_pre_hook
+            hooks.enter_context(add_hook(part, take_what_fits, with_module=True))
+        try:
+            result = module.load_state_dict(state, strict=False)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, KeyError, ValueError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(
+                f"{type(module).__name__}.load_state_dict refused the weights, with "
+                f"{type(error).__name__}: {cause}"
+            ) from error
+
+    # A model that overrides load_state_dict often returns nothing.
+    missing, unexpected = result or (module.state_dict().keys() - {*state, *fit.loaded}, [])
+    absent = [name for name in missing if not skip(name) and name not in fit.misshapen]
+    fit.missing = _without_tied(module, absent, fit.loaded)
+    fit.unexpected = [name for name in unexpected if not skip(name)]
+    return fit
+
+
+def _without_tied(module: nn.Module, absent: list[str], loaded: Iterable[str]) -> list[str]:
+    """Drop the names that were loaded under another name. A file may hold a tied weight once."""
+    if not absent:
+        return []
+    memory = {
+        name: (x.data_ptr(), x.data_ptr() + x.nbytes)
+        for name, x in module.state_dict().items()
+        if is_dense(x)
+    }
+    filled = [memory[name] for name in loaded if name in memory]
+
+    def is_filled(start: int, end: int) -> bool:
+        return any(first <= start < end <= last for first, last in filled)
+
+    return [name for name in absent if name not in memory or not is_filled(*memory[name])]
+
+
+def first_names(names: Iterable[str]) -> str:
+    """Return the first few names, for a message."""
+    names = list(names)
+    if len(names) > 4:
+        return f"{', '.join(names[:4])} and {len(names) - 4} more"
+    return ", ".join(names) or "no tensors"
 
 
 def load_own_state(
@@ -45,24 +176,25 @@ def load_own_state(
         optional: The prefixes of names that may be absent from the state or from the module.
     """
     own, versioned = state_of(module), OrderedDict(state)
+    prefixes = tuple(optional)
     # Without the versions of its layout, a module would take the state for an old one.
     versioned._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
     fit = load_state(module, versioned, resize_buffers=True)
     # A state-dict hook may add or drop entries, and have no load hook to make up for that.
-    fit.unexpected = [x for x in fit.unexpected if x not in own and not x.startswith((*optional,))]
+    fit.unexpected = [x for x in fit.unexpected if x not in own and not x.startswith(prefixes)]
     lacking = [name for name in own if name not in state] if fit.missing else []
-    fit.missing = [name for name in lacking if not name.startswith((*optional,))]
+    fit.missing = [name for name in lacking if not name.startswith(prefixes)]
     return fit
 
 
 def update_state(module: nn.Module, entries: Mapping[str, Any]) -> None:
-    """Replace some entries. Load hooks get the whole state dict, as they expect."""
+    """Replace some entries of a module's state. Its load hooks still get the whole state dict."""
     load_own_state(module, {**state_of(module), **entries})
 
 
 @contextmanager
 def state_replaced(module: nn.Module, entries: Mapping[str, Any]) -> Iterator[None]:
-    """Within this, the module has these entries in place of its own."""
+    """Replace some entries of a module's state, and put the old ones back on leaving."""
     before = copy_of({name: x for name, x in state_of(module).items() if name in entries})
     update_state(module, entries)
     try:
@@ -72,6 +204,7 @@ def state_replaced(module: nn.Module, entries: Mapping[str, Any]) -> Iterator[No
 
 
 def copy_of(state: Mapping[str, Any]) -> State:
+    """Return a copy of the state that shares no memory with it."""
     return {
         name: value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
         for name, value in state.items()
@@ -79,6 +212,7 @@ def copy_of(state: Mapping[str, Any]) -> State:
 
 
 def is_dense(value: object) -> bool:
+    """Return whether this is an ordinary tensor: neither sparse nor still to be initialised."""
     return isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
 
 
@@ -98,7 +232,8 @@ class FlatCopy:
         self.flat: list[Tensor] = []
         for places in self._groups:
             flat = _flatten_dense_tensors([tensors[place] for place in places]).detach()
-            self.flat.append(flat if len(places) > 1 else flat.clone())  # one alone is only viewed
+            # Of a single tensor, torch returns a view and no copy.
+            self.flat.append(flat if len(places) > 1 else flat.clone())
 
     def tensors(self) -> list[Tensor]:
         """Return views of `flat`, in the order and the shapes of the originals."""
@@ -110,18 +245,22 @@ class FlatCopy:
 
     @torch.no_grad()
     def copy_to(self, tensors: Sequence[Tensor]) -> None:
+        """Write the copied values into tensors of the originals' order and shapes."""
         views = self.tensors()
         for places in self._groups:
             torch._foreach_copy_([tensors[i] for i in places], [views[i] for i in places])
 
 
 class Backup:
-    """Undoes what forward passes do to buffers and extra state, which may then be infinite."""
+    """A copy of a module's buffers and extra state, with which a forward pass can be undone.
+
+    A step that is skipped may have left infinite values there, such as in a batch norm's mean.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         # `save` runs in every step, so it asks only the parts that have such state.
         self._owners = [(owner, _row_names(owner)) for owner in _owners_of_state(module)]
-        self._unfilled = [
+        self._optional_buffers = [
             (part, name)
             for part in module.modules()
             for name, buffer in part._buffers.items()
@@ -129,7 +268,10 @@ class Backup:
         ]
 
     def save(self) -> None:
-        self._empty = [(part, name) for part, name in self._unfilled if getattr(part, name) is None]
+        """Copy the state as it is now."""
+        self._none_buffers = [
+            (part, name) for part, name in self._optional_buffers if getattr(part, name) is None
+        ]
         self._states: list[State] = []
         self._places: list[tuple[State, str]] = []
         tensors = []
@@ -147,11 +289,12 @@ class Backup:
         self._tensors = FlatCopy(tensors)
 
     def restore(self) -> None:
+        """Put back the state that `save` last copied."""
         for (state, name), tensor in zip(self._places, self._tensors.tensors(), strict=True):
             state[name] = tensor
         for (owner, _), state in zip(self._owners, self._states, strict=True):
             update_state(owner, state)
-        for part, name in self._empty:  # a state dict has no way to say this
+        for part, name in self._none_buffers:  # a state dict can't say that a buffer is None
             setattr(part, name, None)
 
 
@@ -165,10 +308,11 @@ def _owners_of_state(module: nn.Module) -> list[nn.Module]:
 
 
 def _row_names(module: nn.Module) -> set[str]:
+    """Return the names that tables of sharded state have in the module's state dict."""
     parts = module.named_modules(remove_duplicate=False)
     return {
         f"{name}.{table}".lstrip(".")
         for name, part in parts
-        if isinstance(part, Head)
+        if offers(part, HasShardedState)
         for table in part.rows()
     }

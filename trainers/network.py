@@ -1,4 +1,4 @@
-"""Which network interface the ranks talk over."""
+"""Chooses the network interface over which the ranks talk."""
 
 import ipaddress
 import os
@@ -10,7 +10,7 @@ from torch.distributed import Store
 
 
 def choose_gloo_interface(store: Store, rank: int, size: int) -> None:
-    """Take the interface that leads to the other nodes, unless the user has named one.
+    """Have gloo use the interface that leads to the other nodes, unless the user has named one.
 
     gloo's own choice is the address of the hostname, which is often on loopback, or on a network
     that the other nodes aren't on.
@@ -22,7 +22,8 @@ def choose_gloo_interface(store: Store, rank: int, size: int) -> None:
     if _is_loopback(address):
         # The first node may know its own name only as 127.0.1.1, so it looks towards another.
         others = map(bytes.decode, store.multi_get([f"address/{n}" for n in range(size)]))
-        if remote := next((other for other in others if not _is_loopback(other)), None):
+        remote = next((other for other in others if not _is_loopback(other)), None)
+        if remote:
             address = _own_address_towards(remote)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
@@ -30,7 +31,8 @@ def choose_gloo_interface(store: Store, rank: int, size: int) -> None:
 
 
 def _own_address_towards(host: str) -> str:
-    """From the routing table: to connect a UDP socket sends nothing."""
+    """Return the address from which this machine would reach the host."""
+    # Connecting a UDP socket only consults the routing table, and sends nothing.
     targets = socket.getaddrinfo(host, os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)
     for family, kind, _, _, target in targets:
         with suppress(OSError), socket.socket(family, kind) as probe:

@@ -13,12 +13,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainers.checkpoint.fit import Fit, load_state
-from trainers.checkpoint.torch_file import StateDict
+from trainers.checkpoint.result import TASK_PREFIX
+from trainers.checkpoint.weights_file import StateDict
 from trainers.errors import InputError
+from trainers.module_state import Fit, load_state
 
-#: In our own files, this begins the names of the task's state. The model's names have no prefix.
-BESIDE_THE_MODEL = "task."
 # DistributedDataParallel, torch.compile and others put these at any depth of a name.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 
@@ -38,13 +37,13 @@ class Match:
         fit: How that part fitted.
         state: That part, as it was given to the model's `load_state_dict`.
         prefix: What stands before its names in the file, such as "state_dict.net.".
-        rival: The prefix of another copy of the model with other values, if the file has one.
+        other_copy: The prefix of another copy of the model with other values, if the file has one.
     """
 
     fit: Fit
     state: StateDict
     prefix: str
-    rival: str | None
+    other_copy: str | None
 
 
 def load_matching(
@@ -53,7 +52,7 @@ def load_matching(
     """Load the part of a file that has the most of the model's names.
 
     The names on either side may have a prefix that the other lacks. The caller must refuse a poor
-    fit, and then a rival, since nothing tells which of two copies the user wants.
+    fit, and also a second copy of the model, since nothing tells which one the user wants.
 
     Args:
         model: What to load into.
@@ -66,26 +65,30 @@ def load_matching(
     pairings = _pair_names(names, [name for name in own if not skip(name)])
 
     def fitting(prefixes: _Prefixes) -> dict[str, Any]:
-        found = ((name, saved[theirs]) for name, theirs in pairings[prefixes].items())
+        """Return the file's tensors that have the model's shapes, by the model's names."""
+        found = ((name, saved[file_name]) for name, file_name in pairings[prefixes].items())
         return {name: x for name, x in found if _same_shape(x, own[name])}
 
     def load(prefixes: _Prefixes) -> Match:
         state = _renamed(saved, prefixes, own, skip)
-        if saved.is_ours or same_model:  # or a module would convert it as an old layout
+        if saved.is_ours or same_model:
+            # Without the current versions, a module would convert the state as an old layout.
             state._metadata = getattr(own, "_metadata", {})
         fit = load_state(model, state, skip, resize_buffers=same_model)
         values = {name: state[name] for name in fit.loaded if name in state}
         # What lies below the chosen prefix is part of that state dict, and no second model.
         others = (x for x in pairings if not x.file.startswith(prefixes.file))
-        rivals = (x.file for x in others if _is_other_copy(fitting(x), values))
-        return Match(fit, state, prefixes.file, next(rivals, None))
+        copies = (x.file for x in others if _is_other_copy(fitting(x), values))
+        return Match(fit, state, prefixes.file, next(copies, None))
 
-    best = max(
-        pairings,
-        key=lambda x: (len(pairings[x]), len(fitting(x)), not x.model, -x.file.count(".")),
-        default=_Prefixes(_common_prefix(names), ""),
-    )
-    if best != ("", "") and (best.model or len(pairings.get(best, ())) < len(own)):
+    def quality(prefixes: _Prefixes) -> tuple[int, int, bool, int]:
+        """Prefer more names, then more shapes, then the whole model, then the outermost prefix."""
+        is_whole_model, depth = not prefixes.model, prefixes.file.count(".")
+        return len(pairings[prefixes]), len(fitting(prefixes)), is_whole_model, -depth
+
+    best = max(pairings, key=quality, default=_Prefixes(_common_prefix(names), ""))
+    pairs_all_names = not best.model and len(pairings.get(best, ())) >= len(own)
+    if best != ("", "") and not pairs_all_names:
         # The model's load hooks may know names that we can't pair, so it gets to try them first.
         parameters = dict(model.named_parameters()).keys()
         paired = len(parameters & pairings.get(best, {}).keys())
@@ -108,11 +111,11 @@ def _pair_names(saved: Iterable[str], own: Iterable[str]) -> dict[_Prefixes, dic
             if start.count(".") <= 1:
                 near_top[ending].append((start, name))
     pairings: dict[_Prefixes, dict[str, str]] = defaultdict(dict)
-    for theirs in saved:
-        for prefix, ending in _splits(_without_wrappers(theirs)):
+    for file_name in saved:
+        for prefix, ending in _splits(_without_wrappers(file_name)):
             # With long prefixes on both sides, every two layers would pair up.
             for start, name in (near_top if prefix else anywhere).get(ending, ()):
-                pairings[_Prefixes(prefix, start)][name] = theirs
+                pairings[_Prefixes(prefix, start)][name] = file_name
     return dict(pairings)
 
 
@@ -125,31 +128,38 @@ def _renamed(
     modules = {_without_wrappers(path): path for path in sorted(paths, key=len)}
 
     def rename(name: str) -> str | None:
+        """Return the model's name for one of the file's, or None if it lies outside the prefix."""
         for start, ending in _splits(name):
             if _without_wrappers(start) == prefixes.file:
-                if (same := prefixes.model + ending) in own or same in paths:
-                    return same
-                if ending.startswith(BESIDE_THE_MODEL):
+                own_name = prefixes.model + ending
+                if own_name in own or own_name in paths:
+                    return own_name
+                if ending.startswith(TASK_PREFIX):
                     return ending
-        for start, ending in reversed(list(_splits(name))):
-            if (start := _without_wrappers(start)).startswith(prefixes.file):
+        # Any other name goes below the deepest of its modules that the model has.
+        for wrapped, ending in reversed(list(_splits(name))):
+            start = _without_wrappers(wrapped)
+            if start.startswith(prefixes.file):
                 path = prefixes.model + start.removeprefix(prefixes.file)
                 if path in modules:
                     return modules[path] + ending
         return None
 
     state = StateDict()
-    for theirs, value in saved.items():
-        if (name := rename(theirs)) is not None and not skip(theirs) and not skip(name):
+    for file_name, value in saved.items():
+        name = rename(file_name)
+        if name is not None and not skip(file_name) and not skip(name):
             # Of "x" and "module.x", the one with the model's own name is loaded.
-            state[theirs if name in saved and prefixes == ("", "") else name] = value
+            state[file_name if name in saved and prefixes == ("", "") else name] = value
     for path, about in saved._metadata.items():
-        if (name := rename(f"{path}." if path else "")) is not None:
+        name = rename(f"{path}." if path else "")
+        if name is not None:
             state._metadata[name.removesuffix(".")] = about
     return state
 
 
 def _common_prefix(names: Sequence[str]) -> str:
+    """Return the longest dotted prefix that all the names have, apart from wrappers."""
     starts = [{start for start, _ in _splits(_without_wrappers(name))} for name in names]
     return max(set.intersection(*starts), key=len) if starts else ""
 

@@ -1,4 +1,9 @@
-"""A finished run's `model.safetensors`, and the checkpoint of the same step."""
+"""A task's trained state, as a run's `model.safetensors` and an export hold it.
+
+In such a file, the model's state has its own names, and the task's other state begins with `task.`.
+A head, here, is any module with sharded state. Its weights are in the file only if the task needs
+them to score, and are otherwise read from the checkpoint of the same step.
+"""
 
 import json
 import math
@@ -11,12 +16,27 @@ from typing import Any
 
 import torch
 
-from trainers.checkpoint.archive import MANIFEST, Archive, DamagedCheckpoint
-from trainers.checkpoint.migrations import has_scored_weights
-from trainers.checkpoint.state_file import CHECKSUM, State, damaged, digest, read_state_file
-from trainers.checkpoint.store import saved_steps
+from trainers.atomic_write import replace_file
+from trainers.checkpoint.migrations import migrate_result
+from trainers.checkpoint.state_file import (
+    CHECKSUM,
+    DamagedCheckpoint,
+    digest,
+    read_state_file,
+    serialise,
+)
+from trainers.checkpoint.store import MANIFEST, Checkpoint, load_from, saved_steps
+from trainers.errors import InputError
+from trainers.module_modes import enter_training_mode
+from trainers.module_state import Shape, State, is_dense, load_own_state, state_of
+from trainers.protocols import HasShardedState, sharded_modules
+from trainers.task import Task
+from trainers.world import World
 
 RESULT = "model.safetensors"
+#: In our own files, this begins the names of the task's state that is outside its model.
+TASK_PREFIX = "task."
+_HEADS = "head_prefixes"  # the entry of the metadata that says which names belong to heads
 
 
 @dataclass
@@ -24,78 +44,215 @@ class Result:
     """Trained weights.
 
     Attributes:
-        state: The model's state under its own names, and the task's other state under `task.`.
+        state: The state, under the names that it has in a file.
         source: The file or the checkpoint that it was read from.
         is_ours: Whether a run or an export wrote it.
+        head_prefixes: How the names of the heads in `state` begin.
     """
 
     state: State
     source: Path
     is_ours: bool = True
+    head_prefixes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, checkpoint: Archive) -> "Result":
+    def of(cls, checkpoint: Checkpoint) -> "Result":
         result = cls(checkpoint.read_model(), checkpoint.directory)
         result.checkpoint = checkpoint
         return result
 
     @cached_property
-    def checkpoint(self) -> Archive | None:
+    def checkpoint(self) -> Checkpoint | None:
         """The checkpoint with these weights, if it is still there. It holds every head."""
-        own = {k: digest(x) for k, x in self.state.items() if _is_dense(x)}
-        for archive in _checkpoints_with_final_scores(self.source):
+        candidates = list(_checkpoints_with_final_scores(self.source))
+        own = _digests(self.state) if candidates else {}
+        for checkpoint in candidates:
             with suppress(DamagedCheckpoint):
-                saved = {k: digest(x) for k, x in archive.read_model().items() if _is_dense(x)}
-                if saved.items() <= own.items():
-                    return archive
+                if _digests(checkpoint.read_model()).items() <= own.items():
+                    return checkpoint
         return None
+
+    def head_shape(self, name: str, head: HasShardedState) -> Shape | None:
+        """Return the shape of the saved weights of the task's head with this name, if any."""
+        weights = self._head_weights(name, head)
+        if weights is not None:
+            return tuple(weights.shape)
+        heads = self.checkpoint.read_state(tensors=False)["heads"] if self.checkpoint else {}
+        return heads[name]["shape"] if name in heads else None
+
+    @torch.no_grad()
+    def load_head_weights(self, name: str, head: HasShardedState) -> None:
+        """Load this rank's rows of a head's saved weights, which must have the head's shape."""
+        key, weights = weights_key(head), self._head_weights(name, head)
+        if weights is None:
+            assert self.checkpoint is not None
+            self.checkpoint.load_rows(name, head, [key])
+        else:
+            table = head.rows()[key]
+            table.copy_(weights[head.first_row : head.first_row + len(table)])
+
+    def _head_weights(self, name: str, head: HasShardedState) -> torch.Tensor | None:
+        return self.state.get(_name_in_file(f"{name}.{weights_key(head)}"))
+
+
+def collect_result(task: Task, world: World) -> State:
+    """Return the state that a run keeps. All ranks call this, and rank 0 gets the whole heads."""
+    state = state_of(task)
+    if not task.keeps_heads:
+        return as_file_state(task, state)
+    for name, head in sharded_modules(task).items():
+        key = weights_key(head)
+        weights = head.rows()[key].detach().cpu()
+        shards = world.gather_on_main(weights) if head.sharded else []
+        state[f"{name}.{key}"] = torch.cat(shards) if len(shards) > 1 else weights
+    return {_name_in_file(name): value for name, value in state.items()}
+
+
+def write_result(task: Task, state: State, path: Path, about: Mapping[str, str]) -> None:
+    """Write what `collect_result` has returned, with `about` as the file's metadata."""
+    if task.keeps_heads and sharded_modules(task):
+        about = {**about, _HEADS: json.dumps(head_prefixes(task))}
+    replace_file(path, serialise(state, about))
+
+
+def has_result(folder: Path) -> bool:
+    """Return whether a folder has a `model.safetensors`, and is no checkpoint."""
+    return (folder / RESULT).is_file() and not (folder / MANIFEST).is_file()
 
 
 def read_result(path: Path) -> Result:
     """Read any safetensors file. One that a run has written is refused if it is damaged."""
     folder = path.parent
     if path.name == RESULT and folder.name.startswith("step-") and (folder / MANIFEST).is_file():
-        return Result.of(Archive(folder))
+        return Result.of(Checkpoint(folder))
     state, metadata = read_state_file(path)
-    result = Result(state, path)
     if CHECKSUM in metadata:
-        return result
-    result.is_ours = path.name == RESULT and (folder / "run.json").is_file()
-    # Without a checksum, only a checkpoint can vouch for a run's file, and give its extra state.
-    for archive in _checkpoints_with_final_scores(path):
-        if result.checkpoint:
-            result.state = result.checkpoint.read_model()
-            break
-        with suppress(DamagedCheckpoint):
-            archive.read_model()  # a damaged checkpoint says nothing about the file
-            if has_scored_weights(archive.format, archive.read_plain_state()):
-                raise damaged(path, "it differs from the checkpoint that it was written from")
+        return Result(state, path, head_prefixes=tuple(json.loads(metadata.get(_HEADS, "[]"))))
+    result = Result(state, path, is_ours=path.name == RESULT and (folder / "run.json").is_file())
+    if result.is_ours:
+        candidates = _checkpoints_with_final_scores(path)
+        result.state = migrate_result(path, state, result.checkpoint, candidates)
     return result
 
 
-def _checkpoints_with_final_scores(path: Path) -> Iterator[Archive]:
-    """If `path` is a run's result, yield the last or the best checkpoint, by the run's scores."""
+def read_trained(folder: Path, world: World) -> Result:
+    """Read a checkpoint, a finished run's result, or an unfinished run's newest checkpoint."""
+    if has_result(folder):
+        return read_result(folder / RESULT)
+    found: list[Result] = []
+    if not load_from(folder, world, lambda checkpoint: found.append(Result.of(checkpoint))):
+        raise InputError(f"{folder} has no weights yet: no model.safetensors, and no checkpoint.")
+    return found[-1]
+
+
+def load_trained(task: Task, result: Result) -> None:
+    """Load all that the task holds, or refuse. The task is left in training mode."""
+    # State is saved in this mode. A module may change its weights with its mode, as LoRA does.
+    enter_training_mode(task, task.model)
+    load_heads(task, result)
+    # The file may hold a head that the task builds only to train.
+    saved = {k: x for k, x in result.state.items() if not k.startswith(result.head_prefixes)}
+    heads = tuple(f"{name}." for name in sharded_modules(task))
+    state = {k: x for k, x in as_task_state(task, saved).items() if not k.startswith(heads)}
+    state |= {name: x for name, x in state_of(task).items() if name.startswith(heads)}
+    if problem := load_own_state(task, state).problem:
+        raise InputError(
+            f"{result.source} doesn't fit the run's model, since {problem}. "
+            "Has the model's code changed?"
+        )
+
+
+def load_heads(task: Task, result: Result) -> None:
+    """Load each of the task's heads, or refuse."""
+    for name, head in sharded_modules(task).items():
+        key, shape = weights_key(head), result.head_shape(name, head)
+        if shape is None:
+            raise InputError(
+                f"{result.source} lacks the {key} of the task's {name}, and no checkpoint "
+                "of the same step holds them. Name a checkpoint of the run that has them."
+            )
+        if shape != weights_shape(head):
+            raise InputError(
+                f"The task's {name} has {key} of shape {weights_shape(head)}, and those in "
+                f"{result.source} have {shape}. Has the task's code or its data changed?"
+            )
+        prefix, state = f"{name}.", as_task_state(task, result.state)
+        is_in_file = state.pop(prefix + key, None) is not None
+        if not is_in_file and result.checkpoint:
+            state = result.checkpoint.read_state()["task"]
+        own = {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
+        load_own_state(task.get_submodule(name), own)
+        result.load_head_weights(name, head)
+
+
+def as_file_state(task: Task, state: Mapping[str, Any]) -> State:
+    """Return a task's state under the names that it has in a file, and without the heads."""
+    heads = tuple(f"{name}." for name in sharded_modules(task))
+    return {_name_in_file(name): x for name, x in state.items() if not name.startswith(heads)}
+
+
+def as_task_state(task: Task, saved: Mapping[str, Any]) -> State:
+    """Return a file's state under the names that it has in the task."""
+    in_model = task.model.state_dict().keys()
+
+    def name_in_task(name: str) -> str:
+        if name.startswith(TASK_PREFIX) and name not in in_model:
+            return name.removeprefix(TASK_PREFIX)
+        return f"model.{name}"
+
+    return {name_in_task(name): value for name, value in saved.items()}
+
+
+def tensors_of(task: Task) -> dict[str, torch.Tensor]:
+    """Return the task's own tensors under the names that they have in a file, without the heads."""
+    state = as_file_state(task, state_of(task))
+    return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def head_prefixes(task: Task) -> tuple[str, ...]:
+    """Return how the names of the task's heads begin in a file."""
+    return tuple(_name_in_file(f"{name}.") for name in sharded_modules(task))
+
+
+def weights_key(head: HasShardedState) -> str:
+    """Return the name of the table that holds a head's weights, such as "centers"."""
+    return next(iter(head.rows()))
+
+
+def weights_shape(head: HasShardedState) -> Shape:
+    """Return the shape of a head's weights on all ranks together."""
+    return head.total_rows, *head.rows()[weights_key(head)].shape[1:]
+
+
+def _name_in_file(name: str) -> str:
+    return name.removeprefix("model.") if name.startswith("model.") else TASK_PREFIX + name
+
+
+def _digests(state: State) -> dict[str, object]:
+    return {name: digest(value) for name, value in state.items() if is_dense(value)}
+
+
+def _checkpoints_with_final_scores(path: Path) -> Iterator[Checkpoint]:
+    """If `path` is a run's result, yield its last or best checkpoint, if that has its scores."""
+    if path.name != RESULT:
+        return
     try:
         record = json.loads((path.parent / "run.json").read_bytes())
         last, final = record["step"], _validation_scores(record["metrics"])
     except (OSError, ValueError, KeyError, TypeError):  # the file lies in no run
         return
-    for step in saved_steps(path.parent / "checkpoints") if path.name == RESULT else ():
+    for step in saved_steps(path.parent / "checkpoints"):
         try:
-            archive = Archive(path.parent / "checkpoints" / f"step-{step}")
-            progress = archive.read_plain_state()["progress"]
+            checkpoint = Checkpoint(path.parent / "checkpoints" / f"step-{step}")
+            progress = checkpoint.read_state(tensors=False)["progress"]
         except DamagedCheckpoint:
             continue
         # The run has further scores, of sets that are scored only at its end.
         scores = _validation_scores(progress["metrics"])
         if step in (last, progress["best_step"]) and scores.items() <= final.items():
-            yield archive
+            yield checkpoint
 
 
 def _validation_scores(metrics: Mapping[str, Any]) -> dict[str, float]:
     scores = {name: x for name, x in metrics.items() if name.startswith("val/") and x is not None}
     return {name: x for name, x in scores.items() if math.isfinite(x)}
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided

@@ -1,4 +1,8 @@
-"""State that comes from outside the run: `fork_from=`, `weights=`, and a file that is scored."""
+"""Loads state that comes from outside the run, and refuses what fits too poorly.
+
+There are three ways in: `fork_from=` takes all of another run's state, `weights=` takes the weights
+to start from, and a file that is scored must fit as a whole.
+"""
 
 import copy
 import logging
@@ -13,27 +17,28 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainers.checkpoint.archive import MANIFEST, Archive
-from trainers.checkpoint.fit import Fit, load_state, some
-from trainers.checkpoint.matching import BESIDE_THE_MODEL, Match, is_named, load_matching
-from trainers.checkpoint.result import RESULT, Result, read_result
-from trainers.checkpoint.store import load_from
-from trainers.checkpoint.torch_file import StateDict
-from trainers.checkpoint.trained import (
-    centers_shape,
-    load_centers,
+from trainers.checkpoint.matching import Match, is_named, load_matching
+from trainers.checkpoint.result import (
+    RESULT,
+    TASK_PREFIX,
+    Result,
+    has_result,
+    head_prefixes,
     load_heads,
-    prefixes_of_heads,
-    weights_in,
-    without_heads,
+    read_result,
+    tensors_of,
+    weights_key,
+    weights_shape,
 )
+from trainers.checkpoint.store import Checkpoint, load_from
 from trainers.checkpoint.training import TrainingState
-from trainers.checkpoint.weights_file import download, read_weights, shown_url
+from trainers.checkpoint.weights_file import StateDict, download, read_weights, shown_url
 from trainers.errors import InputError, suggest
 from trainers.model_protocols import HasEmbeddingSize
 from trainers.module_modes import enter_training_mode
+from trainers.module_state import EXTRA_STATE, Fit, first_names, is_dense, load_state
 from trainers.offers import offers
-from trainers.partial_fc.base import Head
+from trainers.protocols import sharded_modules
 from trainers.task import Task
 
 log = logging.getLogger(__name__)
@@ -70,11 +75,13 @@ class _Globs:
         self._globs, self.unused = globs, list(globs)
 
     def match(self, name: str) -> bool:
+        """Return whether any glob matches the name, and note those that do as used."""
         self.unused = [glob for glob in self.unused if not is_named(name, [glob])]
         return is_named(name, self._globs)
 
 
 def fork(state: TrainingState, source: str) -> None:
+    """Take all state from a checkpoint, or from the newest one of a run."""
     if not load_from(Path(source), state.stepper.world, state.fork):
         raise InputError(f"fork_from: {source} has no checkpoint. Name a run or a step-N folder.")
 
@@ -87,46 +94,31 @@ def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ())
         origin: Where they come from.
         skip: Globs of the modules or tensors to leave out, by the model's names or the file's.
     """
-    world, folder, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
+    world, path, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
 
-    def start(saved: StateDict, result: Result, origin: Origin, same_classes: bool) -> None:
-        _start_from(state, saved, origin, same_classes, skip)
-        for name, head in state.stepper.heads.items():
-            if (shape := centers_shape(name, result)) is None:
-                log.info("Not loaded: the %s. %s holds the model alone.", name, origin)
-            elif shape != head.centers_shape:
-                log.warning("Not loaded: the %s. Its centers had shape %s.", name, shape)
-            elif not same_classes:
-                log.warning("Not loaded: the %s, which was trained for other classes.", name)
-            else:
-                load_centers(name, head, result)
-                log.info("Loaded the %s's %d centers.", name, head.num_classes)
-
-    def from_checkpoint(archive: Archive) -> None:
-        classes, result = (
-            archive.read_plain_state()["fingerprint"].get("classes"),
-            Result.of(archive),
-        )
-        same = classes == state.fingerprint.get("classes")
-        start(
-            StateDict(result.state, is_ours=True),
-            result,
-            replace(origin, source=str(result.source)),
-            same,
-        )
+    def from_checkpoint(checkpoint: Checkpoint) -> None:
+        classes = checkpoint.read_state(tensors=False)["fingerprint"].get("classes")
+        same_classes = classes == state.fingerprint.get("classes")
+        result, step = Result.of(checkpoint), replace(origin, source=str(checkpoint.directory))
+        _start_model(state, StateDict.of(result), step, same_classes, skip)
+        _start_heads(state.stepper.task, result, step, same_classes)
 
     def from_file() -> None:
         if is_finished:
-            result = read_result(folder / RESULT)
-            saved = StateDict(result.state, is_ours=True)
+            result = read_result(path / RESULT)
+            result.is_ours = True
+            saved = StateDict.of(result)
         else:
-            saved = read_weights(path := download(origin.source) if is_url else folder)
-            result = Result(saved, path)
-        start(saved, result, origin, origin.classes in (None, state.fingerprint.get("classes", "")))
+            file = download(origin.source) if is_url else path
+            saved = read_weights(file)
+            result = Result(saved, file)
+        same_classes = origin.classes in (None, state.fingerprint.get("classes", ""))
+        _start_model(state, saved, origin, same_classes, skip)
+        _start_heads(state.stepper.task, result, origin, same_classes)
 
-    # A finished run's result is its weights file, which early stopping takes from the best step.
-    is_finished = not is_url and (folder / RESULT).is_file() and not (folder / MANIFEST).is_file()
-    if is_url or is_finished or not load_from(folder, world, from_checkpoint):
+    # A finished run's result comes before its checkpoints, since it may be of the best step.
+    is_finished = not is_url and has_result(path)
+    if is_url or is_finished or not load_from(path, world, from_checkpoint):
         # Rank 0 goes first, so that the others find the download in the cache.
         world.on_main(from_file)
         world.together(lambda: None if world.is_main else from_file())
@@ -138,107 +130,136 @@ def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str]
     `skip` names what the file holds besides the model. It never applies to the model's own state.
     """
     enter_training_mode(task, task.model)  # as `load_trained` does
-    own = weights_in(task, task.state_dict()).keys() | task.model.state_dict().keys()
+    own = tensors_of(task).keys() | task.model.state_dict().keys()
     globs = _Globs(skip)
     match = _load(task, saved, origin, lambda name: name not in own and globs.match(name))
-    for glob in globs.unused:
-        raise InputError(f"weights_skip: {glob} names nothing in {origin} to leave out.")
+    if globs.unused:
+        raise InputError(f"weights_skip: {globs.unused[0]} names nothing in {origin} to leave out.")
     if problem := replace(match.fit, unexpected=[]).problem:
         raise InputError(f"model: {origin} doesn't fit, since {problem}. {origin.advice}")
-    _refuse_rival(match, origin)
+    _refuse_second_copy(match, origin)
     unused = _unused_weights(match)
-    if foreign := [name for name in unused if not name.startswith(BESIDE_THE_MODEL)]:
+    foreign = [name for name in unused if not name.startswith(TASK_PREFIX)]
+    if foreign:
         raise InputError(
-            f"model: {origin} also holds {some(foreign)}. Choose the model that it was saved "
-            f"from. If these are no part of it, name them, as in {_skipping(foreign)}."
+            f"model: {origin} also holds {first_names(foreign)}. Choose the model that it was saved "
+            f"from. If these are no part of it, name them, as in {_skip_override(foreign)}."
         )
     load_heads(task, Result(saved, Path(origin.source)))
     log.info("Using %s.", f"{match.prefix}* in {origin}" if match.prefix else origin)
 
 
-def _start_from(
+def _start_model(
     state: TrainingState, saved: StateDict, origin: Origin, same_classes: bool, skip: Sequence[str]
 ) -> None:
+    """Load the weights that fit, and report the others. Refuse a file of another model."""
     task = state.stepper.task
-    own = weights_in(task, task.state_dict())
-    globs, stale = _Globs(skip), set()
-    if not same_classes and not state.stepper.heads:
+    own = tensors_of(task)
+    globs = _Globs(skip)
+    stale: set[str] = set()  # the weights that suit only other classes
+    if not same_classes and not sharded_modules(task):
         log.warning("%s was trained for other classes than this run's.", origin)
         stale = {name for name in own if name.startswith(task.class_weights)}
     origin = replace(origin, same_model=origin.same_model and same_classes)
     with state.stepper.masters.in_model():
         match = _load(task, saved, origin, lambda name: globs.match(name) or name in stale)
-    for glob in globs.unused:
+    if globs.unused:
+        glob = globs.unused[0]
         raise InputError(
             f"weights_skip: {glob} names nothing in the model or in {origin}. "
             f"{suggest(glob, dict.fromkeys(name.partition('.')[0] for name in own))}"
         )
     _refuse_poor_fit(task, match, origin, skip)
-    _refuse_rival(match, origin)
+    _refuse_second_copy(match, origin)
 
     fit, where = match.fit, f"{match.prefix}* in {origin}" if match.prefix else origin
     log.info("Loaded %d of the model's %d tensors from %s.", len(fit.loaded), len(own), where)
-    if fresh := [*fit.misshapen, *fit.missing, *(name for name in own if name in stale)]:
-        log.warning("Not loaded, as they are absent or of another shape: %s.", some(fresh))
+    fresh = [*fit.misshapen, *fit.missing, *(name for name in own if name in stale)]
+    if fresh:
+        log.warning("Not loaded, as they are absent or of another shape: %s.", first_names(fresh))
     if unused := _unused_weights(match):
-        log.warning("In the file but not in the model: %s.", some(unused))
+        log.warning("In the file but not in the model: %s.", first_names(unused))
+
+
+def _start_heads(task: Task, result: Result, origin: Origin, same_classes: bool) -> None:
+    """Load the weights of each head that was trained for the same classes, and report the rest."""
+    for name, head in sharded_modules(task).items():
+        key, shape = weights_key(head), result.head_shape(name, head)
+        if shape is None:
+            log.info("Not loaded: the %s. %s holds the model alone.", name, origin)
+        elif shape != weights_shape(head):
+            log.warning("Not loaded: the %s. Its %s had shape %s.", name, key, shape)
+        elif not same_classes:
+            log.warning("Not loaded: the %s, which was trained for other classes.", name)
+        else:
+            result.load_head_weights(name, head)
+            log.info("Loaded the %s's %d %s.", name, head.total_rows, key)
 
 
 def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bool]) -> Match:
     """Load the model as its own `load_state_dict` does, and then the task's other state."""
     saved = copy.copy(saved)
-    for name in saved.keys() - without_heads(saved).keys():
+    for name in [name for name in saved if name.startswith(saved.head_prefixes)]:
         del saved[name]
-    of_heads = prefixes_of_heads(task)
+    heads = head_prefixes(task)
     match = load_matching(
-        task.model, saved, lambda name: name.startswith(of_heads) or skip(name), origin.same_model
+        task.model, saved, lambda name: name.startswith(heads) or skip(name), origin.same_model
     )
-    if saved.unreadable and any(name.endswith("_extra_state") for name in match.fit.missing):
+    if saved.unreadable and any(name.endswith(EXTRA_STATE) for name in match.fit.missing):
         raise InputError(
-            f"weights: {some(saved.unreadable)} in {origin} holds objects, and loading them could "
+            f"weights: {first_names(saved.unreadable)} in {origin} holds objects, and loading them could "
             "run code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
         )
     _refuse_quantized(task.model, match, origin)
+    return replace(match, fit=_load_outside_model(task, match, skip, origin.same_model))
 
-    heads = tuple(f"{name}." for name, module in task.named_modules() if isinstance(module, Head))
+
+def _load_outside_model(
+    task: Task, match: Match, skip: Callable[[str], bool], same_model: bool
+) -> Fit:
+    """Load the task's state that is outside its model, and return how the whole task fitted."""
+    heads = tuple(f"{name}." for name in sharded_modules(task))
 
     def is_left_out(name: str) -> bool:
-        return name.startswith(("model.", *heads)) or skip(BESIDE_THE_MODEL + name)
+        return name.startswith(("model.", *heads)) or skip(TASK_PREFIX + name)
 
     state = task.state_dict()
-    if not (own := [name for name in state if not is_left_out(name)]):
-        return match
+    own = [name for name in state if not is_left_out(name)]
+    if not own:
+        return match.fit
+    saved = [name for name in match.fit.unexpected if name.startswith(TASK_PREFIX)]
+    if not saved:
+        return replace(match.fit, missing=match.fit.missing + [TASK_PREFIX + x for x in own])
     for name in own:
         del state[name]
-    beside = [name for name in match.fit.unexpected if name.startswith(BESIDE_THE_MODEL)]
-    if not beside:
-        missing = [*match.fit.missing, *(BESIDE_THE_MODEL + name for name in own)]
-        return replace(match, fit=replace(match.fit, missing=missing))
-    state |= {name.removeprefix(BESIDE_THE_MODEL): match.state[name] for name in beside}
-    first, second = match.fit, load_state(task, state, is_left_out, origin.same_model)
-    fit = Fit(
-        first.loaded | {BESIDE_THE_MODEL + name: x for name, x in second.loaded.items()},
-        first.missing + [BESIDE_THE_MODEL + name for name in second.missing],
-        first.misshapen | {BESIDE_THE_MODEL + name: x for name, x in second.misshapen.items()},
-        [name for name in first.unexpected if name not in beside]
-        + [BESIDE_THE_MODEL + name for name in second.unexpected],
+    state |= {name.removeprefix(TASK_PREFIX): match.state[name] for name in saved}
+    inside, outside = match.fit, load_state(task, state, is_left_out, same_model)
+    return Fit(
+        loaded=inside.loaded | {TASK_PREFIX + k: x for k, x in outside.loaded.items()},
+        missing=inside.missing + [TASK_PREFIX + name for name in outside.missing],
+        misshapen=inside.misshapen | {TASK_PREFIX + k: x for k, x in outside.misshapen.items()},
+        unexpected=[name for name in inside.unexpected if name not in saved]
+        + [TASK_PREFIX + name for name in outside.unexpected],
     )
-    return replace(match, fit=fit)
 
 
 def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[str]) -> None:
-    """A few small layers may differ, such as a pooler, or a first layer for other channels."""
+    """Refuse a file that lacks much of the model, or that holds a deeper one.
+
+    The output layer may differ, and so may a few small layers, such as a pooler or a first layer
+    for other channels.
+    """
     fit, own = match.fit, task.model.state_dict()
     if not any(x.ndim for name, x in fit.loaded.items() if name in own):
         raise InputError(
-            f"weights: nothing in {origin} fits this model. It has {some(match.state)}, and the "
-            f"model has {some(own)}. {origin.advice}"
+            f"weights: nothing in {origin} fits this model. It has {first_names(match.state)}, and the "
+            f"model has {first_names(own)}. {origin.advice}"
         )
     outputs = _output_tensors(task, fit)
     counted = {
         x.data_ptr(): name  # a tied weight counts once
         for name, x in own.items()
-        if isinstance(x, torch.Tensor) and not is_lazy(x) and x.layout == torch.strided
+        if is_dense(x)
         if not (name in outputs or name.startswith(task.class_weights) or is_named(name, skip))
     }
     sizes = {name: own[name].numel() for name in counted.values()}
@@ -248,19 +269,20 @@ def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[st
     lacking = [name for name in sizes if name in fit.misshapen or name in fit.missing]
     unused = _unused_weights(match)
     further = [name for name in unused if _continues_a_list(task.model, name)]
-    if (lost := sum(sizes[name] for name in lacking)) > _MAX_MISFIT * total:
+    lost = sum(sizes[name] for name in lacking)
+    if lost > _MAX_MISFIT * total:
         largest = max(lacking, key=sizes.__getitem__)
-        cause = f"it lacks {some(name for name in lacking if name in fit.missing)}"
+        cause = f"it lacks {first_names(name for name in lacking if name in fit.missing)}"
         if largest in fit.misshapen:
             cause = str(Fit(misshapen={largest: fit.misshapen[largest]}).problem)
         cause, names = f"only {1 - lost / total:.0%} of the model's weights: {cause}", lacking
     elif sum(unused[name].numel() for name in further) > _MAX_MISFIT * total:
-        cause, names = f"a deeper model: this one lacks {some(further)}", further
+        cause, names = f"a deeper model: this one lacks {first_names(further)}", further
     else:
         return
     raise InputError(
         f"weights: {origin} holds {cause}. {origin.advice} To train the rest anew, name what to "
-        f"leave out, as in {_skipping(names)}."
+        f"leave out, as in {_skip_override(names)}."
     )
 
 
@@ -307,39 +329,45 @@ def _output_tensors(task: Task, fit: Fit) -> set[str]:
 def _continues_a_list(model: nn.Module, name: str) -> bool:
     """Return whether a name lies past the end of one of the model's lists of layers."""
     for part in name.split(".")[:-1]:
-        if (child := model._modules.get(part)) is None:
+        child = model._modules.get(part)
+        if child is None:
             return isinstance(model, nn.Sequential | nn.ModuleList) and part.isdigit()
         model = child
     return False
 
 
-def _refuse_rival(match: Match, origin: Origin) -> None:
-    if match.rival is not None:
+def _refuse_second_copy(match: Match, origin: Origin) -> None:
+    """Refuse a file with two copies of the model, such as the weights and their average."""
+    if match.other_copy is not None:
         # A copy that lies inside the other is the only one that a prefix can name.
-        other = match.prefix if match.prefix.startswith(match.rival) else match.rival
+        inner = match.prefix if match.prefix.startswith(match.other_copy) else match.other_copy
         raise InputError(
-            f"weights: {origin} holds two models that fit, {match.prefix}* and {match.rival}*. "
-            f"Leave one out, as in 'weights_skip=[{other}*]'."
+            f"weights: {origin} holds two models that fit, {match.prefix}* and "
+            f"{match.other_copy}*. Leave one out, as in 'weights_skip=[{inner}*]'."
         )
 
 
 def _refuse_quantized(model: nn.Module, match: Match, origin: Origin) -> None:
-    """Without their scales, such weights would load as numbers of quite another size.
+    """Refuse 8-bit weights for a model that has wider ones.
 
+    Without their scales, they would load as numbers of quite another size.
     8-bit floats may also be a plain cast, but only if the file holds nothing that could scale them.
     """
-    has_more = bool(_unused_weights(match))
+    loaded, may_hold_scales = match.fit.loaded, bool(_unused_weights(match))
+
+    def is_quantized(saved: torch.Tensor, own: torch.Tensor) -> bool:
+        if saved.element_size() > 1 or own.element_size() == 1 or not own.is_floating_point():
+            return False
+        return may_hold_scales or not saved.is_floating_point()
+
     quantized = [
         name
         for name, own in model.named_parameters()
-        if (saved := match.fit.loaded.get(name)) is not None
-        and own.is_floating_point()
-        and saved.element_size() == 1 < own.element_size()
-        and (has_more or not saved.is_floating_point())
+        if name in loaded and is_quantized(loaded[name], own)
     ]
     if quantized:
         raise InputError(
-            f"weights: {origin} is quantized to 8 bits in {some(quantized)}, and the model is not. "
+            f"weights: {origin} is quantized to 8 bits in {first_names(quantized)}, and the model is not. "
             "Use the weights from before quantization."
         )
 
@@ -355,7 +383,7 @@ def _unused_weights(match: Match) -> dict[str, torch.Tensor]:
     }
 
 
-def _skipping(names: Iterable[str]) -> str:
+def _skip_override(names: Iterable[str]) -> str:
     """Return the override that leaves out the blocks or layers with these tensors."""
     modules = dict.fromkeys(re.sub(r"(\.\d+)\..*|\.[^.]*$", r"\1", name) for name in names)
     return f"'weights_skip=[{','.join(list(modules)[:4])}]'"

@@ -1,31 +1,56 @@
-"""A state dict as a safetensors file, in which each tensor has its own name.
+"""The file format: any state as safetensors and JSON, so that nothing is ever pickled.
 
-What safetensors can't hold, such as extra state or a complex128 tensor, is packed as JSON in the
-file's metadata.
+A state dict is one safetensors file, in which each tensor has its own name. What safetensors can't
+hold, such as extra state or a complex128 tensor, is packed as JSON in the file's metadata. Packed
+JSON marks each type that JSON lacks with a tag, as in `{"$tuple": [1, 2]}`.
 """
 
 import json
+import math
 import zlib
+from collections import Counter, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
-from trainers.checkpoint.packing import Packer, is_storable, unpack
 from trainers.errors import InputError
+from trainers.module_state import State
 
-State = dict[str, Any]
-_PACKED, CHECKSUM = "packed_state", "state_crc32"
-_METADATA = "__metadata__"  # its place in the header
+CHECKSUM = "state_crc32"  # the entry of the metadata that holds the file's own checksum
+_PACKED = "packed_state"  # the entry that holds what is no plain tensor
+_METADATA = "__metadata__"  # the metadata's key in a safetensors header
+
+_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+# The dtypes that safetensors has. A tensor of any other is stored as its bytes.
+_STORABLE_DTYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.bool),
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+}
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
+
+class DamagedCheckpoint(InputError):
+    """A file of a checkpoint is missing or changed. An earlier checkpoint may still be whole."""
 
 
 def serialise(state: Mapping[str, Any], about: Mapping[str, str] | None = None) -> bytes:
-    """Return the file's bytes. With `about`, its metadata, it also holds its own checksum."""
-    tensors = {name: value for name, value in state.items() if is_storable(value)}
+    """Return a state dict as the bytes of a safetensors file.
+
+    Args:
+        state: What to store.
+        about: The metadata of a file that is used on its own. Such a file also gets a checksum of
+            its content, since no manifest has one for it.
+    """
+    tensors = {name: value for name, value in state.items() if _is_storable(value)}
     metadata = {**(about or {}), "format": "pt"}
-    if others := [name for name in state if name not in tensors]:
+    others = [name for name in state if name not in tensors]
+    if others:
         packer = Packer()
         packed = {name: packer.pack(state[name], name) for name in others}
         metadata[_PACKED] = json.dumps({"state": packed, "tensors": list(packer.tensors)})
@@ -44,12 +69,13 @@ def serialise(state: Mapping[str, Any], about: Mapping[str, str] | None = None) 
 
 
 def deserialise(data: bytes) -> State:
-    """The inverse of `serialise`, for bytes that are known to be whole."""
-    return _unpacked(safetensors.torch.load(data), _split(data)[0].get(_METADATA, {}))
+    """Return the state in a safetensors file's bytes, which the caller has already verified."""
+    header, _ = _split(data)
+    return _unpacked(safetensors.torch.load(data), header.get(_METADATA, {}))
 
 
 def read_state_file(path: Path) -> tuple[State, dict[str, str]]:
-    """Return the state and the metadata of any safetensors file, and check its checksum if any."""
+    """Return the state and the metadata of any safetensors file. Verify any checksum in it."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -62,6 +88,7 @@ def read_state_file(path: Path) -> tuple[State, dict[str, str]]:
 
 
 def damaged(path: Path, reason: str) -> InputError:
+    """Return the error for a damaged weights file."""
     is_result = (path.parent / "checkpoints").is_dir()
     remedy = f", or name a folder in {path.parent / 'checkpoints'}" if is_result else ""
     return InputError(f"{path} is damaged: {reason}. Restore it{remedy}.")
@@ -81,7 +108,7 @@ def _split(data: bytes) -> tuple[dict[str, Any], memoryview]:
 
 
 def _with_sorted_metadata(data: bytes) -> bytes:
-    """safetensors writes metadata in a random order, and equal state should give equal files."""
+    """Sort the metadata, whose order safetensors leaves random, to make the file reproducible."""
     header, values = _split(data)
     header[_METADATA] = dict(sorted(header[_METADATA].items()))
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -96,8 +123,136 @@ def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) 
 
 
 def _unpacked(tensors: dict[str, torch.Tensor], metadata: Mapping[str, str]) -> State:
+    """Return a file's tensors together with the state that is packed in its metadata."""
     if _PACKED not in metadata:
         return tensors
     packed = json.loads(metadata[_PACKED])
     parts = {name: tensors.pop(name) for name in packed["tensors"]}
     return tensors | {name: unpack(value, parts) for name, value in packed["state"].items()}
+
+
+def _is_storable(value: object) -> bool:
+    """Return whether this is a tensor that safetensors takes as it is."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and value.dtype in _STORABLE_DTYPES
+    )
+
+
+class Packer:
+    """Turns values into strict JSON, and collects their tensors under dotted paths."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}  # a wrapper and what it wraps may list the same tensor
+
+    def pack(self, value: Any, name: str) -> Any:
+        """Return the value as JSON. `name` is its path, which names its tensors and any error."""
+        if _is_storable(value):
+            return {"$tensor": self._add_tensor(value, name)}
+        if isinstance(value, torch.Tensor):
+            return self._pack_unusual_tensor(value.detach(), name)
+        if isinstance(value, torch.dtype):
+            return {"$dtype": str(value).removeprefix("torch.")}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            packed = self.pack(torch.from_numpy(value.copy()), name)
+            return {"$array": packed.get("$tensor", packed)}
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, bytes):
+            return {"$bytes": value.hex()}
+        if isinstance(value, Mapping):
+            return self._pack_mapping(value, name)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [self.pack(item, f"{name}.{index}") for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"$deque": items, "maxlen": value.maxlen}
+            for tag, kind in _COLLECTIONS.items():
+                if isinstance(value, kind):
+                    return {tag: items}
+            return items
+        raise _unstorable(name, f"is of type {type(value).__name__}")
+
+    def _pack_unusual_tensor(self, tensor: torch.Tensor, name: str) -> Any:
+        """Pack a sparse tensor as its indices and values, and one of a rare dtype as its bytes."""
+        if tensor.layout in _SPARSE_LAYOUTS:
+            coo = tensor.to_sparse_coo()
+            layout = str(tensor.layout).removeprefix("torch.")
+            parts = [coo._indices(), coo._values(), [*coo.shape], coo.is_coalesced(), layout]
+            return {"$sparse": self.pack(parts, name)}
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise _unstorable(name, f"is a tensor of {tensor.dtype} and {tensor.layout}")
+        content = tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+        return {"$raw": self.pack([content, tensor.dtype, [*tensor.shape]], name)}
+
+    def _pack_mapping(self, mapping: Mapping[Any, Any], name: str) -> Any:
+        if any(isinstance(key, torch.Tensor) for key in mapping):
+            raise _unstorable(name, "has tensors as its keys")
+        packed = {key: self.pack(item, f"{name}.{key}") for key, item in mapping.items()}
+        has_json_keys = all(isinstance(key, str) and not key.startswith("$") for key in packed)
+        if has_json_keys and not isinstance(mapping, Counter):
+            return packed
+        tag = "$counter" if isinstance(mapping, Counter) else "$items"
+        return {tag: [[self.pack(key, name), item] for key, item in packed.items()]}
+
+    def _add_tensor(self, tensor: torch.Tensor, name: str) -> str:
+        """Add a tensor to `tensors` unless it is there already, and return its name there."""
+        if id(tensor) not in self._names:
+            while name in self.tensors:  # the keys 1 and "1" give the same path
+                name += "'"
+            self.tensors[name], self._names[id(tensor)] = tensor, name
+        return self._names[id(tensor)]
+
+
+def unpack(value: Any, tensors: Mapping[str, torch.Tensor] | None) -> Any:
+    """Rebuild what `Packer.pack` packed. Without `tensors`, each tensor or array is left empty."""
+    match value:
+        case {"$tensor": _} | {"$array": _} | {"$raw": _} | {"$sparse": _} if tensors is None:
+            return torch.empty(0)
+        case {"$tensor": name} if tensors:
+            return tensors[name]
+        case {"$array": str(name)} if tensors:
+            return tensors[name].numpy()
+        case {"$array": packed}:
+            return unpack(packed, tensors).numpy()
+        case {"$dtype": name}:
+            return getattr(torch, name)
+        case {"$raw": parts}:
+            content, dtype, shape = unpack(parts, tensors)
+            return content.clone().view(dtype).view(shape)  # the copy is aligned for the dtype
+        case {"$sparse": parts}:
+            indices, values, shape, coalesced, layout = unpack(parts, tensors)
+            coo = torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+            )
+            return coo.to_sparse(layout=getattr(torch, layout))
+        case {"$float": text}:
+            return float(text)
+        case {"$bytes": text}:
+            return bytes.fromhex(text)
+        case {"$deque": items, "maxlen": length}:
+            return deque(unpack(items, tensors), length)
+        case {"$items": items}:
+            return dict(unpack(items, tensors))
+        case {"$counter": items}:
+            return Counter(dict(unpack(items, tensors)))
+        case dict():
+            for tag, kind in _COLLECTIONS.items():
+                if tag in value:
+                    return kind(unpack(value[tag], tensors))
+            return {key: unpack(item, tensors) for key, item in value.items()}
+        case list():
+            return [unpack(item, tensors) for item in value]
+    return value
+
+
+def _unstorable(name: str, problem: str) -> InputError:
+    return InputError(
+        f"A checkpoint can't hold {name}, which {problem}. Let its state_dict() give only "
+        "tensors, arrays, numbers, text, and lists and dicts of those."
+    )

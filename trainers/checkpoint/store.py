@@ -1,68 +1,230 @@
-"""A run's `checkpoints/` folder: write aside, sync, rename, and only then prune."""
+"""How checkpoints lie on disk, and how they are written so that a crash loses none.
+
+A checkpoint is a folder, `checkpoints/step-N`, with these files:
+
+- `model.safetensors`: the weights. If some are frozen, `trained.safetensors` takes its place, and
+  the frozen ones are in the run's `frozen/` folder.
+- `state.json` and `state.safetensors`: all else that the ranks share.
+- `rank-N.json` and `rank-N.safetensors`: what differs between the ranks, if anything does.
+- `NAME-A-B.safetensors`: rows A to B of the module with sharded state that is called NAME.
+- `manifest.json`: the format, and a checksum of each other file. It is written last.
+"""
 
 import errno
+import json
 import logging
+import os
 import re
 import shutil
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-from trainers.atomic_write import sync
-from trainers.checkpoint.archive import FROZEN, MANIFEST, Archive, ArchiveWriter, DamagedCheckpoint
-from trainers.checkpoint.frozen import FrozenWeights
+import torch
+
+from trainers.atomic_write import replace_file, sync, write_synced
+from trainers.checkpoint.migrations import FORMAT, migrate_model, migrate_rank_state, migrate_state
+from trainers.checkpoint.state_file import (
+    DamagedCheckpoint,
+    Packer,
+    deserialise,
+    digest,
+    serialise,
+    unpack,
+)
 from trainers.errors import InputError, TrainingError
+from trainers.module_state import State
+from trainers.protocols import HasShardedState
 from trainers.world import World
 
 log = logging.getLogger(__name__)
 
+MANIFEST = "manifest.json"
+_FROZEN = "frozen"  # the folder beside `checkpoints/`, and the manifest's list of files in it
+_TIED = " = "  # joins the names of a tied weight in a frozen file
+_ROW_FILE_BYTES = 64 * 2**20
 
-def saved_steps(directory: Path) -> list[int]:
-    """The steps that have a checkpoint in `directory`, newest first."""
-    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in directory.glob("step-*"))
-    return sorted((int(match[1]) for match in matches if match), reverse=True)
+Tensors = Mapping[str, torch.Tensor]
 
 
-def load_newest(directory: Path, world: World, load: Callable[[Archive], None]) -> int | None:
-    """Load the newest whole checkpoint, and return its step; None if there are none at all."""
-    steps, damage = world.on_main(lambda: saved_steps(directory)), []
-    for step in steps:
+class CheckpointWriter:
+    """Writes one rank's files of a checkpoint.
+
+    Attributes:
+        checksums: The checksum of each file that it has written.
+        frozen: The checksums, and so the names, of the frozen files that the checkpoint needs.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self.checksums: dict[str, str] = {}
+        self.frozen: list[str] = []
+
+    def write_tensors(self, name: str, state: Mapping[str, Any]) -> None:
+        self._write(f"{name}.safetensors", serialise(state))
+
+    def write_model(self, state: Mapping[str, Any]) -> None:
+        """Write the model's file as a run's result is written, so that it can replace one."""
+        self._write("model.safetensors", serialise(state, about={}))
+
+    def write_tree(self, name: str, tree: Mapping[str, Any]) -> None:
+        """Write nested state as a JSON file, and a file with its tensors."""
+        packer = Packer()
+        packed = {key: packer.pack(value, key) for key, value in tree.items()}
+        self._write(f"{name}.json", json.dumps(packed, indent=1).encode())
+        self.write_tensors(name, packer.tensors)
+
+    def write_rows(self, name: str, module: HasShardedState) -> None:
+        """Write this rank's rows of a module's tables, in small files that are named by range."""
+        tables, first = module.rows(), module.first_row
+        count = _count_rows(tables)
+        per_file = max(1, _ROW_FILE_BYTES // sum(table[0].nbytes for table in tables.values()))
+        for start in range(0, count, per_file):
+            stop = min(start + per_file, count)
+            rows = {key: table[start:stop] for key, table in tables.items()}
+            self.write_tensors(f"{name}-{first + start}-{first + stop}", rows)
+
+    def write_manifest(self, checksums: Mapping[str, str]) -> None:
+        """Write the manifest, given the checksums of all ranks' files."""
+        manifest = {"format": FORMAT, "crc32": dict(sorted(checksums.items()))}
+        if self.frozen:
+            manifest[_FROZEN] = sorted(self.frozen)
+        write_synced(self._directory / MANIFEST, json.dumps(manifest, indent=1).encode())
+
+    def _write(self, file: str, data: bytes) -> None:
+        write_synced(self._directory / file, data)
+        self.checksums[file] = _checksum(data)
+
+
+class Checkpoint:
+    """Reads a checkpoint's folder, and checks each file against the manifest as it does.
+
+    Any method raises `DamagedCheckpoint` for a file that is missing or changed.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        data = self._read_bytes(MANIFEST)
         try:
-            world.together(lambda: load(Archive(directory / f"step-{step}")))  # noqa: B023
-        except DamagedCheckpoint as error:
-            damage.append(str(error))
-        else:
-            for cause in damage:
-                log.warning("%s Falling back to step %d.", cause, step)
-            return step
-    if damage:
-        raise InputError(
-            f"{damage[0]} No earlier checkpoint is whole. Restore one from a backup, or move "
-            f"{directory} away to start again from step 0."
-        )
-    return None
+            manifest = json.loads(data)
+            self.format, self._checksums = int(manifest["format"]), dict(manifest["crc32"])
+            self._frozen = [f"{int(crc, 16):08x}" for crc in manifest.get(_FROZEN, ())]
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{directory / MANIFEST} is damaged.") from error
+        if self.format > FORMAT:
+            raise InputError(
+                f"{directory} has checkpoint format {self.format}, and this release reads up to "
+                f"{FORMAT}. Upgrade launcher."
+            )
 
+    def read_model(self) -> State:
+        """Return the whole state of the model's file, with its frozen weights and extra state."""
+        if "trained.safetensors" not in self._checksums:
+            return migrate_model(self, self.read_tensors("model"))
+        frozen = {name: x for crc in self._frozen for name, x in self._read_frozen(crc).items()}
+        return migrate_model(self, frozen | self.read_tensors("trained"))
 
-def load_from(folder: Path, world: World, load: Callable[[Archive], None]) -> bool:
-    """Load a checkpoint, or the newest of a run or of its `checkpoints/`. False if it has none."""
-    if (folder / MANIFEST).is_file():
-        world.together(lambda: load(Archive(folder)))
-        return True
-    parent = folder if saved_steps(folder) else folder / "checkpoints"
-    return load_newest(parent, world, load) is not None
+    def read_state(self, tensors: bool = True) -> dict[str, Any]:
+        """Return the state that all ranks share.
+
+        Args:
+            tensors: If false, each tensor is left empty, which is much less to read.
+        """
+        return migrate_state(self.format, self.read_tree("state", tensors))
+
+    def read_rank_state(self, rank: int) -> dict[str, Any]:
+        """Return the state that one rank had for itself."""
+        return migrate_rank_state(self.format, self.read_tree(f"rank-{rank}"))
+
+    def read_tensors(self, name: str) -> State:
+        return deserialise(self._read_verified(f"{name}.safetensors"))
+
+    def read_tree(self, name: str, tensors: bool = True) -> dict[str, Any]:
+        """Return what `write_tree` has written, in the format that it was written in."""
+        packed = json.loads(self._read_verified(f"{name}.json"))
+        return unpack(packed, self.read_tensors(name) if tensors else None)
+
+    @torch.no_grad()
+    def load_rows(self, name: str, module: HasShardedState, keys: Collection[str]) -> None:
+        """Copy this rank's rows into the module's tables with these keys, one file at a time.
+
+        Any number of ranks may have written the files.
+        """
+        tables, first = module.rows(), module.first_row
+        count, loaded = _count_rows(tables), 0
+        for file in self._checksums:
+            match = re.fullmatch(rf"({re.escape(name)}-(\d+)-(\d+))\.safetensors", file)
+            if match is None:
+                continue
+            offset = int(match[2])
+            start, stop = max(first, offset), min(first + count, int(match[3]))
+            if start < stop:
+                saved = self.read_tensors(match[1])
+                for key in keys:
+                    rows = saved[key][start - offset : stop - offset]
+                    tables[key][start - first : stop - first].copy_(rows)
+                loaded += stop - start
+        if loaded != count:
+            raise DamagedCheckpoint(f"{self.directory} lacks some of the {name}'s rows.")
+
+    def verify(self) -> None:
+        """Check every file of the checkpoint, one at a time."""
+        for file in self._checksums:
+            self._read_verified(file)
+
+    def _read_frozen(self, crc: str) -> dict[str, torch.Tensor]:
+        # Either the checkpoint or `checkpoints/` may be a link.
+        places = (Path(os.path.abspath(self.directory)), self.directory.resolve())
+        files = [_frozen_file(place.parent.parent / _FROZEN, crc) for place in places]
+        file = next(filter(Path.is_file, files), None)
+        if file is None:
+            raise DamagedCheckpoint(
+                f"{files[0]} is missing. It holds the frozen weights of {self.directory.name}, so "
+                "copy a whole run folder, and not its checkpoints alone."
+            )
+        data = file.read_bytes()
+        if _checksum(data) != crc:
+            raise DamagedCheckpoint(f"{file} is damaged: its checksum is wrong.")
+        return _deserialise_frozen(data)
+
+    def _read_verified(self, file: str) -> bytes:
+        data = self._read_bytes(file)
+        if _checksum(data) != self._checksums.get(file):
+            raise DamagedCheckpoint(f"{self.directory / file} is damaged: its checksum is wrong.")
+        return data
+
+    def _read_bytes(self, file: str) -> bytes:
+        try:
+            return (self.directory / file).read_bytes()
+        except FileNotFoundError as error:
+            raise DamagedCheckpoint(f"{self.directory / file} is missing.") from error
 
 
 class CheckpointStore:
+    """A run's `checkpoints/` folder.
+
+    A checkpoint is written under a hidden name, synced and renamed. Only then are older ones
+    deleted, down to the newest `keep` and the best.
+    """
+
     def __init__(self, directory: Path, world: World, keep: int | None) -> None:
         self.directory, self._world, self._keep = directory, world, keep
-        self.frozen = FrozenWeights(directory.parent / FROZEN)
+        self.frozen = FrozenWeights(directory.parent / _FROZEN)
 
     def path(self, step: int) -> Path:
         return self.directory / f"step-{step}"
 
-    def save(self, step: int, write: Callable[[ArchiveWriter], None], best: int | None) -> None:
-        """Every rank calls `write`, to add its own files."""
+    def save(self, step: int, write: Callable[[CheckpointWriter], None], best: int | None) -> None:
+        """Write a checkpoint. All ranks call this together.
+
+        Args:
+            step: The step that it is named after.
+            write: Adds this rank's files.
+            best: The step whose checkpoint is never deleted.
+        """
         partial = self.directory / f".step-{step}.partial"
-        writer = ArchiveWriter(partial)
+        writer = CheckpointWriter(partial)
 
         def write_own() -> dict[str, str]:
             if not partial.is_dir():
@@ -70,16 +232,16 @@ class CheckpointStore:
             write(writer)
             return writer.checksums
 
-        def commit(shares: list[dict[str, str]]) -> None:
-            writer.write_manifest({file: crc for share in shares for file, crc in share.items()})
+        def commit(checksums: list[dict[str, str]]) -> None:
+            writer.write_manifest({file: crc for own in checksums for file, crc in own.items()})
             sync(partial)
             partial.rename(self.path(step))
             sync(self.directory)
 
         try:
             self._world.on_main(lambda: partial.mkdir(parents=True))
-            shares = self._world.together(write_own)
-            self._world.on_main(lambda: commit(shares))
+            checksums = self._world.together(write_own)
+            self._world.on_main(lambda: commit(checksums))
         except OSError as error:
             if self._world.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -94,11 +256,13 @@ class CheckpointStore:
         log.debug("Saved %s", self.path(step))
 
     def _prune(self, best: int | None) -> None:
-        for step in saved_steps(self.directory)[self._keep :] if self._keep else []:
+        if not self._keep:
+            return
+        for step in saved_steps(self.directory)[self._keep :]:
             if step != best:
                 # Renamed first, so that a half-deleted folder never looks like a checkpoint.
-                doomed = self.path(step).rename(self.directory / f".step-{step}.partial")
-                shutil.rmtree(doomed, ignore_errors=True)
+                hidden = self.path(step).rename(self.directory / f".step-{step}.partial")
+                shutil.rmtree(hidden, ignore_errors=True)
 
     def tidy(self, step: int, best: int | None) -> None:
         """Prepare to continue from `step`. Later checkpoints are damaged, and are set aside."""
@@ -107,9 +271,136 @@ class CheckpointStore:
                 aside = self.directory / f"damaged-step-{later}"
                 shutil.rmtree(aside, ignore_errors=True)
                 self.path(later).rename(aside)
-        self._delete_leftovers()
-        self._prune(best)
-
-    def _delete_leftovers(self) -> None:
         for leftover in self.directory.glob(".step-*.partial"):
             shutil.rmtree(leftover)
+        self._prune(best)
+
+
+class FrozenWeights:
+    """A run's `frozen/` folder: weights that don't change, which all of its checkpoints share.
+
+    Each tensor is stored once. A file is named by its checksum, is whole before any checkpoint
+    refers to it, and is never changed or removed. A tensor that changes later goes into each
+    checkpoint.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        # The digest of each stored tensor, by its file's checksum. The first save reads them.
+        self._files: dict[str, Mapping[str, object]] | None = None
+
+    def write_model(
+        self, writer: CheckpointWriter, model: Tensors, frozen: Collection[str]
+    ) -> None:
+        """Add the model to a checkpoint, and keep the tensors named in `frozen` in this folder."""
+        if not frozen:
+            writer.write_model(model)
+            return
+        # Compared by content, since a moving average changes weights that have no gradient.
+        digests = {name: digest(model[name]) for name in frozen}
+        files = self._find_earlier_files(model) if self._files is None else self._files
+        files = {crc: x for crc, x in files.items() if _frozen_file(self._directory, crc).is_file()}
+        new = [name for name in frozen if not any(name in stored for stored in files.values())]
+        if new:
+            crc = self._write_file({name: model[name] for name in new})
+            files[crc] = {name: digests[name] for name in new}
+        self._files = files
+
+        shared: set[str] = set()
+        for crc, stored in files.items():
+            unchanged = {name for name in stored if stored[name] == digests.get(name)}
+            if unchanged:
+                writer.frozen.append(crc)
+                shared |= unchanged
+        # The rest gets another name than "model", so that nobody takes it for the whole model.
+        writer.write_tensors("trained", {k: x for k, x in model.items() if k not in shared})
+
+    def _find_earlier_files(self, model: Tensors) -> dict[str, Mapping[str, object]]:
+        """Return the digests in the files that earlier launches have stored for this model."""
+        for leftover in self._directory.glob(".*.partial"):
+            leftover.unlink()
+        files: dict[str, Mapping[str, object]] = {}
+        remaining = set(model)
+        for path in sorted(self._directory.glob("*.safetensors")):
+            data = path.read_bytes()
+            if _checksum(data) != path.stem:
+                continue  # it is damaged, and will be written again
+            stored = {name: digest(x) for name, x in _deserialise_frozen(data).items()}
+            # A run that has begun again from step 0 may have another model.
+            if stored.keys() <= remaining and any(stored[k] == digest(model[k]) for k in stored):
+                files[path.stem] = stored
+                remaining -= stored.keys()
+        return files
+
+    def _write_file(self, tensors: Tensors) -> str:
+        """Store the tensors in a new file, and return its checksum."""
+        data = _serialise_frozen(tensors)
+        crc = _checksum(data)
+        self._directory.mkdir(exist_ok=True)
+        sync(self._directory.parent)
+        replace_file(_frozen_file(self._directory, crc), data)
+        return crc
+
+
+def saved_steps(directory: Path) -> list[int]:
+    """Return the steps that have a checkpoint in `directory`, newest first."""
+    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in directory.glob("step-*"))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+def load_newest(directory: Path, world: World, load: Callable[[Checkpoint], None]) -> int | None:
+    """Load the newest whole checkpoint, and return its step, or None if there is none at all."""
+    steps, damage = world.on_main(lambda: saved_steps(directory)), []
+    for step in steps:
+        try:
+            world.together(lambda: load(Checkpoint(directory / f"step-{step}")))  # noqa: B023
+        except DamagedCheckpoint as error:
+            damage.append(str(error))
+        else:
+            for cause in damage:
+                log.warning("%s Falling back to step %d.", cause, step)
+            return step
+    if damage:
+        raise InputError(
+            f"{damage[0]} No earlier checkpoint is whole. Restore one from a backup, or move "
+            f"{directory} away to start again from step 0."
+        )
+    return None
+
+
+def load_from(folder: Path, world: World, load: Callable[[Checkpoint], None]) -> bool:
+    """Load a checkpoint, or the newest in a run or in its `checkpoints/`.
+
+    Return whether the folder had any.
+    """
+    if (folder / MANIFEST).is_file():
+        world.together(lambda: load(Checkpoint(folder)))
+        return True
+    parent = folder if saved_steps(folder) else folder / "checkpoints"
+    return load_newest(parent, world, load) is not None
+
+
+
+def _frozen_file(directory: Path, crc: str) -> Path:
+    return directory / f"{crc}.safetensors"
+
+
+def _serialise_frozen(tensors: Tensors) -> bytes:
+    """Return a frozen file's bytes. A tied weight is stored once, under all its names joined."""
+    tied: dict[object, list[str]] = {}
+    for name, x in tensors.items():
+        tied.setdefault((x.data_ptr(), x.dtype, x.shape, x.stride()), []).append(name)
+    return serialise({_TIED.join(names): tensors[names[0]] for names in tied.values()})
+
+
+def _deserialise_frozen(data: bytes) -> dict[str, torch.Tensor]:
+    stored = deserialise(data)
+    return {name: tensor for names, tensor in stored.items() for name in names.split(_TIED)}
+
+
+def _count_rows(tables: Tensors) -> int:
+    return len(next(iter(tables.values())))
+
+
+def _checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"

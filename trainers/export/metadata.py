@@ -16,7 +16,7 @@ def is_onnx(path: Path) -> bool:
 
 
 def read_onnx(path: Path) -> "onnx.ModelProto":
-    """Without the weights that are kept in files beside it."""
+    """Read an ONNX model, without any weights that it keeps in other files."""
     import onnx
 
     try:
@@ -29,7 +29,7 @@ def read_onnx(path: Path) -> "onnx.ModelProto":
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """The entries that are JSON, as all of ours are."""
+    """Return those entries of a model file's metadata that are JSON, as an export's are."""
     texts: dict[str, str] = {}
     if is_onnx(path):
         texts = {entry.key: entry.value for entry in read_onnx(path).metadata_props}

@@ -19,7 +19,7 @@ from launcher import load_model
 from tests.command import Command, Run
 from trainers import Task
 from trainers.errors import InputError
-from trainers.export.tracing import traced_graph
+from trainers.export.onnx_file import traced_graph
 
 TESTS = Path(__file__).parent
 MODULE = """

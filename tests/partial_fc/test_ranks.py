@@ -23,8 +23,7 @@ from tests.partial_fc.reference import (
     train_step,
 )
 from trainers import Margin, PartialFC
-from trainers.checkpoint.archive import Archive, ArchiveWriter
-from trainers.checkpoint.rows import read_rows, write_rows
+from trainers.checkpoint.store import Checkpoint, CheckpointWriter
 from trainers.errors import InputError
 from trainers.partial_fc import hardware
 from trainers.partial_fc.dense import DenseHead
@@ -93,8 +92,8 @@ def reshard(folder):
     """Train, and write a checkpoint of the tables."""
     head = PartialFC(CLASSES, 8, 0.5, seed=0, rule="adam", **NOISY)
     train_step(head, *own(make_batch(BATCH, CLASSES)))
-    writer, checksums = ArchiveWriter(folder), [None] * dist.get_world_size()
-    write_rows(writer, "head", head)
+    writer, checksums = CheckpointWriter(folder), [None] * dist.get_world_size()
+    writer.write_rows("head", head)
     dist.all_gather_object(checksums, writer.checksums)
     if dist.get_rank() == 0:
         writer.write_manifest({name: x for part in checksums for name, x in part.items()})
@@ -224,7 +223,7 @@ def test_sub_centers_and_filtering_match_autograd(ranks, path):
 def test_a_checkpoint_of_sub_centers_reshards(ranks):
     folders, shards = zip(*(results["saved"] for results in ranks), strict=True)
     head = PartialFC(CLASSES, 8, rule="adam", **NOISY)
-    read_rows(Archive(Path(folders[0])), "head", head, head.rows())
+    Checkpoint(Path(folders[0])).load_rows("head", head, head.rows())
     assert_same(head.rows(), {key: torch.cat([s[key] for s in shards]) for key in shards[0]})
 
 

@@ -2,6 +2,8 @@
 
 import os
 from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -145,6 +147,37 @@ class KeepingRegression(Keeps, Regression):
 
     def forward(self, batch):
         return self.weighted(super().forward(batch)["loss"])
+
+
+@dataclass(slots=True)
+class Slotted:
+    recent: Recent
+
+
+class KeepingDeeply(Regression):
+    """Logs a running total from each of several places that are hard to find."""
+
+    def __init__(self, model, dataset):
+        super().__init__(model, dataset)
+        deep, late, slotted, keyed, in_module, in_data = (Recent() for _ in range(6))
+        self.deep = deep
+        for _ in range(10):
+            self.deep = SimpleNamespace(inner=[self.deep])
+        self.long = [*range(5000), late]
+        self.slotted = deque([Slotted(slotted)])
+        self.keyed = {("a", 0.5): keyed}
+        self.unregistered = [torch.nn.Sequential(torch.nn.Identity())]
+        self.unregistered[0][0].recent = in_module
+        dataset.transforms = [SimpleNamespace(curriculum=in_data)]
+        # A closure, so that this is no shorter way to them.
+        self.all_recent = lambda: (deep, late, slotted, keyed, in_module, in_data)
+
+    def forward(self, batch):
+        loss = super().forward(batch)["loss"]
+        for recent in self.all_recent():
+            recent.total += float(loss.detach())
+        totals = {f"total_{i}": x.total.item() for i, x in enumerate(self.all_recent())}
+        return {"loss": loss, **totals}
 
 
 class KeepingRecognition(Keeps, Recognition):

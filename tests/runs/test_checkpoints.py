@@ -15,9 +15,7 @@ from launcher.job.build import build_trainer
 from tests.command import TINY, Command, Run, assert_same_run
 from tests.composing import COMPOSER
 from trainers import PartialFC
-from trainers.checkpoint import rows
-from trainers.checkpoint.archive import Archive, ArchiveWriter
-from trainers.checkpoint.store import CheckpointStore, load_newest
+from trainers.checkpoint.store import Checkpoint, CheckpointStore, CheckpointWriter, load_newest
 from trainers.errors import TrainingError
 from trainers.world import World
 
@@ -98,29 +96,29 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path):
     with pytest.raises(TrainingError, match=r"No space left.*Free some disk space"):
         store.save(2, write_to_full_disk, best=None)
     assert [path.name for path in tmp_path.iterdir()] == ["step-1"]
-    assert Archive(store.path(1)).read_tensors("model")["x"].sum() == 9
+    assert Checkpoint(store.path(1)).read_model()["x"].sum() == 9
 
 
 def test_state_of_any_shape_survives_without_pickle(tmp_path):
     shared = torch.arange(6.0).view(2, 3)
     plain = {"nested": {1: (None, True), "$tensor": [-math.inf, 0.1 + 0.2]}}
-    writer = ArchiveWriter(tmp_path)
+    writer = CheckpointWriter(tmp_path)
     writer.write_tree("state", plain | {"tied": [shared, shared.T]})
     writer.write_manifest(writer.checksums)
-    loaded = Archive(tmp_path).read_tree("state")
+    loaded = Checkpoint(tmp_path).read_tree("state")
     torch.testing.assert_close(loaded.pop("tied"), [shared, shared.T])
     assert loaded == plain
 
 
 def test_tables_pass_through_bounded_files_and_load_in_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "_FILE_BYTES", 2000)
+    monkeypatch.setattr("trainers.checkpoint.store._ROW_FILE_BYTES", 2000)
     saved, loaded = (PartialFC(101, 16, rule="adam", seed=seed) for seed in (0, 1))
     saved(torch.randn(4, 16, requires_grad=True), torch.arange(4)).backward()
     saved.step(lr=0.1)
-    writer, address = ArchiveWriter(tmp_path), loaded.centers.data_ptr()
-    rows.write_rows(writer, "head", saved)
+    writer, address = CheckpointWriter(tmp_path), loaded.centers.data_ptr()
+    writer.write_rows("head", saved)
     writer.write_manifest(writer.checksums)
-    rows.read_rows(Archive(tmp_path), "head", loaded, loaded.rows())
+    Checkpoint(tmp_path).load_rows("head", loaded, loaded.rows())
     assert max(path.stat().st_size for path in tmp_path.glob("head-*")) < 2500
     assert loaded.centers.data_ptr() == address
     torch.testing.assert_close(loaded.rows(), saved.rows(), rtol=0, atol=0)
@@ -143,7 +141,7 @@ def test_a_fork_takes_its_own_seed_and_kind_of_adam(launcher):
     launcher.train("optimizer=adam", "trainer.stop_after=3", into="source")
     run = launcher.train("optimizer=adam", "optimizer.amsgrad=true", "seed=7", "fork_from=source")
     assert "its state starts anew" in run.result.err
-    assert Archive(run.checkpoint()).read_tree("state")["task"]["head.seed"] == 7
+    assert Checkpoint(run.checkpoint()).read_tree("state")["task"]["head.seed"] == 7
 
 
 @pytest.mark.parametrize(

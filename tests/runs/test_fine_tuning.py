@@ -12,8 +12,7 @@ from torch.testing import assert_close
 
 from tests.command import Run, assert_same_run
 from tests.lora import lora_project
-from trainers.checkpoint.archive import Archive, DamagedCheckpoint
-from trainers.checkpoint.store import CheckpointStore
+from trainers.checkpoint.store import Checkpoint, CheckpointStore, DamagedCheckpoint
 from trainers.world import World
 
 SMALL = ("-cd", "conf", "task=regression", "tracker=none", "trainer.duration=8steps", "log.every=1")
@@ -46,7 +45,7 @@ def test_frozen_weights_are_stored_once_and_the_run_opens_whole(launcher):
     assert_close(fork.weights, unbroken.weights, rtol=0, atol=0)
 
     shutil.rmtree(run.dir)
-    assert_close(Archive(fork.checkpoint()).read_model(), fork.weights, rtol=0, atol=0)
+    assert_close(Checkpoint(fork.checkpoint()).read_model(), fork.weights, rtol=0, atol=0)
     start = (f"weights={fork.checkpoint()}", "trainer.duration=0steps", "seed=1")
     assert_close(launcher.train(*start, base=TUNING).weights, fork.weights, rtol=0, atol=0)
 
@@ -55,7 +54,7 @@ def test_weights_that_are_unfrozen_or_changed_later_are_trained_and_resumed(laun
     base = (*TUNING, "task._target_=tuning.Thawing", "scheduler=custom", "checkpoint.keep=null")
     base += ("optimizer=adam",)
     one = launcher.train(base=base, into="one")
-    first, third, fourth = (Archive(one.checkpoint(n)).read_tensors("model") for n in (1, 3, 4))
+    first, third, fourth = (Checkpoint(one.checkpoint(n)).read_model() for n in (1, 3, 4))
     assert torch.equal(first["0.weight"], third["0.weight"])
     # Adam's first update moves each weight by the learning rate.
     moved = (fourth["0.weight"] - third["0.weight"]).abs()
@@ -64,7 +63,7 @@ def test_weights_that_are_unfrozen_or_changed_later_are_trained_and_resumed(laun
 
     base += ("trainer.devices=2", "trainer.batch_size=4", "trainer.ema=0.5")
     two = launcher.train(base=base, into="two")
-    trained = Archive(two.checkpoint()).read_state()["task"]
+    trained = Checkpoint(two.checkpoint()).read_state()["task"]
     assert_close(trained["model.0.weight"], one.weights["0.weight"])
     assert not torch.allclose(two.weights["0.weight"], one.weights["0.weight"])
     run = launcher.train("trainer.stop_after=5", base=base)
@@ -79,22 +78,22 @@ def test_the_frozen_file_is_checked_and_written_again(tmp_path):
     def save(step, frozen):
         store = CheckpointStore(tmp_path / "checkpoints", World(torch.device("cpu")), keep=2)
         store.save(step, lambda writer: store.frozen.write_model(writer, model, frozen), None)
-        assert_close(Archive(store.path(step)).read_tensors("model"), model, rtol=0, atol=0)
+        assert_close(Checkpoint(store.path(step)).read_model(), model, rtol=0, atol=0)
         return store.path(step)
 
     first = save(1, ["base"])
     (file,) = tmp_path.glob("frozen/*")
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(DamagedCheckpoint, match=f"{file.name} is damaged"):
-        Archive(first).read_tensors("model")
+        Checkpoint(first).read_model()
     save(2, ["base"])
-    assert Archive(first).read_tensors("model").keys() == model.keys()
+    assert Checkpoint(first).read_model().keys() == model.keys()
     last = save(3, ["base", "late"])
     assert load_file(last / "trained.safetensors").keys() == {"trained"}
     with pytest.raises(DamagedCheckpoint, match="copy a whole run folder"):
-        Archive(shutil.copytree(last, tmp_path / "a/b/step-3")).read_tensors("model")
+        Checkpoint(shutil.copytree(last, tmp_path / "a/b/step-3")).read_model()
     (tmp_path / "a/b/best").symlink_to(last)
-    assert Archive(tmp_path / "a/b/best").read_tensors("model").keys() == model.keys()
+    assert Checkpoint(tmp_path / "a/b/best").read_model().keys() == model.keys()
 
 
 def plain_gan(steps):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from trainers.checkpoint.fit import load_state
 from trainers.errors import InputError
+from trainers.module_state import load_state
 
 
 def test_what_fits_is_loaded_and_the_rest_is_reported():

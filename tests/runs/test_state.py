@@ -5,13 +5,16 @@ import shutil
 import socket
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.command import TINY, assert_same_run
-from trainers.checkpoint.archive import Archive
+from trainers import Task
+from trainers.checkpoint.objects import stateful_in
+from trainers.checkpoint.store import Checkpoint
 from trainers.errors import InputError
 from trainers.world import World
 
@@ -29,10 +32,30 @@ def test_all_state_of_a_task_and_its_optimizer_is_resumed_and_forked(launcher, o
     assert_same_run(launcher.train(base=base), unbroken)
 
 
+def test_state_is_resumed_from_any_depth_and_any_length_of_list(launcher):
+    base = (*REGRESSION, "task._target_=stateful.KeepingDeeply")
+    unbroken = launcher.train(base=base, into="unbroken")
+    launcher.train("trainer.stop_after=3", base=base)
+    resumed = launcher.train(base=base)
+    for name in (f"train/total_{number}" for number in range(6)):
+        assert resumed.series(name)[8] == unbroken.series(name)[8] > 0
+
+
+def test_the_search_for_state_does_not_read_a_data_sets_samples():
+    class Rows(list):
+        def __iter__(self):
+            raise AssertionError("the samples were read")
+
+    rows = Rows([("a.png", 0)] * 2000)
+    task = Task(torch.nn.Identity(), SimpleNamespace(train=SimpleNamespace(rows=rows)))
+    task.held_out = torch.utils.data.Subset(Rows(rows[:]), [0])
+    assert stateful_in(task) == {}
+
+
 def test_an_optimizer_with_an_eval_mode_has_those_weights_scored_and_kept(launcher):
     settings = ("optimizer=custom", "optimizer._target_=stateful.Averaging", "optimizer.lr=0.1")
     run = launcher.train(*settings, base=REGRESSION)
-    saved = Archive(run.checkpoint()).read_state()["optimizers"]["optimizer"]["state_dict"]
+    saved = Checkpoint(run.checkpoint()).read_state()["optimizers"]["optimizer"]["state_dict"]
     assert torch.equal(run.weights["weight"], saved["state"][0]["mean"])
     assert json.loads(launcher("eval", "run").out).items() <= run.record["metrics"].items()
 
@@ -56,7 +79,7 @@ def test_state_that_would_be_lost_is_refused_by_the_first_step(launcher, kind, m
 def test_a_checkpoint_of_format_1_is_migrated_with_its_optimizers_state():
     folder = Path(__file__).parent / "format-1/paused/checkpoints/step-3"
     stored = load_file(folder / "state.safetensors")
-    optimizer = Archive(folder).read_state()["optimizers"]["optimizer"]
+    optimizer = Checkpoint(folder).read_state()["optimizers"]["optimizer"]
     migrated = {
         f"optimizer.{optimizer['parameters'][index]}.{key}": value
         for index, entry in optimizer["state_dict"]["state"].items()

@@ -151,6 +151,21 @@ def test_patience_exports_and_fine_tuning_keep_all_state(launcher):
     assert tuned.series("val/mse")[0] == expected
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_weights_fill_lazy_modules_and_buffers_that_begin_as_none(launcher, ranks):
+    names = ["lazy", "growing"]
+    trained, base = train_plainly(names), command(names, f"trainer.devices={ranks}")
+    torch.save(trained.state_dict(), launcher.cwd / "plain.pt")
+    first = launcher.train("weights=plain.pt", "trainer.duration=0steps", base=base, into="first")
+    assert_close(first.weights, dict(trained.state_dict()), rtol=0, atol=0)
+    assert "Not loaded" not in first.result.err
+
+    second = launcher.train("weights=first", "trainer.duration=2steps", base=base, into="second")
+    assert second.series("val/mse")[0] == score(trained)
+    assert len(second.weights["2.history"]) == STEPS + 2
+    assert torch.equal(second.weights["2.history"][:STEPS], trained[2].history)
+
+
 def test_a_skipped_step_leaves_no_trace_in_buffers_or_extra_state(launcher):
     (launcher.cwd / "spoilt.py").write_text(
         "from layers import Fit\n"

@@ -98,7 +98,8 @@ def _attributes(owner: object) -> list[tuple[str, Any]]:
     found = []
     with suppress(TypeError):
         found = [(key, x) for key, x in vars(owner).items() if key not in _MODULE_INTERNALS]
-    for slot in _slots_of(owner.__class__):
+    kind: type = type(owner)
+    for slot in _slots_of(kind):
         with suppress(AttributeError, TypeError):
             found.append((slot.__name__, slot.__get__(owner)))
     return found

@@ -142,8 +142,8 @@ def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str]
     foreign = [name for name in unused if not name.startswith(TASK_PREFIX)]
     if foreign:
         raise InputError(
-            f"model: {origin} also holds {first_names(foreign)}. Choose the model that it was saved "
-            f"from. If these are no part of it, name them, as in {_skip_override(foreign)}."
+            f"model: {origin} also holds {first_names(foreign)}. Choose the model that it was "
+            f"saved from. If these are no part of it, name them, as in {_skip_override(foreign)}."
         )
     load_heads(task, Result(saved, Path(origin.source)))
     log.info("Using %s.", f"{match.prefix}* in {origin}" if match.prefix else origin)
@@ -207,8 +207,9 @@ def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bo
     )
     if saved.unreadable and any(name.endswith(EXTRA_STATE) for name in match.fit.missing):
         raise InputError(
-            f"weights: {first_names(saved.unreadable)} in {origin} holds objects, and loading them could "
-            "run code. Let get_extra_state return only tensors, numbers, text, lists and dicts."
+            f"weights: {first_names(saved.unreadable)} in {origin} holds objects, and loading "
+            "them could run code. Let get_extra_state return only tensors, numbers, text, lists "
+            "and dicts."
         )
     _refuse_quantized(task.model, match, origin)
     return replace(match, fit=_load_outside_model(task, match, skip, origin.same_model))
@@ -252,8 +253,8 @@ def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[st
     fit, own = match.fit, task.model.state_dict()
     if not any(x.ndim for name, x in fit.loaded.items() if name in own):
         raise InputError(
-            f"weights: nothing in {origin} fits this model. It has {first_names(match.state)}, and the "
-            f"model has {first_names(own)}. {origin.advice}"
+            f"weights: nothing in {origin} fits this model. It has {first_names(match.state)}, "
+            f"and the model has {first_names(own)}. {origin.advice}"
         )
     outputs = _output_tensors(task, fit)
     counted = {
@@ -367,8 +368,8 @@ def _refuse_quantized(model: nn.Module, match: Match, origin: Origin) -> None:
     ]
     if quantized:
         raise InputError(
-            f"weights: {origin} is quantized to 8 bits in {first_names(quantized)}, and the model is not. "
-            "Use the weights from before quantization."
+            f"weights: {origin} is quantized to 8 bits in {first_names(quantized)}, and the "
+            "model is not. Use the weights from before quantization."
         )
 
 

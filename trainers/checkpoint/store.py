@@ -380,7 +380,6 @@ def load_from(folder: Path, world: World, load: Callable[[Checkpoint], None]) ->
     return load_newest(parent, world, load) is not None
 
 
-
 def _frozen_file(directory: Path, crc: str) -> Path:
     return directory / f"{crc}.safetensors"
 

@@ -273,7 +273,9 @@ class TrainingState:
                 "Use weights= to load the parts that fit."
             )
 
-    def _load_head(self, checkpoint: Checkpoint, name: str, head: HasShardedState, tree: dict[str, Any]) -> None:
+    def _load_head(
+        self, checkpoint: Checkpoint, name: str, head: HasShardedState, tree: dict[str, Any]
+    ) -> None:
         own, saved = _layout(head), tree["heads"].get(name, {"shape": None})
         if own["shape"] != saved["shape"]:
             raise InputError(

@@ -13,7 +13,13 @@ import numpy as np
 import onnxruntime
 import torch
 from torch import nn
-from torch.utils._pytree import MappingKey, SequenceKey, tree_flatten_with_path, tree_leaves, tree_unflatten
+from torch.utils._pytree import (
+    MappingKey,
+    SequenceKey,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_unflatten,
+)
 from torch.utils.data import IterableDataset
 
 from trainers.atomic_write import replace_file

@@ -15,8 +15,7 @@ from launcher.job.inputs import JobInputs
 from launcher.job.job import Job, Outcome
 from launcher.job.start import keep_autos, keep_global_batch, start_run
 from launcher.runs.folder import RunFolder
-from trainers.checkpoint.archive import Archive, DamagedCheckpoint
-from trainers.checkpoint.store import saved_steps
+from trainers.checkpoint.store import Checkpoint, DamagedCheckpoint, saved_steps
 from trainers.duration import Timeline
 from trainers.loop import Trainer
 from trainers.replay import replay
@@ -70,9 +69,9 @@ def _go_back(trainer: Trainer, config: Tree, step: int, first_step: int | None) 
     for saved in world.on_main(lambda: saved_steps(store.directory)):
         with suppress(DamagedCheckpoint):
             if saved < step:
-                world.together(lambda: trainer.state.resume(Archive(store.path(saved))))  # noqa: B023
+                world.together(lambda: trainer.state.resume(Checkpoint(store.path(saved))))  # noqa: B023
                 return
-            if stream := Archive(store.path(saved)).read_state().get("stream"):
+            if stream := Checkpoint(store.path(saved)).read_state().get("stream"):
                 trainer.loader.stream.groups = stream["groups"]  # it must split as it did
     if first_step and step <= first_step:
         raise ConfigError(f"--step: this run was forked at step {first_step}.")

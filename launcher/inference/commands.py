@@ -28,10 +28,9 @@ from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from launcher.runs.inputs import accepts_changes
 from trainers.atomic_write import replace_file
+from trainers.checkpoint.result import load_trained, read_trained
 from trainers.checkpoint.sources import Origin, load_whole
-from trainers.checkpoint.torch_file import StateDict
-from trainers.checkpoint.trained import load_trained, read_trained
-from trainers.checkpoint.weights_file import read_weights
+from trainers.checkpoint.weights_file import StateDict, read_weights
 from trainers.data.migrations import SplitHistory
 from trainers.data.splits import SplitDataset
 from trainers.evaluation import Evaluator

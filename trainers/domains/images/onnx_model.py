@@ -1,4 +1,4 @@
-"""An ONNX file in the place of an image model."""
+"""Runs an ONNX file as an image model."""
 
 import logging
 import math
@@ -25,10 +25,10 @@ class OnnxModel(nn.Module):
 
     Args:
         path: The ONNX file. It has one input, of NCHW or NHWC images.
-        mean: Is subtracted from pixels of 0 to 255, as one number or one for each channel. The
+        mean: What to subtract from pixels of 0 to 255, as one number or one for each channel. The
             default is insightface's: 127.5, or 0 if the graph scales its input itself.
-        std: Then divides them. The default is 127.5, or likewise 1.
-        bgr: The graph takes blue first. `mean` and `std` are in the graph's order.
+        std: What to divide them by then. The default is 127.5, or 1 if the graph scales its input.
+        bgr: Whether the graph takes blue first. `mean` and `std` are in the graph's order.
 
     Attributes:
         input_shape: Channels, height and width, with None for a size that the graph leaves free.
@@ -39,18 +39,17 @@ class OnnxModel(nn.Module):
         super().__init__()
         self._path, model = Path(path), read_onnx(Path(path))
         images = _image_input(model.graph, self._path)
-        sizes = [max(size.dim_value, 0) or None for size in images.type.tensor_type.shape.dim]
+        sizes = _sizes(images)
         self._name, self._batch_size = images.name, sizes[0]
         self._dtype = onnx.helper.tensor_dtype_to_np_dtype(images.type.tensor_type.elem_type)
         self._channels_last = sizes[3] in (1, 3) and sizes[1] not in (1, 3)
-        self.input_shape = tuple(
-            sizes[i] for i in ((3, 1, 2) if self._channels_last else (1, 2, 3))
-        )
-        # Some converters free the batch size of the input alone, and the output tells.
-        outputs = model.graph.output[0].type.tensor_type.shape.dim
-        if len(outputs) > 1 and outputs[0].dim_value > 0:
-            self._batch_size = self._batch_size or outputs[0].dim_value
-        self.output_size = (len(outputs) == 2 and max(outputs[1].dim_value, 0)) or None
+        axes = (3, 1, 2) if self._channels_last else (1, 2, 3)
+        self.input_shape = tuple(sizes[axis] for axis in axes)
+        # Some converters free only the input's batch size. The output still shows the fixed one.
+        outputs = _sizes(model.graph.output[0])
+        if len(outputs) > 1:
+            self._batch_size = self._batch_size or outputs[0]
+        self.output_size = outputs[1] if len(outputs) == 2 else None
 
         is_ours = any(entry.key in ("launcher", "preprocessing") for entry in model.metadata_props)
         raw = self._dtype == np.uint8 or (not is_ours and _scales_pixels(model.graph, images.name))
@@ -62,10 +61,11 @@ class OnnxModel(nn.Module):
         if not isinstance(bgr, bool):
             raise InputError(f"model.bgr: expected true or false, got {bgr}.")
         self._bgr = bgr
-        self._source = (is_ours and _without_unit_length(model)) or str(path)
+        edited = _without_unit_length(model) if is_ours else None
+        self._source = edited or str(path)
         self._sessions: dict[torch.device, onnxruntime.InferenceSession] = {}
         shown = (", ".join(f"{x:g}" for x in xs.ravel()) for xs in (self._mean, self._std))
-        log.info("Pixels get mean %s and std %s%s.", *shown, ", blue first" * bgr)
+        log.info("Pixels get mean %s and std %s%s.", *shown, ", blue first" if bgr else "")
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         shape = tuple(images.shape[1:])
@@ -96,9 +96,10 @@ class OnnxModel(nn.Module):
         return torch.from_numpy(vectors[: len(images)]).to(images.device, torch.float32)
 
     def _prepare(self, images: np.ndarray) -> np.ndarray:
+        """Turn NCHW images in [−1, 1] into what the graph takes."""
         if self._bgr:
             images = images[:, ::-1]
-        # Written so that the default changes no bit.
+        # In this form, the default mean and std leave every bit of the images as it is.
         images = images * (_HALF_RANGE / self._std) + (_HALF_RANGE - self._mean) / self._std
         if self._channels_last:
             images = images.transpose(0, 2, 3, 1)
@@ -126,6 +127,11 @@ class OnnxModel(nn.Module):
         return self._sessions[device]
 
 
+def _sizes(value: onnx.ValueInfoProto) -> list[int | None]:
+    """Return the shape of a graph's input or output, with None for each free size."""
+    return [x.dim_value if x.dim_value > 0 else None for x in value.type.tensor_type.shape.dim]
+
+
 def _image_input(graph: onnx.GraphProto, path: Path) -> onnx.ValueInfoProto:
     weights = {tensor.name for tensor in graph.initializer}  # older files list these as inputs
     inputs = [given for given in graph.input if given.name not in weights]
@@ -148,7 +154,7 @@ def _per_channel(key: str, given: Any, default: float, channels: int) -> np.ndar
 
 
 def _scales_pixels(graph: onnx.GraphProto, name: str) -> bool:
-    """Whether its first arithmetic only suits pixels up to 255, as in models from MXNet."""
+    """Return whether a graph's first arithmetic suits only pixels up to 255, as MXNet's does."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:  # in the order of their use
         if node.op_type == "Constant":
@@ -170,7 +176,10 @@ def _scales_pixels(graph: onnx.GraphProto, name: str) -> bool:
 
 
 def _without_unit_length(model: onnx.ModelProto) -> bytes | None:
-    """Our recognition graphs end by normalising, but IJB weighs an embedding by its length."""
+    """Return an exported graph without its last step, if that normalises the embeddings.
+
+    Some benchmarks weigh an embedding by its length.
+    """
     output = model.graph.output[0]
     last = next(node for node in model.graph.node if output.name in node.output)
     is_whole = not any(tensor.external_data for tensor in model.graph.initializer)

@@ -19,8 +19,8 @@ from launcher.inference.request import Request
 from launcher.job.targets import Target
 from tests.command import Command
 from trainers.domains.images.models import ConvNet
+from trainers.domains.images.onnx_model import OnnxModel
 from trainers.errors import InputError
-from trainers.export.onnx_model import OnnxModel
 
 HEIGHT, WIDTH = 6, 4
 PIXELS = np.random.default_rng(0).integers(256, size=(7, 3, HEIGHT, WIDTH)).astype(np.float32)

@@ -11,7 +11,7 @@ import torch
 from tests.command import Run
 from tests.domains.images.formats import write_rec
 from tests.domains.images.using import embed, metadata_of, scaled, train_and_move
-from trainers.export.onnx_model import OnnxModel
+from trainers.domains.images.onnx_model import OnnxModel
 
 
 @pytest.fixture(scope="module")

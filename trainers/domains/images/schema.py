@@ -155,7 +155,7 @@ class ImageTask(Task):
     models = (ImageModel,)
     default_reader = "image_folder"
     has_audit = True
-    onnx_model = "trainers.export.onnx_model.OnnxModel"
+    onnx_model = "trainers.domains.images.onnx_model.OnnxModel"
     onnx_settings = ("mean", "std", "bgr")
 
     @classmethod

@@ -29,8 +29,7 @@ from launcher.job.targets import Target
 from launcher.job.tasks import MODEL_ARGUMENTS, SavedDataset, build_task
 from launcher.runs.code import Code, module_name, own_module
 from launcher.runs.folder import RunFolder
-from trainers.checkpoint.result import Result
-from trainers.checkpoint.trained import load_trained, read_trained
+from trainers.checkpoint.result import Result, load_trained, read_trained
 from trainers.seeds import Purpose, derive, seed_globals
 from trainers.task import Task
 from trainers.world import World

@@ -87,9 +87,11 @@ def _search(
             if offers(type(value), Stateful):
                 found[name] = value
             is_data = in_data or id(value) in data_ids or isinstance(value, Dataset)
-            # A module's `state_dict` covers its submodules, but not what their attributes hold.
-            parts = value.named_modules() if isinstance(value, nn.Module) else [("", value)]
-            queue.extend((f"{name}.{k}" if k else name, part, is_data) for k, part in parts)
+            queue.append((name, value, is_data))
+            if isinstance(value, nn.Module):
+                # Its `state_dict` covers its submodules, but not what their attributes hold.
+                parts = value.named_modules(prefix=name)
+                queue.extend((k, part, is_data) for k, part in parts if id(part) not in seen)
     return found
 
 

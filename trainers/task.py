@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL.Image import Image
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -19,6 +18,9 @@ from trainers.graph import Graph
 from trainers.module_modes import names_in_eval_mode, set_modes
 from trainers.monitor.values import Loggable
 from trainers.offers import offers
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Infer = Callable[[Samples], Any]
 Stream = Callable[[Samples], Iterator[Any]]
@@ -162,7 +164,7 @@ class Task(nn.Module):
             batches: This rank's micro-batches for the step, still on the CPU.
         """
 
-    def preview(self, batch: Any) -> Image | None:
+    def preview(self, batch: Any) -> "Image | None":
         """Draw the run's first training batch for the dashboard.
 
         Args:

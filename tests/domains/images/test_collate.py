@@ -2,13 +2,15 @@
 
 import pytest
 
+from launcher.config.built_in import option_defaults
+from launcher.config.schema import OPTIONS
+
 # The default collate can't stack these inputs, whose lengths differ.
 PROJECT = """
 import torch
 from torch import nn
 
-from trainers.domains.images import classification
-from trainers.domains.recognition import task
+from MODULE import BASE
 
 
 class Uneven:
@@ -30,22 +32,20 @@ class Pads:
         return torch.stack(padded), torch.tensor(labels)
 
 
-class Classification(Pads, classification.Classification):
-    pass
-
-
-class Recognition(Pads, task.Recognition):
+class Padded(Pads, BASE):
     pass
 """
+SCORES = {"classification": "val/top1", "recognition": "val/accuracy"}
 
 
 @pytest.mark.parametrize("split", ["+dataset.holdout=0.3", "+dataset.val=true"])
-@pytest.mark.parametrize(
-    ("task", "score"), [("classification", "val/top1"), ("recognition", "val/accuracy")]
-)
-def test_collate_is_used_for_training_and_validation(launcher, task, score, split):
-    (launcher.cwd / "padding.py").write_text(PROJECT)
-    base = (f"task={task}", f"task._target_=padding.{task.title()}", "model=mlp", "tracker=none")
+@pytest.mark.parametrize("task", [task for task in SCORES if task in OPTIONS["task"]])
+def test_collate_is_used_for_training_and_validation(launcher, task, split):
+    module, _, name = option_defaults("task", task)["_target_"].rpartition(".")
+    (launcher.cwd / "padding.py").write_text(
+        PROJECT.replace("MODULE", module).replace("BASE", name)
+    )
+    base = (f"task={task}", "task._target_=padding.Padded", "model=mlp", "tracker=none")
     base += ("--config-dir", "conf", "dataset=line", "dataset._target_=padding.Uneven", split)
     run = launcher.train("trainer.batch_size=4", "trainer.duration=2steps", base=base)
-    assert 0 <= run.series(score)[2] <= 1
+    assert 0 <= run.series(SCORES[task])[2] <= 1

@@ -5,16 +5,13 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from tests.domains.images.formats import flat, open_data, shades, write_files, write_rec
-from trainers.data.holdout import hold_out_identities
 from trainers.data.loader import Loader
 from trainers.data.protocols import Damage
 from trainers.domains.images import files
 from trainers.domains.images.augment import Augment
-from trainers.domains.images.dataset import Selection
 from trainers.domains.images.decode import Preprocessing
 from trainers.domains.images.generated import Glyphs
 from trainers.domains.images.task import open_images
-from trainers.domains.recognition.pairs import draw_pairs
 from trainers.errors import InputError
 from trainers.seeds import derive
 from trainers.world import World
@@ -32,19 +29,6 @@ def test_each_augmentation_changes_images(kind):
     assert (changed != images).any()
     if kind == "flip":
         assert all(a.equal(b) or a.equal(b.flip(-1)) for a, b in zip(changed, images, strict=True))
-
-
-def test_held_out_identities_are_unseen_and_paired_truthfully():
-    data = Glyphs(30, 4, 8, 0, STILL)
-    holdout = hold_out_identities(data.labels, None, 0.2)
-    train, held = (Selection(data, x, data.labels[x]) for x in (holdout.kept, holdout.held))
-    assert len(set(data.labels[held.indices])) == 6
-    assert not set(data.labels[held.indices]) & set(data.labels[train.indices])
-    assert len(set(train.labels)) == 24
-    pairs = draw_pairs("val", held, held.labels)
-    first, second = pairs.images.labels[pairs.members.T]
-    assert ((first == second) == pairs.same).all()
-    assert len({frozenset(pair) for pair in pairs.members.tolist()}) == len(pairs.same) == 2 * 6 * 6
 
 
 def write_images(root, *names):

@@ -12,7 +12,6 @@ from tests.tables.formats import save
 from trainers.data import delimited as line_reader
 from trainers.domains.images.decode import MAX_BYTES
 from trainers.domains.images.image_list import parse_list
-from trainers.domains.recognition.pairs_file import parse_pairs
 from trainers.errors import DamagedSample, InputError
 
 FILES = {"a/1.png": flat(1), "José/my face 2.JPG": flat(2), "顔/3, 4.png": flat(3)}
@@ -270,14 +269,7 @@ def test_every_row_keeps_its_path_and_its_class(tmp_path, rows):
     assert [(found.names[i].decode(), name) for i, name in enumerate(classes)] == rows
 
 
-@pytest.mark.parametrize(
-    ("parse", "text"),
-    [
-        (parse_list, "path,fold\na/0.jpg,0\na/1.jpg,1"),
-        (parse_pairs, "a,b,is_different\na/0.jpg,a/1.jpg,0\na/0.jpg,b/1.jpg,1"),
-    ],
-)
-def test_a_column_that_means_something_else_is_not_taken_for_the_label(tmp_path, parse, text):
-    (path := tmp_path / "table.csv").write_text(text)
-    with pytest.raises(InputError, match=r"named (label|same)"):
-        parse(path)
+def test_a_column_that_means_something_else_is_not_taken_for_the_label(tmp_path):
+    (path := tmp_path / "table.csv").write_text("path,fold\na/0.jpg,0\na/1.jpg,1")
+    with pytest.raises(InputError, match="named label"):
+        parse_list(path)

@@ -94,3 +94,11 @@ def test_any_bytes_give_pairs_or_our_own_error(tmp_path, content):
     except InputError as error:
         outcome = "pairs.txt" in str(error)
     assert outcome
+
+
+def test_a_column_that_means_something_else_is_not_taken_for_the_label(tmp_path):
+    (path := tmp_path / "table.csv").write_text(
+        "a,b,is_different\na/0.jpg,a/1.jpg,0\na/0.jpg,b/1.jpg,1"
+    )
+    with pytest.raises(InputError, match="named same"):
+        parse_pairs(path)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from launcher.cli import doctor
-from launcher.job import probes
+from launcher.cli import doctor_probes as probes
 from trainers.partial_fc import trial
 from trainers.partial_fc.backends import Verdict
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainers.isolation import CallFailed, call_isolated
 
-#: Functions of `launcher.job.probes`, and the seconds that each may take.
+#: Functions of `launcher.cli.doctor_probes`, and the seconds that each may take.
 _PROBES = {"machine": 300, "head": 600, "ranks": 300}
 
 
@@ -31,6 +31,6 @@ def _checks() -> Iterator[dict[str, str]]:
     """Yield the checks. Each probe has its own process, since a broken driver may crash it."""
     for name, timeout in _PROBES.items():
         try:
-            yield from call_isolated(f"launcher.job.probes:{name}", timeout=timeout)
+            yield from call_isolated(f"launcher.cli.doctor_probes:{name}", timeout=timeout)
         except CallFailed as error:
             yield {"name": name, "status": "failed", "detail": f"The check failed: {error}."}

@@ -25,7 +25,11 @@ def check_resume(config: Tree) -> Outcome:
         unbroken, resumed = Path(scratch, "unbroken"), Path(scratch, "resumed")
         for folder, stop_after in ((unbroken, _STEPS), (resumed, _STOP), (resumed, _STEPS)):
             job = Job(
-                _short_config(config, stop_after), folder, [], log=Path(os.devnull), audited=True
+                _short_config(config, stop_after),
+                folder,
+                [],
+                log=Path(os.devnull),
+                lists_attributes=True,
             )
             outcome = run_in_process(job, from_server=True)
             if outcome.exit_code and not outcome.unmet:  # `expect` is for the whole run

@@ -23,11 +23,10 @@ from launcher.errors import ConfigError
 from launcher.inference.commands import head_builder
 from launcher.inference.config import compose_for_run, locate_run
 from launcher.inference.request import Request
-from launcher.job.code_import import CodeImporter
 from launcher.job.hydra_job import HydraJob
 from launcher.job.targets import Target
 from launcher.job.tasks import MODEL_ARGUMENTS, SavedDataset, build_task
-from launcher.runs.code import Code, module_name, own_module
+from launcher.runs.code import Code, CodeImporter, module_name, own_module
 from launcher.runs.folder import RunFolder
 from trainers.checkpoint.result import Result, load_trained, read_trained
 from trainers.seeds import Purpose, derive, seed_globals

@@ -14,7 +14,7 @@ from trainers.stopping import StopRequest
 
 
 class Prompt:
-    """A debugger's prompt in a forked job. The parent makes it, and sees when it is open."""
+    """Whether a forked job is at a debugger's prompt. The job and its parent share this."""
 
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, 1)
@@ -24,13 +24,13 @@ class Prompt:
         return bool(self._shared[0])
 
     def connect(self) -> None:
-        """To be called in the job's process."""
+        """Give the job's process the terminal's input. Call this in that process."""
         with suppress(OSError):  # multiprocessing has put /dev/null in its place
             sys.stdin = open(0, closefd=False)  # noqa: SIM115
         self.take_ctrl_c()
 
     def take_ctrl_c(self) -> None:
-        """At the prompt, Ctrl-C clears the line. After `continue`, it stops the run as before."""
+        """Let Ctrl-C clear the line at a prompt, and stop the run again after `continue`."""
         import pdb
 
         # Every prompt passes through here, also those of pdb.set_trace() and of ipdb.
@@ -69,7 +69,7 @@ def debugging_errors() -> Iterator[None]:
 
 
 def raise_on_second_ctrl_c(stop: StopRequest) -> None:
-    """There is no parent to end a job that hangs, and the debugger shows where it does."""
+    """Let a second Ctrl-C raise, so that the debugger shows where a job hangs."""
 
     def note(number: int, _frame: object) -> None:
         if stop.signal:

@@ -71,7 +71,7 @@ class HydraJob:
         HydraConfig.instance().set_config(self._config)
 
     def resolved(self) -> Tree:
-        """The config with nothing left to fill in."""
+        """Return the config with all its interpolations resolved."""
         Plugins.instance()  # imports the user's hydra_plugins, which may register resolvers
         if changed := mask_hidden_values(self._frozen):
             raise ConfigError(
@@ -94,7 +94,10 @@ class HydraJob:
 
     @contextmanager
     def running(self, job_log: JobLog) -> Iterator[JobReturn]:
-        """Around the training, on the rank that writes the folder. Set the `return_value`."""
+        """Set up Hydra's logging and call its callbacks around the training, on rank 0.
+
+        The caller sets the `return_value` of the result that this yields.
+        """
         config, hydra, settings = self._config, self._config.hydra, self._meta.get("hydra", {})
         if "job_logging" in settings or "verbose" in settings:
             self._configure_logging(job_log)
@@ -104,9 +107,9 @@ class HydraJob:
             for name, content in files.items():
                 OmegaConf.save(content, self._folder / subdir / f"{name}.yaml")
 
-        callbacks, is_alone = HydraCallbacks(config), select(settings, "job.num") is None
+        callbacks, is_single_run = HydraCallbacks(config), select(settings, "job.num") is None
         result = JobReturn(list(hydra.overrides.task), config, config, os.getcwd(), hydra.job.name)
-        if is_alone:
+        if is_single_run:
             callbacks.notify("on_run_start", config_name=None)
         callbacks.notify("on_job_start", task_function=None)
         try:
@@ -117,7 +120,7 @@ class HydraJob:
             raise
         finally:
             callbacks.notify("on_job_end", job_return=result)
-            if is_alone:
+            if is_single_run:
                 callbacks.notify("on_run_end", config_name=None, job_return=result)
 
     def _configure_logging(self, job_log: JobLog) -> None:
@@ -128,21 +131,26 @@ class HydraJob:
         # What these handlers print is in train.log already.
         with redirect_stdout(sys.__stdout__), redirect_stderr(sys.__stderr__), allowing_targets():
             configure_log(hydra.job_logging if is_own else only_levels, hydra.verbose)
-        for name in hydra.job_logging.get("loggers", ()) if is_own else ():
+        own_loggers = hydra.job_logging.get("loggers", ()) if is_own else ()
+        for name in own_loggers:
             for handler in logging.getLogger(name).handlers:
                 handler.addFilter(redact_record)
         for handler in (each for each in logging.root.handlers if each not in handlers):
             handler.addFilter(redact_record)
             stream = isinstance(handler, logging.StreamHandler) and handler.stream
             prints = stream in (sys.__stdout__, sys.__stderr__) or isinstance(handler, RichHandler)
-            (job_log.consoles if prints else handlers).append(handler)
+            if prints:
+                job_log.consoles.append(handler)
+            else:
+                handlers.append(handler)
         logging.root.handlers = handlers
-        for package in ("launcher", "trainers") if hydra.verbose is True else ():
-            logging.getLogger(package).setLevel(logging.DEBUG)
+        if hydra.verbose is True:
+            for package in ("launcher", "trainers"):
+                logging.getLogger(package).setLevel(logging.DEBUG)
 
 
 class HydraCallbacks:
-    """Those of `hydra.callbacks`. As in Hydra, one that fails only warns."""
+    """The callbacks of `hydra.callbacks`. As in Hydra, one that fails only causes a warning."""
 
     def __init__(self, config: DictConfig) -> None:
         self._config = config
@@ -150,7 +158,8 @@ class HydraCallbacks:
             self._callbacks = [instantiate(node) for node in config.hydra.callbacks.values()]
 
     def notify(self, event: str, **arguments: Any) -> None:
-        for callback in self._callbacks[:: -1 if event.endswith("_end") else 1]:
+        in_order = self._callbacks[::-1] if event.endswith("_end") else self._callbacks
+        for callback in in_order:
             try:
                 getattr(callback, event)(config=self._config, **arguments)
             except Exception as error:

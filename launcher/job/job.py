@@ -35,11 +35,13 @@ ATTRIBUTES_FILE = "attributes.json"
 
 @dataclass(frozen=True)
 class Job:
+    """All that a process needs to run one job."""
+
     config: Tree
     directory: Path
     overrides: list[str]
     dry_run: bool = False  # build everything and take one step, but write nothing
-    audited: bool = False  # end by writing ATTRIBUTES_FILE
+    lists_attributes: bool = False  # end by writing ATTRIBUTES_FILE, for check --resume
     log: Path | None = None  # takes the place of stdout and stderr
     rendezvous: str | None = None  # for this launch only, unlike trainer.rendezvous
     node_rank: int | None = None  # where a cluster has numbered the nodes
@@ -54,7 +56,7 @@ class Job:
 
     @property
     def environment(self) -> dict[str, str]:
-        """From hydra.job.env_set."""
+        """The variables that hydra.job.env_set gives the job."""
         if not (variables := select(self.config, f"{META}.hydra.job.env_set")):
             return {}
         folder = escape(str(self.directory.absolute()))
@@ -64,6 +66,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended."""
+
     status: str  # as in run.json
     exit_code: int = 0
     error: str | None = None
@@ -79,19 +83,22 @@ class Outcome:
 
     @classmethod
     def of_metrics(cls, metrics: Metrics, config: Tree) -> "Outcome":
-        """For a finished run, which the config's `expect` judges."""
+        """Return the outcome of a finished run, which fails if the config's `expect` is unmet."""
         failures = unmet(config.get("expect", ()), metrics)
-        return cls("finished", int(bool(failures)), unmet=failures)
+        return cls("finished", 1 if failures else 0, unmet=failures)
 
     @classmethod
     def of_record(cls, record: Tree, config: Tree) -> "Outcome":
-        """For a run that has ended earlier."""
-        if (status := record["status"]) == "finished":
+        """Return the outcome of a run that has ended earlier."""
+        status = record["status"]
+        if status == "finished":
             return cls.of_metrics(record["metrics"], config)
-        return cls(status, int(status not in ("paused", "pruned", "pending")), record.get("error"))
+        exit_code = 0 if status in ("paused", "pruned", "pending") else 1
+        return cls(status, exit_code, record.get("error"))
 
     @classmethod
     def of_exception(cls, error: BaseException) -> "Outcome":
+        """Return the outcome of a job that raised. Only an unforeseen error keeps its traceback."""
         if isinstance(error, InputError | TrainingError):
             return cls("failed", 2 if isinstance(error, InputError) else 1, str(error))
         if isinstance(error, BdbQuit):
@@ -110,7 +117,7 @@ class Outcome:
 
     @classmethod
     def of_death(cls, who: str, exit_code: int) -> "Outcome":
-        """For a process that ended without reporting."""
+        """Return the outcome of a process that ended without reporting one."""
         if exit_code >= 0:
             return cls("failed", 1, f"{who} exited with code {exit_code} before the run ended.")
         number = signal.Signals(-exit_code)

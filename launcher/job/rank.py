@@ -13,7 +13,6 @@ from launcher.config.tree import Tree, leaves, select
 from launcher.errors import ConfigError
 from launcher.job.attributes import write_attributes
 from launcher.job.build import build_trainer
-from launcher.job.code_import import CodeImporter
 from launcher.job.debugger import debugging_errors, raise_on_second_ctrl_c
 from launcher.job.expectations import ExpectedNames
 from launcher.job.holdouts import write_holdout
@@ -30,7 +29,7 @@ from launcher.job.start import (
     start_run,
 )
 from launcher.job.summary import log_summary
-from launcher.runs.code import module_name
+from launcher.runs.code import CodeImporter, module_name
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import FolderLock, lock_folder
@@ -213,7 +212,7 @@ class _Rank:
         def record_ending() -> None:
             assert self.record is not None
             self.record.write(ending.status, ending.objective)
-            if self.job.audited:
+            if self.job.lists_attributes:
                 write_attributes(trainer, self.folder.path / ATTRIBUTES_FILE)
 
         # The others wait, so that no rank ends the job before its record is written.

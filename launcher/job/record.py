@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from launcher.config.tree import META, Tree
-from launcher.job.code_import import CodeImporter
 from launcher.job.inputs import JobInputs
 from launcher.job.job import Job
 from launcher.job.summary import resolved_autos
-from launcher.runs.code import write_code
+from launcher.runs.code import CodeImporter, write_code
 from launcher.runs.folder import FORMAT, Record, RunFolder, config_for_record
 from launcher.runs.lock import FolderLock
 from launcher.runs.provenance import provenance

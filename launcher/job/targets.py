@@ -24,6 +24,8 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 @dataclass(frozen=True)
 class Target:
+    """A constructor that a config names, with the arguments that the config gives it."""
+
     key: str
     name: str
     partial: Callable[..., Any]
@@ -31,7 +33,7 @@ class Target:
 
     @classmethod
     def of(cls, config: Tree, key: str, skip: tuple[str, ...] = ()) -> "Target":
-        """`skip` names the keys that are ours, and not the constructor's."""
+        """Load the section at `key`. `skip` names its keys that are not for the constructor."""
         settings = {k: v for k, v in select(config, key).items() if k not in skip}
         name, group = settings["_target_"], key.partition(".")[0]
         # An optimizer keeps its arguments in its state, which holds only plain values.
@@ -56,9 +58,8 @@ class Target:
             raise ConfigError(f"{key}._target_: can't load {name}: {reason}.") from error
         accepted = inspect.signature(partial.func).parameters
         named = {k: p for k, p in accepted.items() if p.kind in _NAMED}
-        if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()) and (
-            unknown := [argument for argument in partial.keywords if argument not in named]
-        ):
+        unknown = [argument for argument in partial.keywords if argument not in named]
+        if unknown and not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
             raise ConfigError(
                 *(f"{key}.{k}: {name} takes no such argument. {suggest(k, named)}" for k in unknown)
             )
@@ -75,7 +76,7 @@ class Target:
 
 
 def _node(config: Tree, key: str, settings: Tree) -> DictConfig:
-    """With the user's ConfigStore schemas, so that `_convert_` can make dataclasses of them."""
+    """Return the settings under the user's ConfigStore schemas, which `_convert_` may need."""
     node = OmegaConf.create(map_text(settings, escape), flags={"allow_objects": True})
     for path, name in select(config, f"{META}.schemas", {}).items():
         if path == key or path.startswith(f"{key}."):

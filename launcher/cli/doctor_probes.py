@@ -30,12 +30,13 @@ from trainers.world import World, choose_device
 
 Check = dict[str, str]
 
-#: Of the gradients' error, relative to their norm. TF32 sets the one for fp32.
+#: The gradients' largest error, relative to their norm. TF32 sets the one for fp32.
 _TOLERANCES = {"fp32": 0.01, "bf16": 0.1, "fp16": 0.02}
 _RANKS_WAIT = timedelta(seconds=60)
 
 
 def machine() -> list[Check]:
+    """Check the versions, the devices, the cores and each precision."""
     checks = [_check("versions", _versions), _check("devices", _devices)]
     device = _device()
     checks.append(_check("cores", partial(_cores, device)))
@@ -49,6 +50,7 @@ def machine() -> list[Check]:
 
 
 def head() -> list[Check]:
+    """Check each backend of the head."""
     device = _device()
     # First, since the trial's process can't have a card in exclusive-process mode after this one.
     verdict = triton_verdict(device, anew=True) if device.type == "cuda" else None
@@ -60,6 +62,7 @@ def head() -> list[Check]:
 
 
 def ranks() -> list[Check]:
+    """Check that several ranks can exchange tensors."""
     # This counts without starting CUDA, which the forked ranks could then not use.
     gpus = torch.cuda.device_count()
     kind, size = ("cuda", gpus) if gpus > 1 else ("cpu", 2)
@@ -79,7 +82,7 @@ def _result(name: str, status: str, detail: str) -> Check:
 
 
 def _device() -> torch.device:
-    """The CPU also stands in for a GPU that torch can't use, which `_devices` reports."""
+    """Return the first GPU, or the CPU if torch can use none. `_devices` reports why."""
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
@@ -121,7 +124,7 @@ def _precision(name: str, device: torch.device) -> modes.Precision:
 
 
 class _Layers(nn.Module):
-    """One of each kind that has a library of its own on a GPU."""
+    """A network with one layer of each kind that a GPU runs through a library of its own."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,5 +1,5 @@
 # A NeMo manifest: JSON lines with audio_filepath, duration, text and optionally offset.
-_target_: trainers.domains.speech.manifest.Manifest
+_target_: trainers.domains.speech.data.Manifest
 path: ???
 val_path: null
 test_path: null

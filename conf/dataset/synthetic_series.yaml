@@ -1,5 +1,5 @@
 # A generated hourly series with daily and weekly cycles. Needs no files.
-_target_: trainers.domains.series.synthetic.SyntheticSeries
+_target_: trainers.domains.series.data.SyntheticSeries
 num_samples: 2048
 lookback: 96
 horizon: 24

@@ -1,5 +1,5 @@
 # Generated two-word clips, in which each letter is a chord. Needs no files.
-_target_: trainers.domains.speech.synthetic.SyntheticSpeech
+_target_: trainers.domains.speech.data.SyntheticSpeech
 num_samples: 640
 sample_hz: 8000
 holdout: 0.1

@@ -1,5 +1,5 @@
 # Your own table with named columns; for masked_lm, also plain text.
-_target_: trainers.domains.text.text_files.TextFiles
+_target_: trainers.domains.text.data.TextFiles
 path: ???
 val_path: null
 test_path: null

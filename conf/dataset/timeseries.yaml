@@ -1,5 +1,5 @@
 # A table with a time column and columns of numbers.
-_target_: trainers.domains.series.timeseries.TimeSeries
+_target_: trainers.domains.series.data.TimeSeries
 path: ???
 val_path: null
 test_path: null

@@ -1,2 +1,2 @@
 # NLinear: one linear layer on a series' differences from its last value.
-_target_: trainers.domains.series.linear_forecast.NLinear
+_target_: trainers.domains.series.model.NLinear

@@ -1,5 +1,5 @@
 # A small QuartzNet for speech, 2x2. Each width but the last is a stage of blocks.
-_target_: trainers.domains.speech.quartznet.QuartzNet
+_target_: trainers.domains.speech.model.QuartzNet
 widths: [48, 48, 48]
 kernels: [9, 9, 5]
 blocks: 1

@@ -1,5 +1,5 @@
 # QuartzNet at its published size: 15 blocks of 5 convolutions, 18.9M parameters.
-_target_: trainers.domains.speech.quartznet.QuartzNet15x5
+_target_: trainers.domains.speech.model.QuartzNet15x5
 widths: [256, 256, 512, 512, 512, 512]
 kernels: [33, 39, 51, 63, 75, 87]
 blocks: 3

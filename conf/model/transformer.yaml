@@ -1,5 +1,5 @@
 # A Hugging Face model by name or from a configuration file; with neither, a tiny untrained BERT.
-_target_: trainers.domains.text.transformer.transformer
+_target_: trainers.domains.text.model.transformer
 name: null
 config: null
 tokenizer: null

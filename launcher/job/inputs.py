@@ -46,10 +46,9 @@ from launcher.runs.inputs import (
 )
 from trainers.checkpoint.store import saved_steps
 from trainers.checkpoint.weights_file import download
-from trainers.data.file_sets import FileSet
+from trainers.data.file_sets import FileSet, Stamps
 from trainers.data.protocols import ListsFiles
-from trainers.data.splits import Splits, file_sets_of
-from trainers.data.stamps import Stamps
+from trainers.data.splits import SplitDataset, file_sets_of
 from trainers.loop import Trainer
 from trainers.offers import offers
 from trainers.task import Task
@@ -204,18 +203,18 @@ def changed_training_files(task: Task, config: Tree, run: Path) -> Changes:
 
 def _listed_files(task: Task) -> dict[str, list[FileSet]]:
     sets = {"train": _training_files(task), "targets": file_sets_of(task)}
-    if isinstance(task.dataset, Splits):
+    if isinstance(task.dataset, SplitDataset):
         sets |= {split: task.dataset.files_of(split) for split in ("val", "test")}
     return sets
 
 
 def _training_files(task: Task) -> list[FileSet]:
     dataset = task.dataset
-    return dataset.files_of("train") if isinstance(dataset, Splits) else file_sets_of(dataset)
+    return dataset.files_of("train") if isinstance(dataset, SplitDataset) else file_sets_of(dataset)
 
 
 def _lists_files(task: Task) -> bool:
-    if isinstance(task.dataset, Splits):
+    if isinstance(task.dataset, SplitDataset):
         return bool(task.dataset.files_of("train"))
     return offers(task.dataset, ListsFiles)
 

@@ -18,8 +18,7 @@ from launcher.config.tree import Tree, select
 from launcher.runs.migrate import FORMAT, migrate_input_files
 from trainers.atomic_write import replacing
 from trainers.checkpoint.shards import files_of
-from trainers.data.file_sets import FileSet
-from trainers.data.stamps import Stamps
+from trainers.data.file_sets import FileSet, Stamps
 from trainers.errors import InputError
 
 WRITTEN_FILE = "written_files.jsonl"

@@ -36,7 +36,7 @@ from launcher.secrets import MASK, PREFIX
 from trainers.schema.base import members_of
 
 if TYPE_CHECKING:
-    from trainers.data.stamps import Stamps
+    from trainers.data.file_sets import Stamps
 
 FORMAT = 3
 
@@ -304,7 +304,7 @@ def _old_defaults_of(trials: list[Tree], typed: list[str], axes: list[str]) -> l
 
 def _without_sampled_checksums(stamps: "Stamps") -> "Stamps":
     """Forget the checksums of a large set of files, which format 2 took of samples only."""
-    from trainers.data.stamps import CHECKSUM, SIZE, UNKNOWN  # imports NumPy
+    from trainers.data.file_sets import CHECKSUM, SIZE, UNKNOWN  # imports NumPy
 
     is_small = len(stamps.table) <= 5000 and stamps.table[:, SIZE].sum() <= 128 * 2**20
     if stamps.files.parsed or is_small:

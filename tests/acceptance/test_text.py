@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trainers.domains.text.glue import Glue
+from trainers.domains.text.data import Glue
 
 #: The rows of the training and dev files, and of the test file where there is one.
 GLUE_ROWS = {

@@ -57,6 +57,22 @@ class SplitHistory:
         """Return whether a run with a legacy hold-out took whole speakers, and not single clips."""
         return self.holdout_format == 2 and bool(speakers.max() > 0)
 
+    def legacy_samples(self, labels: Indices, asked: Share) -> Holdout:
+        """Hold out that share of each class."""
+        return legacy_samples(labels, asked)
+
+    def legacy_clips(self, speakers: Indices, asked: Share) -> Holdout:
+        """Hold out whole speakers or single clips, as the run did."""
+        if self.holds_out_speakers(speakers):
+            return _legacy_speakers(speakers, asked)
+        return legacy_samples(np.zeros(len(speakers), np.int64), asked, "clip")
+
+    def legacy_end(self, groups: Indices, asked: Share, noun: str) -> Holdout:
+        """Hold out the last of `groups`, which are rising numbers."""
+        total = int(groups[-1]) + 1
+        count = np.clip(round(_share(asked, total, noun) * total), 1, total - 1)
+        return _checked(groups >= total - count, asked)
+
 
 def legacy_samples(labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
     """Hold out that share of each class."""
@@ -93,7 +109,7 @@ def holds_out_seen(holdout: Holdout, labels: Indices, names: Sequence[str], seen
     return bool(np.isin(held, seen).any())
 
 
-def legacy_speakers(speakers: Indices, asked: Share) -> Holdout:
+def _legacy_speakers(speakers: Indices, asked: Share) -> Holdout:
     """Hold out whole speakers who have about that share of the clips, but never the speaker −1."""
     counts = np.bincount(speakers[speakers >= 0])
     order = np.argsort(derive(Purpose.SPLIT, np.arange(len(counts))))
@@ -101,13 +117,6 @@ def legacy_speakers(speakers: Indices, asked: Share) -> Holdout:
     order = order[np.argsort(counts[order] > max(2 * wanted, counts.min()), kind="stable")]
     last = np.abs(np.cumsum(counts[order[:-1]]) - wanted).argmin()
     return _checked(np.isin(speakers, order[: last + 1]), asked)
-
-
-def legacy_end(groups: Indices, asked: Share, noun: str) -> Holdout:
-    """Hold out the last of `groups`, which are rising numbers."""
-    total = int(groups[-1]) + 1
-    count = np.clip(round(_share(asked, total, noun) * total), 1, total - 1)
-    return _checked(groups >= total - count, asked)
 
 
 def _share(asked: Share, total: int, noun: str) -> float:

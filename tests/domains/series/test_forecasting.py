@@ -11,10 +11,9 @@ from torch.testing import assert_close
 
 from launcher.errors import ConfigError
 from tests.composing import COMPOSER
-from trainers.domains.series.linear_forecast import DLinear, NLinear
-from trainers.domains.series.synthetic import SyntheticSeries
+from trainers.domains.series.data import SyntheticSeries, TimeSeries
+from trainers.domains.series.model import DLinear, NLinear
 from trainers.domains.series.task import Forecasting
-from trainers.domains.series.timeseries import TimeSeries
 from trainers.errors import InputError
 
 LOOKBACK, HORIZON = 8, 3

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from trainers.domains.series import layout
-from trainers.domains.series.series import read_series
-from trainers.domains.series.steps import Step
+from trainers.domains.series import reading
+from trainers.domains.series.reading import read_series
+from trainers.domains.series.times import Step
 from trainers.errors import InputError
 
 DAYS = pd.date_range("2024-01-10", periods=6)
@@ -267,6 +267,6 @@ def test_only_the_newest_rows_must_be_whole_for_a_forecast(read):
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(layout, "MAX_GIB", 0)
+    monkeypatch.setattr(reading, "MAX_GIB", 0)
     with pytest.raises(InputError, match="is larger than"):
         read(CLEAN)

@@ -14,7 +14,7 @@ from tests.domains.speech.corpus import (
     write_manifest,
 )
 from trainers.data.protocols import Damage
-from trainers.domains.speech.manifest import find_clips, read_manifest
+from trainers.domains.speech.data import find_clips, read_manifest
 from trainers.errors import InputError
 
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from launcher.errors import ConfigError
 from tests.domains.text.building import compose, evaluator, task_of, write
 from trainers.data import delimited as lines
-from trainers.domains.text.glue import Glue
-from trainers.domains.text.text_files import TextFiles
+from trainers.domains.text.data import Glue, TextFiles
 from trainers.errors import InputError
 
 CLEAN = [("007", "NA"), ('a "fine" café, 日本', "pos")]

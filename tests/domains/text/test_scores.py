@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from trainers.domains.text.scores import answer_scores, class_scores, correlations
+from trainers.domains.text.classification import class_scores, correlations
+from trainers.domains.text.question_answering import answer_scores
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from trainers.data.protocols import Indices, Share
 from trainers.domains.images.augment import Augment, Transform
 from trainers.domains.images.dataset import LabelledImages
-from trainers.seeds import Stream, derive, signed_uniform
+from trainers.seeds import Purpose, derive, signed_uniform
 
 _STROKES = 4
 
@@ -39,8 +39,8 @@ class Glyphs(LabelledImages):
 
     def read_images(self, indices: Indices) -> torch.Tensor:
         pixels = len(self._x)
-        ends = 0.75 * signed_uniform(derive(Stream.SHAPE, self.labels[indices]), 4 * _STROKES)
-        draws = signed_uniform(derive(Stream.VARIATION, indices), 4 * _STROKES + 9 + pixels)
+        ends = 0.75 * signed_uniform(derive(Purpose.SHAPE, self.labels[indices]), 4 * _STROKES)
+        draws = signed_uniform(derive(Purpose.VARIATION, indices), 4 * _STROKES + 9 + pixels)
         tremor, pose, noise = draws.split([4 * _STROKES, 9, pixels], dim=1)
         turn, size, shift_x, shift_y, width, contrast, light, slope_x, slope_y = pose.T[..., None]
 
@@ -77,7 +77,7 @@ class Synthetic(LabelledImages):
     ) -> None:
         self.num_classes, self.input_shape = num_classes, (channels, image_size, image_size)
         self.transform = Transform.of(transform)
-        keys = derive(Stream.SHAPE, np.arange(num_samples))
+        keys = derive(Purpose.SHAPE, np.arange(num_samples))
         self.labels = (keys % np.uint64(num_classes)).astype(np.int64)
         # A pool made once, so that a speed test measures the trainer and not a generator.
         shape = (min(num_samples, _DISTINCT_IMAGES), *self.input_shape)

@@ -15,7 +15,7 @@ from PIL import Image
 from trainers.data.file_sets import FileSet
 from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
-from trainers.data.tables.table import Table
+from trainers.data.tables import Table
 from trainers.domains.images.decode import Preprocessing
 from trainers.domains.images.files import ImageFiles
 from trainers.domains.recognition.pairs import TemplatePairs

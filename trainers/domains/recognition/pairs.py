@@ -15,7 +15,7 @@ from trainers.domains.images.decode import Preprocessing, Unreadable
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.pickles import as_bytes, as_flags, load_plain
 from trainers.errors import InputError
-from trainers.seeds import Stream, derive
+from trainers.seeds import Purpose, derive
 
 _PAIRS_OF_EACH_KIND = 3000
 
@@ -56,7 +56,7 @@ def draw_pairs(name: str, data: Samples, labels: Indices) -> Pairs:
         raise InputError(f"dataset.{name}: no identity has two images to make a pair of.")
 
     def draw(purpose: int, below: int | Indices) -> Indices:
-        keys = derive(Stream.PAIRS, purpose, np.arange(4 * _PAIRS_OF_EACH_KIND))
+        keys = derive(Purpose.PAIRS, purpose, np.arange(4 * _PAIRS_OF_EACH_KIND))
         return (keys >> np.uint64(1)).astype(np.int64) % below
 
     with_partner = np.flatnonzero(counts[labels] > 1)
@@ -78,7 +78,7 @@ def draw_pairs(name: str, data: Samples, labels: Indices) -> Pairs:
 def images_to_compare(labels: Indices, drawn: Indices, at_most: int) -> Indices:
     """Return at most this many images: those of the drawn pairs, and then whole identities."""
     others = np.delete(np.arange(len(labels)), drawn)
-    by_identity = others[np.argsort(derive(Stream.PAIRS, labels[others]), kind="stable")]
+    by_identity = others[np.argsort(derive(Purpose.PAIRS, labels[others]), kind="stable")]
     return np.union1d(drawn, by_identity[: at_most - len(drawn)])
 
 

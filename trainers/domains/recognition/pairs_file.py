@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from trainers.data.delimited import place, quoted
 from trainers.data.labels import label_key
 from trainers.data.ragged import ByteStrings
-from trainers.data.tables.lines import place, quoted
-from trainers.data.tables.table import Row, Table, folded
+from trainers.data.tables import Row, Table, folded
 from trainers.domains.images.decode import Preprocessing, is_image_name
 from trainers.domains.images.files import ImageFiles
 from trainers.domains.images.image_list import SEPARATORS, ends_like_an_image

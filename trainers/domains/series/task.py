@@ -1,4 +1,4 @@
-"""The next rows of a series, from the last ones."""
+"""Forecasts the next rows of a series from the last ones."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from trainers.domains.series.steps import Step
-from trainers.domains.series.windows import Batch, SeriesSplits
+from trainers.domains.series.data import Batch, SeriesDataset
+from trainers.domains.series.times import Step
 from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.monitor.plots import Floats, Plot, chart, one_line
@@ -22,18 +22,18 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MAX_PLOTTED_COLUMNS = 8
-_DIGITS = 6  # after a column's deviation begins; float32 holds no more
+_DIGITS = 6  # from the first digit of a column's deviation; float32 holds no more
 
 
 class Forecasting(ScoredTask):
-    """The model maps (batch, lookback, columns) to (batch, horizon, columns), standardised."""
+    """Trains a model that maps standardised (batch, lookback, columns) to the `horizon` rows."""
 
-    dataset: SeriesSplits
+    dataset: SeriesDataset
 
     headline = ("val/mse", "min")
 
-    def __init__(self, model: nn.Module, dataset: SeriesSplits) -> None:
-        if not isinstance(dataset, SeriesSplits):
+    def __init__(self, model: nn.Module, dataset: SeriesDataset) -> None:
+        if not isinstance(dataset, SeriesDataset):
             raise InputError("dataset: forecasting takes timeseries or synthetic_series.")
         super().__init__(model, dataset)
 
@@ -41,7 +41,10 @@ class Forecasting(ScoredTask):
         return F.mse_loss(self._forecast(batch["past"]), batch["future"])
 
     def predict(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """Where the future is known, only each window's errors: all forecasts could fill memory."""
+        """Return the forecast, or only each window's errors if its future is known.
+
+        All the forecasts of a validation set could fill the memory.
+        """
         forecast = self._forecast(batch["past"])
         if "future" not in batch:
             return {"forecast": forecast}
@@ -54,7 +57,8 @@ class Forecasting(ScoredTask):
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
         dataset = self.dataset
-        if not (data := dataset.val if split == "val" else dataset.test):
+        data = dataset.val if split == "val" else dataset.test
+        if not data:
             return {}
         scores = {name: float(errors.mean()) for name, errors in infer(data).items()}
         if not math.isfinite(scores["mse"]):

@@ -20,7 +20,7 @@ _STD_FLOOR = 1e-5
 
 
 class LogMel:
-    """Windows of 20 ms, every 10 ms. Each band is standardised over its own clip."""
+    """Log-mel features over 20 ms, every 10 ms. Each band is standardised over its own clip."""
 
     def __init__(self, sample_hz: int) -> None:
         self.sample_hz, self._hop, self._width = sample_hz, sample_hz // 100, sample_hz // 50
@@ -28,7 +28,7 @@ class LogMel:
         self._window = torch.hann_window(self._width, periodic=False)
 
     def __call__(self, wave: Wave) -> torch.Tensor:
-        """Of shape (frames, bands)."""
+        """Return features of the shape (frames, bands)."""
         signal = torch.from_numpy(np.append(wave[:1], wave[1:] - _PREEMPHASIS * wave[:-1]))
         spectrum = torch.stft(
             signal,
@@ -85,7 +85,7 @@ class SpecAugment:
     time_width: float
 
     def __call__(self, features: torch.Tensor, frames: torch.Tensor, keys: Keys) -> torch.Tensor:
-        """Sets stripes to 0, the mean. A clip's stripes depend on its key and length alone."""
+        """Set stripes to 0, the mean. A clip's stripes depend on its key and length alone."""
         by_band, by_time = derive(Purpose.MASKS, keys, 0), derive(Purpose.MASKS, keys, 1)
         every_band = torch.full_like(frames, BANDS)
         bands = _stripes(by_band, self.freq_masks, self.freq_width, every_band, BANDS)
@@ -94,7 +94,7 @@ class SpecAugment:
 
 
 def _stripes(keys: Keys, count: int, share: float, sizes: torch.Tensor, span: int) -> torch.Tensor:
-    """For each key, which of `span` places are under a stripe within the first `sizes`."""
+    """Return which of `span` places are masked for each key. Stripes lie within `sizes`."""
     draws = (signed_uniform(keys, 2 * count)[..., None] + 1) / 2
     sizes = sizes[:, None, None]
     widths = (draws[:, :count] * ((share * sizes).floor() + 1)).floor()

@@ -1,8 +1,12 @@
-"""Speech recognition with CTC."""
+"""Speech recognition with CTC, and the batches that it trains on."""
 
+import logging
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import chain
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +18,122 @@ from torch.nn import functional as F
 
 from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples, keys_of
 from trainers.data.labels import label_key
-from trainers.data.migrations import legacy_samples, legacy_speakers
-from trainers.data.protocols import Indices, Samples
-from trainers.domains.speech.clips import Clips, SpeechSplits
-from trainers.domains.speech.features import BANDS
-from trainers.domains.speech.manifest import find_clips
-from trainers.domains.speech.utterances import Batch, Utterances
-from trainers.domains.speech.vocabulary import Vocabulary
+from trainers.data.loader import problem_of
+from trainers.data.protocols import Damage, Indices, Samples
+from trainers.domains.speech.data import Clips, SpeechDataset, find_clips
+from trainers.domains.speech.features import BANDS, LogMel, SpecAugment, Wave
+from trainers.domains.speech.model import Vocabulary
 from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.model_protocols import HasStride, HasVocabulary
 from trainers.offers import offers
 from trainers.scored_task import ScoredTask
+from trainers.seeds import Keys
 from trainers.task import BuildModel, Infer, Row, Scores, Stream, digest, fingerprint_of
+
+log = logging.getLogger(__name__)
+
+Batch = dict[str, Any]
+
+_PAD_TO = 16  # cuDNN and oneDNN plan anew for each shape
 
 _PREVIEWED_CLIPS = 8
 #: The most that `dataset.holdout=auto` takes, which is about the size of a LibriSpeech dev set.
 _ENOUGH_CLIPS = 3000
 
 
+@dataclass
+class Utterances:
+    """Clips as a CTC model takes them: padded features, and tokens."""
+
+    clips: Clips
+    indices: Indices
+    log_mel: LogMel
+    augment: SpecAugment
+    vocabulary: Vocabulary
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Wave:
+        return self.clips[int(self.indices[index])]
+
+    @cached_property
+    def lengths(self) -> Indices:
+        return self.log_mel.frames(self.clips.samples[self.indices])
+
+    def read_batch(self, indices: Indices, keys: Keys | None) -> Batch:
+        lengths = self.lengths[indices]
+        features = torch.zeros(len(indices), -(-lengths.max() // _PAD_TO) * _PAD_TO, BANDS)
+        for row, index in enumerate(indices.tolist()):
+            features[row, : lengths[row]] = self.log_mel(self[index])
+        frames = torch.from_numpy(lengths)
+        tokens = [self.vocabulary.encode(self.clips.text(i)) for i in self.indices[indices]]
+        return {
+            "features": features if keys is None else self.augment(features, frames, keys),
+            "frames": frames,
+            "tokens": torch.tensor([*chain.from_iterable(tokens)], dtype=torch.int64),
+            # CTC wants these on the host, where arrays stay.
+            "frame_counts": lengths,
+            "token_counts": np.array([len(row) for row in tokens]),
+        }
+
+    def references(self) -> list[str]:
+        return [self.vocabulary.normalise(self.clips.text(i)) for i in self.indices]
+
+    def by_length(self) -> "Utterances":
+        return replace(self, indices=self.indices[np.argsort(self.lengths, kind="stable")])
+
+    def readable(self, damage: Damage) -> "Utterances":
+        """Decode every clip once, and return those that can be read."""
+        problems = {i: problem for i in range(len(self)) if (problem := problem_of(self, i))}
+        return self._without(problems, damage)
+
+    def alignable(self, stride: int, damage: Damage) -> "Utterances":
+        """Return the clips that have enough frames for their text, under a model of this stride."""
+        problems, unknown = {}, []
+        output_frames = (self.lengths + stride - 1) // stride
+        for place, (index, has) in enumerate(zip(self.indices, output_frames, strict=True)):
+            tokens = self.vocabulary.encode(self.clips.text(index))
+            # Two equal tokens need a blank between them.
+            needs = len(tokens) + sum(map(eq, tokens, tokens[1:]))
+            if has < needs:
+                problems[place] = (
+                    f"{self.clips.where(index)} is too short for its transcript: its "
+                    f"{self.clips.samples[index] / self.log_mel.sample_hz:.2f} s give {has} "
+                    f"output frame(s), and the text needs {needs}. Correct the text or the audio."
+                )
+            if self.vocabulary.unknown is not None and self.vocabulary.unknown in tokens:
+                unknown.append(index)
+        if unknown:
+            log.warning(
+                "model.tokenizer can't spell %d of %d transcripts, first that of %s. "
+                "If capitals are the cause, set model.lower_case=true.",
+                *(len(unknown), len(self), self.clips.where(unknown[0])),
+            )
+        return self._without(problems, damage)
+
+    def _without(self, problems: dict[int, str], damage: Damage) -> "Utterances":
+        try:
+            for problem in problems.values():
+                damage.skip(problem)
+        except InputError as error:
+            raise InputError(f"{error} Such clips: {len(problems):,} of {len(self):,}.") from None
+        if len(problems) == len(self):
+            raise InputError(f"No clip of this split can be used. {problems[0]}")
+        return replace(self, indices=np.delete(self.indices, list(problems)))
+
+
 class Speech(ScoredTask):
-    """The model maps features and their lengths to logits. It may have a `stride`, and a
-    `vocabulary` in place of the training text's characters."""
+    """Trains a model that maps features and their lengths to logits.
+
+    The model may have a `stride`, and a `vocabulary` in place of the training text's characters.
+    """
 
     headline = ("val/wer", "min")
 
     def __init__(self, build_model: BuildModel, dataset: Any, run_folder: Path | None) -> None:
-        if not isinstance(dataset, SpeechSplits):
+        if not isinstance(dataset, SpeechDataset):
             raise InputError("dataset: task=speech needs clips. List yours for dataset=manifest.")
         characters = dataset.metadata["characters"]
         super().__init__(build_model(num_bands=BANDS, num_classes=len(characters) + 1), dataset)
@@ -72,7 +165,8 @@ class Speech(ScoredTask):
         return {"text": texts, "loss": self._losses(log_probs, batch)}
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
-        if not (data := self._val if split == "val" else self._test):
+        data = self._val if split == "val" else self._test
+        if not data:
             return {}
         output = infer(data)
         references = data.references()[: len(output["text"])]
@@ -92,7 +186,7 @@ class Speech(ScoredTask):
             yield {"path": clips.names[index], "text": output["text"], **clips.span(index)}
 
     def preview(self, batch: Batch) -> Image.Image:
-        """Spectrograms, one below the other."""
+        """Draw the spectrograms of some clips, one below the other."""
         rows = batch["features"][:_PREVIEWED_CLIPS].transpose(1, 2).flip(1).flatten(0, 1)
         return Image.fromarray((rows * 48 + 128).clamp(0, 255).byte().numpy()).convert("RGB")
 
@@ -146,23 +240,29 @@ class Speech(ScoredTask):
 
     @cached_property
     def holdout(self) -> Holdout | None:
-        if not (share := self.dataset.holdout) or self.dataset.val is not None:
+        share = self.dataset.holdout
+        if not share or self.dataset.val is not None:
             return None
         clips, history = self.dataset.train, self.split_history
-        one_class = np.zeros(len(clips), np.int64)
-        if history.holds_out_speakers(clips.speakers()):
-            return legacy_speakers(clips.speakers(), share)
         if history.legacy_holdout:
-            return legacy_samples(one_class, share, "clip")
-        speakers = map(_one_spelling, map(clips.speaker, range(len(clips))))
+            return history.legacy_clips(clips.speakers(), share)
+        speakers = map(_speaker_key, map(clips.speaker, range(len(clips))))
         if by_speaker := hold_out_groups(
             speakers, clips.speaker, share, history.seen, "speakers", _ENOUGH_CLIPS
         ):
             return by_speaker
-        keys = None if (names := clips.clip_names()) is None else keys_of(names)
+        names = clips.clip_names()
+        keys = None if names is None else keys_of(names)
+        one_class = np.zeros(len(clips), np.int64)
         return hold_out_samples(
             one_class, keys, clips.where, share, history.seen, "clips", _ENOUGH_CLIPS
         )
+
+    def training_keys(self) -> Keys | None:
+        clips = self.dataset.train
+        names = clips.clip_names()
+        speakers = {_speaker_key(clips.speaker(index)) for index in range(len(clips))}
+        return None if names is None else keys_of(chain(speakers, names))
 
     @cached_property
     def _val(self) -> Utterances | None:
@@ -186,7 +286,7 @@ class Speech(ScoredTask):
 
 
 @lru_cache(4096)
-def _one_spelling(speaker: str) -> str:
-    """`ann` and `ANN`, or `7` and `7.0`, may be one voice, so they stay on the same side."""
+def _speaker_key(speaker: str) -> str:
+    """Return one name for `ann` and `ANN`, or for `7` and `7.0`, which may be one voice."""
     key = label_key(speaker)
     return key if isinstance(key, str) else str(key.normalize())

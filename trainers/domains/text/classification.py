@@ -1,8 +1,9 @@
-"""A label or a number for a text, or for a pair of texts."""
+"""Predicts a label or a number for a text or a pair of texts, and scores it as GLUE does."""
 
 import logging
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,19 +11,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from trainers.data.delimited import row_name
 from trainers.data.holdout import Holdout, hold_out_samples, keys_of
-from trainers.data.labels import class_numbers, merge_labels, refuse_lists
-from trainers.data.migrations import legacy_samples
-from trainers.domains.text.scores import class_scores, correlations
-from trainers.domains.text.task import TextTask, require
-from trainers.domains.text.texts import LabelledTexts, Texts
-from trainers.domains.text.tokens import Batch, Tokens
+from trainers.data.labels import class_numbers, label_key, merge_labels, refuse_lists
+from trainers.data.protocols import Indices
+from trainers.domains.text.data import LabelledTexts, Texts
+from trainers.domains.text.task import Batch, TextTask, Tokens, wrong_dataset
 from trainers.errors import InputError, nearest
 from trainers.graph import Graph
 from trainers.monitor.plots import confusion
+from trainers.seeds import Keys
 from trainers.task import (
     BuildModel,
     Infer,
@@ -36,6 +37,9 @@ from trainers.task import (
 log = logging.getLogger(__name__)
 
 _MAX_CLASSES = 100_000
+
+#: Of two classes, the one that F1 is about. Without one of these, F1 is the mean over classes.
+_POSITIVE = (1, "true", "yes", "positive")
 
 
 class TextClassification(TextTask):
@@ -51,7 +55,8 @@ class TextClassification(TextTask):
         label_smoothing: float,
         run_folder: Path | None,
     ) -> None:
-        require(isinstance(dataset, LabelledTexts), dataset, "dataset=text or dataset=glue")
+        if not isinstance(dataset, LabelledTexts):
+            raise wrong_dataset(dataset, "dataset=text or dataset=glue")
         dataset.has_labels = True
         labels = None if run_folder else _class_names(dataset)
         model = build_model(head="SequenceClassification", labels=labels)
@@ -139,27 +144,31 @@ class TextClassification(TextTask):
 
     @cached_property
     def holdout(self) -> Holdout | None:
-        if not (share := self.dataset.holdout) or self.dataset.val is not None:
+        share = self.dataset.holdout
+        if not share or self.dataset.val is not None:
             return None
         texts, labels = self.dataset.train, self._train.targets["label"]
         if self.dataset.regression:
             labels = np.zeros(len(texts), np.int64)
         if self.split_history.legacy_holdout:
-            return legacy_samples(labels, share)
-        # A row's name is its text, so that its repeats stay on the same side.
-        keys = keys_of("\t".join(texts[index]) for index in range(len(texts)))
+            return self.split_history.legacy_samples(labels, share)
         return hold_out_samples(
             labels,
-            keys,
+            self.training_keys(),
             lambda i: row_name(texts.lines[i]),
             share,
             self.split_history.seen,
             "texts",
         )
 
+    def training_keys(self) -> Keys:
+        # A row's name is its text, so that its repeats stay on the same side of the hold-out.
+        texts = self.dataset.train
+        return keys_of("\t".join(texts[index]) for index in range(len(texts)))
+
     @cached_property
     def _val(self) -> dict[str, Tokens]:
-        """Each set, under the prefix of its scores."""
+        """The validation sets, by the prefix of their scores."""
         if self.dataset.val is None:
             return {"": self._train.select(self.holdout.held)} if self.holdout else {}
         more = {f"{name}/": texts for name, texts in self.dataset.more_val.items()}
@@ -174,7 +183,8 @@ class TextClassification(TextTask):
             labels = np.fromiter(map(float, texts.labels), np.float32)
         else:
             labels = np.array(class_numbers(texts.labels, self._names), np.int64)
-            if labels[index := int(labels.argmin())] < 0:
+            index = int(labels.argmin())
+            if labels[index] < 0:
                 close = nearest(texts.labels[index], self._names)
                 raise InputError(
                     f"{texts.place(index)}: the training data has no class {texts.labels[index]}. "
@@ -190,6 +200,7 @@ class TextClassification(TextTask):
 
 
 def _class_names(dataset: LabelledTexts) -> list[str]:
+    """Return the names of the classes, or ["score"] for regression."""
     if dataset.paths["train"] == "":  # a weights file is used without its run
         known = dataset.metadata.get("class_names") or dataset.classes
         if known or dataset.regression:
@@ -206,7 +217,37 @@ def _class_names(dataset: LabelledTexts) -> list[str]:
             f"dataset.label_column: {texts.source} has {len(names):,} distinct labels, and 2 to "
             f"{_MAX_CLASSES:,} are needed. Is that the right column?"
         )
-    log.info("%d classes: %s%s", len(names), ", ".join(names[:20]), ", …" * (len(names) > 20))
+    more = ", …" if len(names) > 20 else ""
+    log.info("%d classes: %s%s", len(names), ", ".join(names[:20]), more)
     if len(names) > max(20, len(texts) / 4):
         log.warning("Most classes have few rows. For numbers, set dataset.regression=true.")
     return names
+
+
+def class_scores(truth: Indices, guesses: Indices, names: Sequence[str]) -> dict[str, float]:
+    """Return the accuracy, F1 and Matthews' correlation."""
+    actual, guessed, hits = (
+        np.bincount(x, minlength=len(names)).astype(float)
+        for x in (truth, guesses, truth[truth == guesses])
+    )
+    f1 = 2 * hits / np.maximum(actual + guessed, 1)
+    positive = [i for i, name in enumerate(names) if label_key(name) in _POSITIVE]
+    is_binary = len(names) == 2 and len(positive) == 1
+    total = float(len(truth))
+    spread = math.sqrt((total**2 - actual @ actual) * (total**2 - guessed @ guessed))
+    return {
+        "accuracy": hits.sum() / total,
+        "f1": f1[positive[0]] if is_binary else f1[actual + guessed > 0].mean(),
+        "matthews": (total * hits.sum() - actual @ guessed) / spread if spread else 0.0,
+    }
+
+
+def correlations(truth: NDArray[np.floating], guesses: NDArray[np.floating]) -> dict[str, float]:
+    """Return Pearson's and Spearman's correlations, which are NaN if one side is constant."""
+    from scipy.stats import rankdata  # takes a second, and only regression needs it
+
+    with warnings.catch_warnings(action="ignore"):
+        return {
+            "pearson": np.corrcoef(truth, guesses)[0, 1],
+            "spearman": np.corrcoef(rankdata(truth), rankdata(guesses))[0, 1],
+        }

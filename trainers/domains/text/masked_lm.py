@@ -1,7 +1,9 @@
-"""Predicts hidden tokens from those around them."""
+"""Predicts tokens that are hidden by BERT's rule, from those around them."""
 
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,20 +12,78 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples
-from trainers.data.migrations import legacy_end
+from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples, keys_of
 from trainers.data.protocols import Indices, must_be, takes
 from trainers.data.ragged import Ragged, Strings
-from trainers.domains.text.masking import IGNORED, Masked, blocks
-from trainers.domains.text.task import TextTask, require
-from trainers.domains.text.text_files import TextFiles
-from trainers.domains.text.tokens import Batch, Tokens
+from trainers.domains.text.data import TextFiles
+from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent, wrong_dataset
 from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.offers import offers
+from trainers.seeds import Keys, Purpose, derive
 from trainers.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
 
+IGNORED = -100
+
 _PARAGRAPHS = "paragraphs"
+
+
+def blocks(encoder: Encoder, documents: Iterable[str]) -> Tokens:
+    """Cut each document into sequences that fit. The target "text" is where their text lies."""
+    ids, extents = Ragged(), array("q")
+    for encoding in encoder.whole([document] for document in documents):
+        text, all_ids = extent(encoding.sequence_ids, 0), encoding.ids
+        before, after = all_ids[: text.start], all_ids[text.stop :]
+        room = encoder.max_tokens - len(before) - len(after)
+        for start in text[::room]:
+            block = all_ids[start : min(start + room, text.stop)]
+            ids.append(before + block + after)
+            extents.extend((len(before), len(before) + len(block)))
+    rows = np.arange(len(ids))
+    return Tokens(encoder.pad_id, ids, None, rows, {"text": np.reshape(extents, (-1, 2))})
+
+
+@dataclass(frozen=True)
+class Masked:
+    """Token sequences with some tokens hidden.
+
+    A batch also has the "positions" and "labels" of the hidden tokens, padded to one width.
+    """
+
+    tokens: Tokens
+    rate: float
+    mask_id: int
+    vocabulary_size: int
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: int) -> Batch:
+        return {name: x[0] for name, x in self.read_batch(np.array([index]), None).items()}
+
+    @property
+    def lengths(self) -> Indices:
+        return self.tokens.lengths
+
+    def read_batch(self, indices: Indices, keys: Keys | None) -> Batch:
+        batch = self.tokens.read_batch(indices, keys)
+        keys = derive(Purpose.MASKS, self.tokens.rows[indices]) if keys is None else keys
+        ids, (starts, stops) = batch["input_ids"].numpy(), batch.pop("text").numpy().T
+        counts = np.maximum(1, np.round(self.rate * (stops - starts))).astype(int)
+        positions = np.zeros((len(ids), counts.max()), np.int64)
+        labels = np.full_like(positions, IGNORED)
+        for row, (key, count) in enumerate(zip(keys, counts, strict=True)):
+            draw = np.random.default_rng(key)
+            chosen = starts[row] + draw.permutation(stops[row] - starts[row])[:count]
+            positions[row, :count], labels[row, :count] = chosen, ids[row, chosen]
+            # 80% become the mask token, 10% a random one, and 10% stay.
+            chance, random = draw.random(count), draw.integers(self.vocabulary_size, size=count)
+            others = np.where(chance < 0.9, random, ids[row, chosen])
+            ids[row, chosen] = np.where(chance < 0.8, self.mask_id, others)
+        return batch | {"positions": torch.tensor(positions), "labels": torch.tensor(labels)}
+
+    def fingerprint(self) -> str:
+        return self.tokens.fingerprint()
 
 
 @must_be("a method of the split's name", takes(1))
@@ -33,7 +93,7 @@ class HasDocuments(Protocol):
     def documents(self, split: str) -> Iterator[str] | None: ...
 
 
-class _Gather:
+class _SelectPositions:
     """A hook that hands the head only some positions, since the vocabulary is its main cost."""
 
     positions: torch.Tensor | None = None
@@ -49,12 +109,13 @@ class MaskedLM(TextTask):
     def __init__(
         self, build_model: BuildModel, dataset: Any, max_tokens: int, mask_rate: float
     ) -> None:
-        require(offers(dataset, HasDocuments), dataset, "dataset=text")
+        if not offers(dataset, HasDocuments):
+            raise wrong_dataset(dataset, "dataset=text")
         super().__init__(build_model(head="MaskedLM"), dataset, max_tokens)
         if self.tokenizer.mask_token is None:
             raise InputError("model.tokenizer: this one has no mask token. Choose another.")
-        self._rate, self._gather = mask_rate, _Gather()
-        self.model.base_model.register_forward_hook(self._gather)
+        self._rate, self._selector = mask_rate, _SelectPositions()
+        self.model.base_model.register_forward_hook(self._selector)
 
     @cached_property
     def train_data(self) -> Masked:
@@ -78,14 +139,15 @@ class MaskedLM(TextTask):
         return {"ids": ids, "probabilities": probabilities}
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
-        if (tokens := self._val if split == "val" else self._test) is None:
+        tokens = self._val if split == "val" else self._test
+        if tokens is None:
             return {}
         sums = {k: x.double().sum() for k, x in infer(self._masked(tokens.by_length())).items()}
         loss, accuracy = sums["loss"] / sums["count"], sums["hits"] / sums["count"]
         return {"loss": float(loss), "accuracy": float(accuracy)}
 
     def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
-        """Each text, with every [MASK] or mask token of the model's filled in."""
+        """Yield each text with every [MASK], or mask token of the model's, filled in."""
         texts, mask = self.dataset.inputs(path), self.tokenizer.mask_token
 
         def text_of(index: int) -> str:
@@ -124,14 +186,14 @@ class MaskedLM(TextTask):
         return super().fingerprint() | {"validation data": val}
 
     def _logits_at(self, batch: Batch, positions: torch.Tensor) -> torch.Tensor:
-        self._gather.positions = positions
+        self._selector.positions = positions
         try:
             return self.outputs(batch).logits.float()
         finally:
-            self._gather.positions = None
+            self._selector.positions = None
 
     def _sums(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """Over the hidden tokens of each sequence."""
+        """Return each sequence's loss, hits and count, summed over its hidden tokens."""
         logits, labels = self._logits_at(batch, batch["positions"]), batch["labels"]
         losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         return {
@@ -152,9 +214,11 @@ class MaskedLM(TextTask):
         return Masked(tokens, self._rate, self.tokenizer.mask_token_id, len(self.tokenizer))
 
     def _blocks(self, split: str) -> Tokens | None:
-        if (documents := self.dataset.documents(split)) is None:
+        documents = self.dataset.documents(split)
+        if documents is None:
             return None
-        if not (tokens := blocks(self.encoder, documents)):
+        tokens = blocks(self.encoder, documents)
+        if not tokens:
             key = "dataset.path" if split == "train" else f"dataset.{split}_path"
             raise InputError(f"{key}: the file holds no text. Check the path.")
         return tokens
@@ -168,18 +232,27 @@ class MaskedLM(TextTask):
     @cached_property
     def _paragraphs(self) -> Strings:
         """The lines or rows of the training data, or the documents of a user's own data set."""
-        paragraphs, is_files = Strings(), isinstance(self.dataset, TextFiles)
-        for text in (self.dataset.paragraphs if is_files else self.dataset.documents)("train"):
+        paragraphs = Strings()
+        for text in self._read_paragraphs():
             paragraphs.append(text)
         return paragraphs
 
+    def _read_paragraphs(self) -> Iterator[str]:
+        if isinstance(self.dataset, TextFiles):
+            return self.dataset.paragraphs("train")
+        return self.dataset.documents("train")
+
+    def training_keys(self) -> Keys | None:
+        return keys_of(self._read_paragraphs())
+
     @cached_property
     def holdout(self) -> Holdout | None:
-        """It takes whole paragraphs, by their text. Of a single one, it takes some sequences."""
-        if not (share := self.dataset.holdout) or self.dataset.documents("val") is not None:
+        """Whole paragraphs, chosen by their text, or some sequences if there is only one."""
+        share = self.dataset.holdout
+        if not share or self.dataset.documents("val") is not None:
             return None
         if self.split_history.legacy_holdout:
-            return legacy_end(self._train.rows, share, "sequence")
+            return self.split_history.legacy_end(self._train.rows, share, "sequence")
         texts, seen = self._paragraphs, self.split_history.seen
         holdout = hold_out_groups(texts, lambda index: texts[index][:80], share, seen, _PARAGRAPHS)
         return holdout or hold_out_samples(

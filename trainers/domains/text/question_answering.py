@@ -1,9 +1,19 @@
-"""The span of a passage that answers a question."""
+"""Finds the span of a passage that answers a question, and scores it as SQuAD does.
+
+A long passage is cut into sliding windows. Each holds the question, and as much of the passage as
+fits.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+import string
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,18 +21,81 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from trainers.data.holdout import Holdout, hold_out_groups
-from trainers.data.migrations import legacy_end
+from trainers.data.holdout import Holdout, hold_out_groups, keys_of
 from trainers.data.protocols import Indices, holdout_of, must_be, takes
-from trainers.domains.text.scores import answer_scores
+from trainers.data.ragged import Ragged
 from trainers.domains.text.squad import Questions, questions_to_answer
-from trainers.domains.text.task import TextTask, require
-from trainers.domains.text.tokens import Batch, Tokens
-from trainers.domains.text.windows import Windows, slide
+from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent, wrong_dataset
 from trainers.errors import InputError
 from trainers.graph import Graph
 from trainers.offers import offers
+from trainers.seeds import Keys
 from trainers.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLE = re.compile(r"\b(?:a|an|the)\b")
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The sliding windows of some questions."""
+
+    questions: Questions
+    #: With the targets "passage" (its first token, and the one past its last) and "answer" (its
+    #: first and last token; both 0 unless the window holds all of it).
+    tokens: Tokens
+    question_of: Indices
+    #: The first character and the end of each of a window's passage tokens, in turn.
+    characters: Ragged
+
+    def text(self, window: int, first: int, last: int) -> tuple[str, int]:
+        """Return what these tokens of a window spell, and where that starts in the passage."""
+        offset, characters = self.tokens.targets["passage"][window, 0], self.characters[window]
+        start, end = characters[2 * (first - offset)], characters[2 * (last - offset) + 1]
+        text = self.questions[self.question_of[window]][1][start:end]
+        return text.strip(), end - len(text.lstrip())
+
+
+def slide(
+    encoder: Encoder, questions: Questions, chosen: Indices, stride: int, training: bool
+) -> Windows:
+    """Cut the chosen questions into windows.
+
+    For training they record the answers' tokens, and otherwise the characters of each token.
+    """
+    ids, types, characters = Ragged(), Ragged("b"), Ragged()
+    owners, passages, answers = array("q"), array("q"), array("q")
+    for index, encoding in zip(chosen, encoder.whole(questions[i] for i in chosen), strict=True):
+        parts, all_ids, all_types = encoding.sequence_ids, encoding.ids, encoding.type_ids
+        question, passage = extent(parts, 0), extent(parts, 1)
+        # A question may take half of the room.
+        dropped = question[(encoder.max_tokens - parts.count(None)) // 2 :]
+        before = [i for i in range(passage.start) if i not in dropped]
+        after = range(passage.stop, len(parts))
+        room = encoder.max_tokens - len(before) - len(after)
+        offsets = encoding.offsets[passage.start : passage.stop]
+        first, last = _answer_tokens(offsets, questions.span(index) if training else None)
+
+        step = min(stride, room)
+        for start in range(0, max(1, len(passage) - room + step), step):
+            inside = passage[start : start + room]
+            kept = [*before, *inside, *after]
+            ids.append(all_ids[i] for i in kept)
+            types.append(all_types[i] for i in kept)
+            owners.append(index)
+            passages.extend((len(before), len(before) + len(inside)))
+            holds, shift = start <= first <= last < start + len(inside), len(before) - start
+            answers.extend((first + shift, last + shift) if holds else (0, 0))
+            characters.append(() if training else chain(*offsets[start : start + room]))
+    targets = {"passage": np.reshape(passages, (-1, 2)), "answer": np.reshape(answers, (-1, 2))}
+    return Windows(questions, encoder.tokens(ids, types, **targets), np.array(owners), characters)
+
+
+def _answer_tokens(offsets: list[tuple[int, int]], span: tuple[int, int] | None) -> tuple[int, int]:
+    if span is None:
+        return -1, -1
+    first = bisect_right(offsets, span[0], key=lambda token: token[1])
+    return first, bisect_left(offsets, span[1], key=lambda token: token[0]) - 1
 
 
 @must_be("a method of the split's name", takes(1))
@@ -33,7 +106,10 @@ class HasQuestions(Protocol):
 
 
 class QuestionAnswering(TextTask):
-    """A sample is a window. One that lacks the answer points to its first token."""
+    """Extractive question answering.
+
+    A sample is a window. The target of a window that lacks the answer is its first token.
+    """
 
     headline = ("val/f1", "max")
 
@@ -46,11 +122,12 @@ class QuestionAnswering(TextTask):
         max_answer_tokens: int,
         no_answer_threshold: float | None,
     ) -> None:
-        require(offers(dataset, HasQuestions), dataset, "dataset=squad")
+        if not offers(dataset, HasQuestions):
+            raise wrong_dataset(dataset, "dataset=squad")
         super().__init__(build_model(head="QuestionAnswering"), dataset, max_tokens)
         self._stride, self._max_answer_tokens = stride, max_answer_tokens
         if no_answer_threshold is None:
-            no_answer_threshold = 0.0 if dataset.metadata["unanswerable"] else math.inf
+            no_answer_threshold = 0.0 if self.dataset.metadata["unanswerable"] else math.inf
         self._threshold = no_answer_threshold
 
     @cached_property
@@ -66,7 +143,7 @@ class QuestionAnswering(TextTask):
         return F.cross_entropy(logits, batch["answer"], reduction="none").mean()
 
     def predict(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """Each window's best span and its score, and the score of no answer."""
+        """Return each window's best span and its score, and the score of giving no answer."""
         starts, ends = self._logits(batch)
         none = starts[:, 0] + ends[:, 0]
         places = torch.arange(starts.shape[1], device=starts.device)
@@ -79,7 +156,8 @@ class QuestionAnswering(TextTask):
         return {"first": first, "last": first + best % width, "score": score, "none": none}
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
-        if not (windows := self._val if split == "val" else self._test):
+        windows = self._val if split == "val" else self._test
+        if not windows:
             return {}
         first = np.arange(len(windows.tokens))[: self.max_eval_samples]
         data = windows.tokens.select(first).by_length()
@@ -107,7 +185,7 @@ class QuestionAnswering(TextTask):
         return output.start_logits[:, :length].float(), output.end_logits[:, :length].float()
 
     def _answers(self, windows: Windows, outputs: Iterable[Any]) -> Iterator[tuple[int, Row]]:
-        """As in BERT: the best span of any window, against the lowest score of no answer."""
+        """Yield the best span of each question, or none if that scores higher, as in BERT."""
         for index, group in groupby(enumerate(outputs), lambda x: windows.question_of[x[0]]):
             own = dict(group)
             window = max(own, key=lambda number: float(own[number]["score"]))
@@ -124,7 +202,7 @@ class QuestionAnswering(TextTask):
             return None
         questions, seen = self.dataset.questions("train"), self.split_history.seen
         if self.split_history.legacy_holdout:
-            return legacy_end(np.array(questions.passage_of), share, "passage")
+            return self.split_history.legacy_end(np.array(questions.passage_of), share, "passage")
         # The passages of an article resemble each other, so they stay on the same side.
         titles, passages = questions.titles, (questions[i][1] for i in range(len(questions)))
         holdout = hold_out_groups(titles, titles.__getitem__, share, seen, "articles")
@@ -138,18 +216,61 @@ class QuestionAnswering(TextTask):
             )
         return holdout
 
+    def training_keys(self) -> Keys:
+        questions = self.dataset.questions("train")
+        passages = (questions[index][1] for index in range(len(questions)))
+        return keys_of({*questions.titles, *passages})
+
     @cached_property
     def _val(self) -> Windows | None:
         if self.holdout:
             return self._slide(self.dataset.questions("train"), self.holdout.held)
-        return self._slide(given) if (given := self.dataset.questions("val")) else None
+        given = self.dataset.questions("val")
+        return self._slide(given) if given else None
 
     @cached_property
     def _test(self) -> Windows | None:
-        return self._slide(given) if (given := self.dataset.questions("test")) else None
+        given = self.dataset.questions("test")
+        return self._slide(given) if given else None
 
     def _slide(
         self, questions: Questions, chosen: Indices | None = None, training: bool = False
     ) -> Windows:
         chosen = np.arange(len(questions)) if chosen is None else chosen
         return slide(self.encoder, questions, chosen, self._stride, training)
+
+
+def answer_scores(guesses: Sequence[str], answers: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Return exact match and F1: as in SQuAD 2.0 if any question is unanswerable, else 1.1."""
+    answerable = np.array([bool(given) for given in answers])
+    version_2 = not answerable.all()
+    exact, f1 = np.array(
+        [
+            _best_match(guess, given, version_2)
+            for guess, given in zip(guesses, answers, strict=True)
+        ]
+    ).T
+    scores = {"exact_match": exact.mean(), "f1": f1.mean()}
+    if version_2 and answerable.any():
+        scores |= {"has_answer/exact_match": exact[answerable].mean()}
+        scores |= {"has_answer/f1": f1[answerable].mean()}
+        scores |= {"no_answer/exact_match": exact[~answerable].mean()}
+    return scores
+
+
+def _best_match(guess: str, answers: Sequence[str], version_2: bool) -> tuple[float, float]:
+    words, references = _words(guess), [_words(answer) for answer in answers]
+    if version_2:
+        references = [reference for reference in references if reference]
+        if not references:
+            return float(not words), float(not words)
+    return float(words in references), max(_overlap(words, other) for other in references)
+
+
+def _overlap(ours: list[str], theirs: list[str]) -> float:
+    shared = (Counter(ours) & Counter(theirs)).total()
+    return 2 * shared / (len(ours) + len(theirs)) if shared else 0.0
+
+
+def _words(text: str) -> list[str]:
+    return _ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()

@@ -1,4 +1,4 @@
-"""Questions on passages, as SQuAD 1.1 and 2.0 have them, or as `datasets` saves those."""
+"""Reads questions on passages, in the format of SQuAD 1.1 and 2.0 or as `datasets` saves it."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ from trainers.errors import InputError
 
 
 class Questions:
-    """A question with no answers is unanswerable."""
+    """Questions with their passages and answers. One with no answers is unanswerable."""
 
     def __init__(self) -> None:
         self.ids, self._questions, self._passages = Strings(), Strings(), Strings()
@@ -43,7 +43,7 @@ class Questions:
         start: int = 0,
         title: str = "",
     ) -> None:
-        """`start` is the first answer's place in the passage."""
+        """Add a question. `start` is the first answer's place in the passage."""
         if not self._passages or passage != self._passages[len(self._passages) - 1]:
             self._passages.append(passage)
         self.passage_of.append(len(self._passages) - 1)
@@ -59,8 +59,9 @@ class Questions:
         return [self._answers[number] for number in self._answers_of[index]]
 
     def span(self, index: int) -> tuple[int, int] | None:
-        """The characters of the first answer, without the spaces around it."""
-        if not (answers := self.answers(index)):
+        """Return where the first answer starts and ends, without the spaces around it."""
+        answers = self.answers(index)
+        if not answers:
             return None
         end = self._starts[index] + len(answers[0].rstrip())
         return end - len(answers[0].strip()), end
@@ -81,7 +82,7 @@ class _Answer(msgspec.Struct):
 
 
 class _Answers(msgspec.Struct):
-    """The `datasets` library has a list for each field."""
+    """Answers as the `datasets` library saves them, with a list for each field."""
 
     text: list[str]
     answer_start: list[int]
@@ -187,7 +188,7 @@ def _columns(purpose: str) -> Columns:
 def _entries(
     path: Path, damage: Damage, purpose: str, split: str | None
 ) -> Iterator[tuple[str, _Entry, str | None]]:
-    """Each question, with its place and its context."""
+    """Yield each question, with its place in the file and its context."""
     if text := _nested_json(path):
         numbers = count()
         for article in parse_json(path, text, _File, "in SQuAD's format").data:
@@ -210,6 +211,7 @@ def _problem_of(answer: _Answer, context: str) -> str | None:
     text, start = answer.text, answer.answer_start
     if not text.strip():
         return "its answer is empty. If there is none, set is_impossible."
-    if (found := "" if start < 0 else context[start : start + len(text)]) != text:
+    found = "" if start < 0 else context[start : start + len(text)]
+    if found != text:
         return f"the context has {found!r} at {start}, not {text!r}. Correct answer_start."
     return None

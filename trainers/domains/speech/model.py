@@ -1,18 +1,27 @@
-"""QuartzNet (Kriman et al., 2019): residual blocks of time-channel separable convolutions."""
+"""QuartzNet (Kriman et al., 2019), and the vocabularies that map transcripts to CTC's classes."""
 
+import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import sentencepiece
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from trainers.domains.speech.vocabulary import Pieces, Vocabulary
+from trainers.atomic_write import replace_file
+from trainers.errors import InputError
+
+_FILE = "tokenizer.model"
 
 
 class QuartzNet(nn.Module):
-    """Each width and kernel but the last is a stage of blocks. The last is the dilated layer."""
+    """Residual blocks of time-channel separable convolutions.
+
+    Each width and kernel but the last makes a stage of blocks. The last makes the dilated layer.
+    """
 
     stride = 2
 
@@ -48,7 +57,7 @@ class QuartzNet(nn.Module):
         self.output = _Conv(2 * widths[-1], self.vocabulary.blank + 1, 1)
 
     def forward(self, features: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
-        """From (batch, frames, bands) to logits of (batch, frames / stride, classes)."""
+        """Map (batch, frames, bands) to logits of (batch, frames / stride, classes)."""
         x = features[:, :, None].permute(0, 3, 1, 2)
         x = x if x.is_cpu else x.contiguous()
         times = torch.arange(features.shape[1], device=features.device)
@@ -61,7 +70,7 @@ class QuartzNet(nn.Module):
 
 
 class QuartzNet15x5(QuartzNet):
-    """Options are told apart by their class."""
+    """The same network, as a class of its own because an option is known by its class."""
 
 
 class _Block(nn.Module):
@@ -97,7 +106,7 @@ class _Separable(nn.Module):
 
 
 class _Conv(nn.Conv1d):
-    """Takes (batch, channels, time, 1).
+    """A 1-D convolution of inputs with the shape (batch, channels, time, 1).
 
     Only four axes have a channels-last form, in which a CPU runs depthwise convolutions several
     times faster.
@@ -112,3 +121,71 @@ class _Conv(nn.Conv1d):
 
 def _pointwise(channels: int, width: int) -> nn.Module:
     return nn.Sequential(_Conv(channels, width, 1, bias=False), nn.BatchNorm2d(width))
+
+
+class Vocabulary:
+    """Maps single characters to classes. The blank is the last class."""
+
+    def __init__(self, tokens: Sequence[str], lower_case: bool = False) -> None:
+        if not tokens:
+            raise InputError("dataset.path: every transcript is empty. Fill in `text`.")
+        self.tokens, self.blank, self._lower_case = list(tokens), len(tokens), lower_case
+        self._numbers = {token: number for number, token in enumerate(tokens)}
+        self.unknown: int | None = None
+
+    def normalise(self, text: str) -> str:
+        """Return the transcript as the model should write it."""
+        return text.lower() if self._lower_case else text
+
+    def encode(self, text: str) -> list[int]:
+        """Return the classes of a text. Characters that training didn't have are left out."""
+        return [self._numbers[c] for c in self.normalise(text) if c in self._numbers]
+
+    def decode(self, numbers: list[int]) -> str:
+        return "".join(self.tokens[number] for number in numbers)
+
+    def transcript(self, path: Sequence[int]) -> str:
+        """Decode the best class of each frame, dropping repeats and blanks."""
+        changes = [now for before, now in zip([-1, *path], path, strict=False) if now != before]
+        return " ".join(self.decode([now for now in changes if now != self.blank]).split())
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(ascii(self.tokens).encode()).hexdigest()
+        return f"{len(self.tokens)} tokens, hash {digest[:16]}"
+
+    def save(self, folder: Path) -> None:
+        """Save nothing, since the characters are in the data's metadata, which the run keeps."""
+
+
+class Pieces(Vocabulary):
+    """The vocabulary of a SentencePiece file, or of the tokenizer.model in a folder."""
+
+    def __init__(self, source: str | Path, lower_case: bool | None) -> None:
+        path = Path(os.path.expanduser(source))
+        path = path / _FILE if path.is_dir() else path
+        self._pieces = sentencepiece.SentencePieceProcessor()
+        try:
+            self._content = path.read_bytes()
+            self._pieces.LoadFromSerializedProto(self._content)
+        except (OSError, RuntimeError) as error:
+            cause = getattr(error, "strerror", "Not in SentencePiece's format")
+            raise InputError(
+                f"model.tokenizer: {path}: {cause}. Name a SentencePiece .model file, "
+                "or set it to null for characters."
+            ) from error
+        if lower_case is False and self._pieces.normalize("A") == self._pieces.normalize("a"):
+            raise InputError(f"model.lower_case=false, but {path} folds case. Set it to null.")
+        super().__init__(self._pieces.id_to_piece([*range(len(self._pieces))]), bool(lower_case))
+        self.unknown = self._pieces.unk_id()
+
+    def normalise(self, text: str) -> str:
+        return self._pieces.normalize(super().normalise(text)).replace("▁", " ").strip()
+
+    def encode(self, text: str) -> list[int]:
+        return self._pieces.encode(super().normalise(text))
+
+    def decode(self, numbers: list[int]) -> str:
+        return self._pieces.decode(numbers)
+
+    def save(self, folder: Path) -> None:
+        replace_file(folder / _FILE, self._content)

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainers.data.holdout import Holdout
 from trainers.data.migrations import SplitHistory
+from trainers.seeds import Keys
 from trainers.task import Task
 
 
@@ -19,6 +20,13 @@ class ScoredTask(Task):
     @cached_property
     def holdout(self) -> Holdout | None:
         """The part of the training data that is set aside for validation, if any is."""
+        return None
+
+    def training_keys(self) -> Keys | None:
+        """Return the hashed names of all the training data, or None if it has no names.
+
+        A run without a hold-out records them, so that no run which starts from it holds them out.
+        """
         return None
 
     @cached_property

@@ -59,13 +59,13 @@ class SplitHistory:
 
     def legacy_samples(self, labels: Indices, asked: Share) -> Holdout:
         """Hold out that share of each class."""
-        return legacy_samples(labels, asked)
+        return _legacy_samples(labels, asked)
 
     def legacy_clips(self, speakers: Indices, asked: Share) -> Holdout:
         """Hold out whole speakers or single clips, as the run did."""
         if self.holds_out_speakers(speakers):
             return _legacy_speakers(speakers, asked)
-        return legacy_samples(np.zeros(len(speakers), np.int64), asked, "clip")
+        return _legacy_samples(np.zeros(len(speakers), np.int64), asked, "clip")
 
     def legacy_end(self, groups: Indices, asked: Share, noun: str) -> Holdout:
         """Hold out the last of `groups`, which are rising numbers."""
@@ -74,7 +74,7 @@ class SplitHistory:
         return _checked(groups >= total - count, asked)
 
 
-def legacy_samples(labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
+def _legacy_samples(labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
     """Hold out that share of each class."""
     return _checked(exact_share(labels, _share(asked, len(labels), noun)), asked)
 

@@ -14,11 +14,11 @@ from torch.nn import functional as F
 
 from trainers.data.holdout import Holdout, hold_out_samples, keys_of
 from trainers.data.labels import class_numbers
-from trainers.data.migrations import legacy_samples
 from trainers.data.protocols import (
     Indices,
     Samples,
     holdout_of,
+    length_of,
     name_of,
     names_samples,
     split_of,
@@ -31,6 +31,7 @@ from trainers.graph import Graph
 from trainers.model_protocols import HasEmbeddingSize
 from trainers.monitor.plots import confusion
 from trainers.offers import offers
+from trainers.seeds import Keys
 from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
 
 
@@ -127,14 +128,17 @@ class Classification(ImageTask):
             return None
         source, labels = self.source, self._labels
         if self.split_history.legacy_holdout:
-            return legacy_samples(labels, share)
-        keys = None
-        if isinstance(source, EncodedImages):
-            keys = source.name_keys()
-        elif names_samples(source):
-            keys = keys_of(str(name_of(source, index)) for index in range(len(labels)))
-        name = partial(name_of, source)
+            return self.split_history.legacy_samples(labels, share)
+        keys, name = self.training_keys(), partial(name_of, source)
         return hold_out_samples(labels, keys, name, share, self.split_history.seen)
+
+    def training_keys(self) -> Keys | None:
+        source = self.source
+        if isinstance(source, EncodedImages):
+            return source.name_keys()
+        if names_samples(source):
+            return keys_of(str(name_of(source, i)) for i in range(length_of(source) or 0))
+        return None
 
     @cached_property
     def _labels(self) -> Indices:

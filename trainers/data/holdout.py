@@ -8,14 +8,13 @@ such as generated data, has keys that follow from the positions, and gives exact
 import hashlib
 import logging
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainers.data.protocols import Indices, Share
-from trainers.data.ragged import ByteStrings
 from trainers.errors import InputError
 from trainers.seeds import Keys, Purpose, derive
 
@@ -24,10 +23,9 @@ log = logging.getLogger(__name__)
 Mask = NDArray[np.bool_]
 
 NO_KEYS: Keys = np.zeros(0, np.uint64)
-_USUAL_SHARE = 0.1
+USUAL_SHARE = 0.1
 #: The most samples that `auto` holds out, which is about the size of a benchmark's validation set.
-_ENOUGH_SAMPLES = 10_000
-_NAMES_AT_ONCE = 2**15
+ENOUGH_SAMPLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def hold_out_samples(
     asked: Share,
     seen: Keys = NO_KEYS,
     unit: str = "samples",
-    enough: int = _ENOUGH_SAMPLES,
+    enough: int = ENOUGH_SAMPLES,
 ) -> Holdout:
     """Hold out single samples, and leave each class at least one to train on.
 
@@ -81,11 +79,11 @@ def hold_out_samples(
             log.warning("Each class only repeats one sample, so validation is on seen %s.", unit)
             keys = None
     if keys is None:
-        share = min(_USUAL_SHARE, enough / len(labels)) if asked == "auto" else asked
+        share = min(USUAL_SHARE, enough / len(labels)) if asked == "auto" else asked
         is_held = exact_share(labels, share)
     else:
         sizes = np.broadcast_to(1, len(keys))
-        is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
+        is_held = lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
         is_held[is_held] = ~np.isin(keys[is_held], highest)  # a name may occur in two classes
     if not is_held.any():
         raise InputError(
@@ -96,39 +94,13 @@ def hold_out_samples(
     return Holdout.of(is_held, unit, lambda: _named(is_held, name), trained)
 
 
-def hold_out_identities(
-    labels: Indices, names: Sequence[str] | None, asked: Share, seen: Keys = NO_KEYS
-) -> Holdout:
-    """Hold out whole classes, from among those that have a pair to verify."""
-    sizes = np.bincount(labels, minlength=len(names or ()))
-    eligible = sizes > 1
-    if names is None:
-        keys = derive(Purpose.SPLIT, np.arange(len(sizes)))
-        is_held = _first_identities(keys, sizes, eligible, asked)
-    else:
-        keys = keys_of(names)
-        eligible = _without_the_bulk(eligible, sizes, asked, fewest=2)
-        is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 2, _ENOUGH_SAMPLES, "identities")
-        is_held = _at_most(is_held, keys, int(np.count_nonzero(sizes)) - 2)
-    if np.count_nonzero(is_held) < 2 or np.count_nonzero(sizes[~is_held]) < 2:
-        raise InputError(
-            f"dataset.holdout={asked}: validation needs two identities with two images each, and "
-            f"training two more, but the data has {np.count_nonzero(sizes)}, "
-            f"{np.count_nonzero(sizes > 1)} of them with several images. Give eval.targets, or "
-            "set dataset.holdout=0."
-        )
-    name = str if names is None else names.__getitem__
-    trained = None if names is None else keys[~is_held]
-    return Holdout.of(is_held[labels], "identities", lambda: _named(is_held, name), trained)
-
-
 def hold_out_groups(
     groups: Iterable[str],
     name: Callable[[int], str],
     asked: Share,
     seen: Keys,
     unit: str,
-    enough: int = _ENOUGH_SAMPLES,
+    enough: int = ENOUGH_SAMPLES,
 ) -> Holdout | None:
     """Hold out whole groups of samples, such as speakers. Return None if there are not two.
 
@@ -147,9 +119,9 @@ def hold_out_groups(
     count = int(np.count_nonzero(eligible))
     if count < 2:
         return None
-    eligible = _without_the_bulk(eligible, sizes, asked, fewest=1)
-    is_held = _lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
-    is_held = _at_most(is_held, keys, count - 1)
+    eligible = without_the_bulk(eligible, sizes, asked, fewest=1)
+    is_held = lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
+    is_held = limit_held(is_held, keys, count - 1)
     members = np.sort(first[is_held]).tolist()
     return Holdout.of(is_held[group_of], unit, lambda: [*map(name, members)], keys[~is_held])
 
@@ -175,40 +147,7 @@ def keys_of(names: Iterable[str]) -> Keys:
     return np.frombuffer(digests, "<u8")
 
 
-def keys_of_paths(paths: ByteStrings) -> Keys:
-    """Hash each path without its suffix, so that converting a file doesn't move it.
-
-    A list may have 40 million, so many are hashed at once, eight bytes at a time.
-    """
-    keys = np.empty(len(paths), np.uint64)
-    masks = np.array([256**count - 1 for count in range(9)], np.uint64)
-    for first in range(0, len(paths), _NAMES_AT_ONCE):
-        bounds = paths.bounds[first : first + _NAMES_AT_ONCE + 1]
-        data, starts = paths.data[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0]
-        lengths = _ends_of_stems(data, starts, bounds[1:] - bounds[0]) - starts
-        data = np.append(data, np.zeros(lengths.max() + 8, np.uint8))
-        words: Keys = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-        hashes, bits = derive(Purpose.SPLIT, lengths), np.zeros(len(lengths), np.uint64)
-        for offset in range(0, lengths.max(), 8):
-            word = words[starts + offset] & masks[(lengths - offset).clip(0, 8)]
-            hashes = np.where(lengths > offset, derive(hashes ^ word), hashes)
-            bits |= word
-        # Paths that are not ASCII may have accents, which macOS stores decomposed.
-        rows = np.flatnonzero(bits & np.uint64(0x8080808080808080)).tolist()
-        stems = (paths[first + row][: lengths[row]] for row in rows)
-        hashes[rows] = keys_of(stem.decode(errors="surrogateescape") for stem in stems)
-        keys[first : first + len(hashes)] = hashes
-    return keys
-
-
-def _ends_of_stems(data: NDArray[np.uint8], starts: Indices, ends: Indices) -> Indices:
-    """Return where each path's suffix begins, or else where the path ends."""
-    marks = np.append(-1, np.flatnonzero((data == ord(".")) | (data == ord("/"))))
-    last = marks[marks.searchsorted(ends) - 1]
-    return np.where((last > starts) & (data[last] == ord(".")), last, ends)
-
-
-def _lowest_keys(
+def lowest_keys(
     keys: Keys,
     sizes: Indices,
     eligible: Mask,
@@ -222,7 +161,7 @@ def _lowest_keys(
 
     The next lowest take the place of those that are `seen`, and make up the `fewest`.
     """
-    bound = np.uint64((_USUAL_SHARE if asked == "auto" else asked) * 2**64)
+    bound = np.uint64((USUAL_SHARE if asked == "auto" else asked) * 2**64)
     chosen = np.flatnonzero(eligible & (keys < bound))
     # Halving, unlike cutting off at the limit, lets no other take the place of one that is removed.
     while asked == "auto" and sizes[chosen].sum() > enough:
@@ -246,24 +185,14 @@ def _lowest_keys(
     return is_held
 
 
-def _first_identities(keys: Keys, sizes: Indices, eligible: Mask, asked: Share) -> Mask:
-    """Choose exactly the share of the eligible identities, for data without names."""
-    candidates = np.flatnonzero(eligible)
-    share = _USUAL_SHARE if asked == "auto" else asked
-    held = candidates[np.argsort(keys[candidates])[: max(2, round(share * len(candidates)))]]
-    if asked == "auto":
-        held = held[: max(2, np.count_nonzero(np.cumsum(sizes[held]) <= _ENOUGH_SAMPLES))]
-    return np.isin(np.arange(len(keys)), held)
-
-
-def _without_the_bulk(eligible: Mask, sizes: Indices, asked: Share, fewest: int) -> Mask:
+def without_the_bulk(eligible: Mask, sizes: Indices, asked: Share, fewest: int) -> Mask:
     """Keep a group that has most of the samples in training, unless there are too few others."""
     most = 0.5 if asked == "auto" else max(0.5, asked)
     others = eligible & (sizes <= most * sizes.sum())
     return others if np.count_nonzero(others) >= fewest else eligible
 
 
-def _at_most(is_held: Mask, keys: Keys, count: int) -> Mask:
+def limit_held(is_held: Mask, keys: Keys, count: int) -> Mask:
     """Give those with the highest keys back to training, if more than `count` are held out."""
     if np.count_nonzero(is_held) <= max(count, 0):
         return is_held

@@ -138,14 +138,6 @@ def is_map_style(data: object) -> bool:
     return hasattr(type(data), "__getitem__") or hasattr(type(data), "__getitems__")
 
 
-def is_list(value: object, _owner: object) -> bool:
-    return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
-
-
-def is_preprocessing(value: object, _owner: object) -> bool:
-    return is_built_in(value)
-
-
 def is_built_in(thing: object) -> bool:
     """Return whether its class is ours. A user's folder `trainers` shares our package's name."""
     module = sys.modules.get(type(thing).__module__)
@@ -274,6 +266,13 @@ class HasInputShape(Protocol):
     input_shape: Sequence[int]
 
 
+@must_be("the number of classes", is_count)
+class HasNumClasses(Protocol):
+    """Tells the number of classes, which is otherwise the highest label plus one."""
+
+    num_classes: int
+
+
 # For an `IterableDataset`.
 
 
@@ -297,53 +296,6 @@ class SetsEpoch(Protocol):
     """Is told the epoch's number before each pass, so that it can shuffle by it."""
 
     def set_epoch(self, epoch: int, /) -> Any: ...
-
-
-# For recognition and classification, whose samples are (input, label).
-
-
-class HasLabels(Protocol):
-    """Tells each sample's class without reading the sample. A sample's own label wins."""
-
-    labels: ArrayLike
-
-
-class HasTargets(Protocol):
-    """The same, under torchvision's name."""
-
-    targets: ArrayLike
-
-
-@must_be("the number of classes", is_count)
-class HasNumClasses(Protocol):
-    """Tells the number of classes, which is otherwise the highest label plus one."""
-
-    num_classes: int
-
-
-@must_be("a list with a name for each class", is_list)
-class HasClassNames(Protocol):
-    """Names its classes, for predictions and for matching the classes of two splits."""
-
-    class_names: Sequence[str]
-
-
-@must_be("the Preprocessing of a built-in image data set", is_preprocessing)
-class HasPreprocessing(Protocol):
-    """Says how an image file becomes an input, which `predict` needs."""
-
-    preprocessing: Any  # an `images.decode.Preprocessing`
-
-
-class HasAugment(Protocol):
-    """Shows its augmentation. If that `Mirrors`, so does evaluation by default."""
-
-    augment: object
-
-
-@must_be("True or False, unless eval.flip is set", is_bool)
-class Mirrors(Protocol):
-    flip: bool
 
 
 def check_data_set(data: object) -> None:

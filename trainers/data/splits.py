@@ -21,6 +21,12 @@ Split = TypeVar("Split", bound=Samples)
 TRAINING = "dataset.path"
 _KEYS = {"train": TRAINING, "val": "dataset.val_path", "test": "dataset.test_path"}
 SPLIT_OF = {key: split for split, key in _KEYS.items()}
+#: The words by which a table's column or a folder's name says that it is a split.
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "development"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 #: Real benchmarks repeat a few of their training samples: CoLA's validation set has 1.5% of them.
 _TOLERATED_SHARE = 0.02

@@ -38,6 +38,7 @@ from trainers.data.delimited import (
     to_numpy,
 )
 from trainers.data.protocols import Damage, Indices
+from trainers.data.splits import SPLIT_NAMES
 from trainers.errors import InputError
 
 _HEAD_ROWS = 200
@@ -47,11 +48,6 @@ _PARQUET, _ARROW = b"PAR1\x15", b"\xff\xff\xff\xff"  # how their files begin
 Row = list[str]
 
 SPLIT_COLUMN = "split"
-_SPLIT_SPELLINGS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "development"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 Record = tuple[int, dict[str, str]]  # a row's line, and its cells by column
 
@@ -257,7 +253,7 @@ def _rank(head: dict[int, Row], begins: Callable[[Row], object]) -> tuple[float,
 
 def split_named(cell: str) -> str | None:
     """Return "train", "val" or "test" by the cell's first word, as in `dev-clean` or `train2`."""
-    return _SPLIT_SPELLINGS.get(re.split("[^a-z]", folded(cell))[0])
+    return SPLIT_NAMES.get(re.split("[^a-z]", folded(cell))[0])
 
 
 def unknown_split(cell: str) -> str:

@@ -20,16 +20,16 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainers.data import checks
-from trainers.data.checks import is_built_in, must_be
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import (
     HasNumClasses,
     Indices,
     ReadsBatches,
     Samples,
+    is_built_in,
     length_of,
     may_read_early,
+    must_be,
     name_of,
 )
 from trainers.domains.images.augment import Augment, RandomCrop, Transform
@@ -62,7 +62,11 @@ class HasTargets(Protocol):
     targets: ArrayLike
 
 
-@must_be("a list with a name for each class", checks.is_list)
+def _is_list(value: object, _owner: object) -> bool:
+    return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+
+
+@must_be("a list with a name for each class", _is_list)
 class HasClassNames(Protocol):
     """A data set that names its classes, for predictions and for matching those of two splits."""
 

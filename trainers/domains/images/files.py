@@ -25,13 +25,11 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from trainers.data.file_sets import FileSet
-from trainers.data.holdout import keys_of, keys_of_paths
-from trainers.data.listing import stamp
-from trainers.data.overlap import overlap_error
+from trainers.data.file_sets import FileSet, stamp
+from trainers.data.holdout import keys_of
 from trainers.data.protocols import Indices, Share
 from trainers.data.ragged import ByteStrings
-from trainers.data.splits import TRAINING, Splits, file_sets_of
+from trainers.data.splits import TRAINING, SplitDataset, file_sets_of, overlap_error
 from trainers.domains.images.augment import Augment, Transform
 from trainers.domains.images.dataset import LabelledImages
 from trainers.domains.images.decode import (
@@ -46,7 +44,7 @@ from trainers.domains.images.decode import (
     fills_range,
 )
 from trainers.errors import DamagedSample, InputError
-from trainers.seeds import Keys
+from trainers.seeds import Keys, Purpose, derive
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +53,7 @@ Arrays = dict[str, NDArray[Any]]
 _CACHE_BYTES = 128 * 2**20  # a split whose decoded images fit in this is kept in memory
 # The most images that are read for a fingerprint, for the range of pixels, and to find copies.
 _HASHED_IMAGES, _IMAGES_FOR_THE_RANGE, _COMPARED_IMAGES = 1024, 64, 5000
+_PATHS_AT_ONCE = 2**15
 
 _SCAN_FORMAT = 4  # raise it when a scan comes to give other arrays
 _MIN_SAMPLES = 20_000  # a shorter scan isn't worth keeping
@@ -229,6 +228,39 @@ class ImageFiles(EncodedImages):
         return None
 
 
+def keys_of_paths(paths: ByteStrings) -> Keys:
+    """Hash each path without its suffix, so that converting a file doesn't move it.
+
+    A list may have 40 million, so many are hashed at once, eight bytes at a time.
+    """
+    keys = np.empty(len(paths), np.uint64)
+    masks = np.array([256**count - 1 for count in range(9)], np.uint64)
+    for first in range(0, len(paths), _PATHS_AT_ONCE):
+        bounds = paths.bounds[first : first + _PATHS_AT_ONCE + 1]
+        data, starts = paths.data[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0]
+        lengths = _ends_of_stems(data, starts, bounds[1:] - bounds[0]) - starts
+        data = np.append(data, np.zeros(lengths.max() + 8, np.uint8))
+        words: Keys = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+        hashes, bits = derive(Purpose.SPLIT, lengths), np.zeros(len(lengths), np.uint64)
+        for offset in range(0, lengths.max(), 8):
+            word = words[starts + offset] & masks[(lengths - offset).clip(0, 8)]
+            hashes = np.where(lengths > offset, derive(hashes ^ word), hashes)
+            bits |= word
+        # Paths that are not ASCII may have accents, which macOS stores decomposed.
+        rows = np.flatnonzero(bits & np.uint64(0x8080808080808080)).tolist()
+        stems = (paths[first + row][: lengths[row]] for row in rows)
+        hashes[rows] = keys_of(stem.decode(errors="surrogateescape") for stem in stems)
+        keys[first : first + len(hashes)] = hashes
+    return keys
+
+
+def _ends_of_stems(data: NDArray[np.uint8], starts: Indices, ends: Indices) -> Indices:
+    """Return where each path's suffix begins, or else where the path ends."""
+    marks = np.append(-1, np.flatnonzero((data == ord(".")) | (data == ord("/"))))
+    last = marks[marks.searchsorted(ends) - 1]
+    return np.where((last > starts) & (data[last] == ord(".")), last, ends)
+
+
 def _read(path: str) -> bytes:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for its writer
     try:
@@ -240,7 +272,7 @@ def _read(path: str) -> bytes:
         os.close(descriptor)
 
 
-class ImageSplits(Splits[EncodedImages]):
+class ImageSplits(SplitDataset[EncodedImages]):
     """The training, validation and test images of a data set. Subclasses write `open`."""
 
     def __init__(

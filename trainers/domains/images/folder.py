@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from trainers.data.file_sets import Listing
 from trainers.data.labels import merge_labels
-from trainers.data.listing import Listing
 from trainers.data.ragged import ByteStrings
-from trainers.data.splits import TRAINING
+from trainers.data.splits import SPLIT_NAMES, SPLIT_OF, TRAINING
 from trainers.domains.images.decode import FORMATS, IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing
 from trainers.domains.images.files import (
     Arrays,
@@ -31,9 +31,11 @@ from trainers.errors import InputError
 
 _LOOKS_PER_SUFFIX = 8  # how many files with another suffix are opened, to see if they are images
 _MOST_SPLITS = 8  # a folder with more subfolders than this is not one of splits
-_SPLIT = re.compile(
-    r"(?i)(?:.*[-_ ])?(?:(?P<path>train(ing)?)|(?P<val_path>val(id(ation)?)?|dev|eval(uation)?)"
-    r"|(?P<test_path>test(ing)?))(?:[-_ ]?(?:set|data|split|images?|imgs?|\d+))?"
+# "eval" may mean either split. A folder's name only leads to a refusal, so here it can count.
+_SPLIT_NAMES = SPLIT_NAMES | {"eval": "val", "evaluation": "val"}
+#: Matches names such as `val`, `seg_train` and `test2017`.
+_SPLIT_FOLDER = re.compile(
+    rf"(?:.*[-_ ])?({'|'.join(_SPLIT_NAMES)})(?:[-_ ]?(?:set|data|split|images?|imgs?|\d+))?"
 )
 
 
@@ -192,9 +194,12 @@ def _format_of(file: Path) -> str | None:
 
 
 def _refuse_splits(key: str, path: Path, folders: list[str], is_nested: bool) -> None:
-    found = [(match, name) for name in folders[:9] if (match := _SPLIT.fullmatch(name))]
-    if len(found) > 1 and len(folders) < 9:
-        keys = {f"dataset.{match.lastgroup}": path / name for match, name in found}
+    """Refuse a folder whose few subfolders are named like splits, and say how to give those."""
+    found = [(_SPLIT_FOLDER.fullmatch(name.lower()), name) for name in folders[:_MOST_SPLITS]]
+    splits = [(_SPLIT_NAMES[match[1]], name) for match, name in found if match]
+    if len(splits) > 1 and len(folders) <= _MOST_SPLITS:
+        key_of = {split: key for key, split in SPLIT_OF.items()}
+        keys = {key_of[split]: path / name for split, name in splits}
         confirm = "rename them" if is_nested else f"add dataset.num_classes={len(folders)}"
         raise InputError(
             f"{key}: the folders in {path} are splits ({', '.join(folders)}), not classes. Name "

@@ -10,15 +10,26 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainers.data import checks
-from trainers.data.checks import must_be
 from trainers.data.file_sets import FileSet
-from trainers.data.holdout import Holdout, hold_out_identities
+from trainers.data.holdout import (
+    ENOUGH_SAMPLES,
+    NO_KEYS,
+    USUAL_SHARE,
+    Holdout,
+    Mask,
+    keys_of,
+    limit_held,
+    lowest_keys,
+    without_the_bulk,
+)
 from trainers.data.migrations import SplitHistory, holds_out_seen, legacy_identities
 from trainers.data.protocols import (
     Indices,
     Samples,
+    Share,
     holdout_of,
+    is_bool,
+    must_be,
     split_of,
 )
 from trainers.data.splits import file_sets_of
@@ -45,6 +56,7 @@ from trainers.graph import Graph
 from trainers.monitor.values import numbers_in
 from trainers.offers import offers
 from trainers.partial_fc.base import Head
+from trainers.seeds import Keys, Purpose, derive
 from trainers.task import (
     Infer,
     Row,
@@ -58,7 +70,7 @@ from trainers.task import (
 log = logging.getLogger(__name__)
 
 
-@must_be("True or False, unless eval.flip is set", checks.is_bool)
+@must_be("True or False, unless eval.flip is set", is_bool)
 class Mirrors(Protocol):
     """The `augment` of a data set, which says whether training mirrors the images."""
 
@@ -143,11 +155,6 @@ class Recognition(ImageTask):
 
     def graph(self) -> Graph:
         return self.image_graph(self._embed, "embeddings", flip=self._flip)
-
-    def keep_reporting(self, name: str) -> None:
-        """A run of format 1 may be ranked by a rate that its pairs are too few for."""
-        for each in self._val if "tar_at_far" in name else ():
-            each.least_accepts = 0
 
     def fingerprint(self) -> dict[str, str]:
         return {
@@ -265,6 +272,45 @@ class Recognition(ImageTask):
                     "matching" if pairs.same.all() else "mismatching",
                 )
         return [TemplateSet(p) if isinstance(p, TemplatePairs) else PairList(p) for p in sets]
+
+
+def hold_out_identities(
+    labels: Indices, names: Sequence[str] | None, asked: Share, seen: Keys = NO_KEYS
+) -> Holdout:
+    """Hold out whole classes, from among those that have a pair to verify."""
+    sizes = np.bincount(labels, minlength=len(names or ()))
+    eligible = sizes > 1
+    if names is None:
+        keys = derive(Purpose.SPLIT, np.arange(len(sizes)))
+        is_held = _first_identities(keys, sizes, eligible, asked)
+    else:
+        keys = keys_of(names)
+        eligible = without_the_bulk(eligible, sizes, asked, fewest=2)
+        is_held = lowest_keys(keys, sizes, eligible, asked, seen, 2, ENOUGH_SAMPLES, "identities")
+        is_held = limit_held(is_held, keys, int(np.count_nonzero(sizes)) - 2)
+    if np.count_nonzero(is_held) < 2 or np.count_nonzero(sizes[~is_held]) < 2:
+        raise InputError(
+            f"dataset.holdout={asked}: validation needs two identities with two images each, and "
+            f"training two more, but the data has {np.count_nonzero(sizes)}, "
+            f"{np.count_nonzero(sizes > 1)} of them with several images. Give eval.targets, or "
+            "set dataset.holdout=0."
+        )
+
+    def held_names() -> list[str]:
+        return [str(n) if names is None else names[n] for n in np.flatnonzero(is_held).tolist()]
+
+    trained = None if names is None else keys[~is_held]
+    return Holdout.of(is_held[labels], "identities", held_names, trained)
+
+
+def _first_identities(keys: Keys, sizes: Indices, eligible: Mask, asked: Share) -> Mask:
+    """Choose exactly the share of the eligible identities, for data without names."""
+    candidates = np.flatnonzero(eligible)
+    share = USUAL_SHARE if asked == "auto" else asked
+    held = candidates[np.argsort(keys[candidates])[: max(2, round(share * len(candidates)))]]
+    if asked == "auto":
+        held = held[: max(2, np.count_nonzero(np.cumsum(sizes[held]) <= ENOUGH_SAMPLES))]
+    return np.isin(np.arange(len(keys)), held)
 
 
 def _trains_mirrored(dataset: object) -> bool:

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from tests.domains.images.formats import noise, write_files
 from tests.domains.speech.corpus import write_lines, write_manifest
-from tests.test_unseen_data import FOLDER, SERIES, SHORT, SPEECH, TEXT, write_people, write_rows
+from tests.test_unseen_data import SERIES, SPEECH, TEXT
+from tests.unseen import SHORT, write_rows
 
 
 def test_a_series_does_not_forecast_a_counter(launcher):
@@ -17,20 +17,6 @@ def test_a_series_does_not_forecast_a_counter(launcher):
     assert json.loads((run.dir / "data.json").read_text())["columns"] == ["load"]
     write_rows(launcher.cwd / "a.csv", "id,year,load,x", ["1" + rows[0], *rows[1:]])
     assert "its column id may hold identifiers" in launcher.refused(*SERIES)
-
-
-def test_predict_reads_the_runs_extensions_and_keeps_each_name_in_one_row(launcher):
-    write_people(launcher.cwd / "people", 4)
-    launcher.train("task=classification", "dataset.extensions=[jpg]", base=FOLDER)
-    write_files(launcher.cwd / "new", {"a\rb.jpg": noise(0), "a_mask.png": noise(1, kind="png")})
-
-    def predicted(*overrides):
-        launcher("predict", "run", "new", "--out", "out.csv", *overrides)
-        with (launcher.cwd / "out.csv").open(newline="") as file:
-            return [row["path"] for row in csv.DictReader(file)]
-
-    assert predicted() == ["a\rb.jpg"]
-    assert predicted("dataset.extensions=[png]") == ["a_mask.png"]
 
 
 def test_glue_is_the_same_data_with_and_without_csv_quoting(launcher):

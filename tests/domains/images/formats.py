@@ -99,3 +99,9 @@ def write_files(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content)
+
+
+def write_people(root, count, each=2):
+    names = [f"p{person:02}/{shot}.jpg" for person in range(count) for shot in range(each)]
+    write_files(root, {name: noise(seed) for seed, name in enumerate(names)})
+    return names

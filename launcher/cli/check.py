@@ -12,11 +12,10 @@ from launcher.config.compose import Composer
 from launcher.config.targets import targets_in, why_not_found
 from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
-from launcher.execution.launch import prepare, require_rendezvous
-from launcher.execution.limits import check_process_count
-from launcher.execution.local import LocalRunner
+from launcher.execution.launch import check_process_count, prepare, require_rendezvous
 from launcher.execution.process import run_in_process
 from launcher.execution.resume_check import check_resume
+from launcher.execution.runner import LocalRunner
 from launcher.job.job import Job, Outcome
 from launcher.job.memory import head_memory, in_units, rule_before_building
 from launcher.results.outcomes import check_junit_path, write_junit

@@ -8,12 +8,16 @@ from pathlib import Path
 from launcher.config.schema.conditions import refuse_unknown_metrics
 from launcher.config.tree import Tree, unescape
 from launcher.errors import ConfigError
-from launcher.execution.limits import check_process_count
 from launcher.execution.process import run_here, run_in_process
 from launcher.job.job import Job, Outcome
+from launcher.job.memory import in_units
 from launcher.runs.folder import Record, RunFolder, new_run_path
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder
+from launcher.runs.provenance import host_memory
+
+#: Lower bounds on the memory of a process that has imported torch and built a small model.
+_RANK_BYTES, _WORKER_BYTES = 256 * 2**20, 32 * 2**20
 
 
 def torchrun_sizes() -> dict[str, int]:
@@ -65,4 +69,22 @@ def require_rendezvous(config: Tree) -> None:
     if trainer["nodes"] > 1 and not trainer["rendezvous"] and "cluster" not in config:
         raise ConfigError(
             "trainer.rendezvous: give the first node's HOST:PORT, for the nodes to meet at."
+        )
+
+
+def check_process_count(config: Tree, parallel: int = 1) -> None:
+    """Refuse to start more processes than this machine's memory can hold."""
+    trainer = config["trainer"]
+    workers = 0 if trainer["workers"] == "auto" else trainer["workers"]
+    counts = {
+        "trainer.devices": trainer["devices"],
+        "trainer.workers": workers,
+        "sweep.parallel": parallel,
+    }
+    ranks = parallel * trainer["devices"]
+    needed = ranks * (_RANK_BYTES + workers * _WORKER_BYTES)
+    if "cluster" not in config and needed > host_memory():
+        raise ConfigError(
+            f"{max(counts, key=counts.__getitem__)}: {ranks * (1 + workers):,} processes need "
+            f"{in_units(needed)} or more, and this machine has {in_units(host_memory())}. Lower it."
         )

@@ -14,7 +14,7 @@ from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from trainers.atomic_write import replace_file
 from trainers.data.holdout import NO_KEYS
-from trainers.data.migrations import SplitHistory, legacy_trained_identities
+from trainers.data.migrations import SplitHistory
 from trainers.scored_task import ScoredTask
 from trainers.task import Task
 
@@ -26,11 +26,12 @@ _TRAINED_FILE = "trained_on.npy"
 
 def history_of(run: RunFolder) -> SplitHistory:
     """Return how this run splits its data."""
-    if (metadata := run.read_metadata()) is None:
+    metadata, file = run.read_metadata(), run.path / _TRAINED_FILE
+    if metadata is None:
         history = SplitHistory.without_metadata(run.read_record()["format"])
     else:
         history = SplitHistory.of(metadata)
-    if not (file := run.path / _TRAINED_FILE).exists():
+    if not file.exists():
         return history
     try:
         return replace(history, seen=np.load(file, mmap_mode="r"))
@@ -38,40 +39,41 @@ def history_of(run: RunFolder) -> SplitHistory:
         raise ConfigError(f"{file} is damaged. Restore it, or remove it.") from error
 
 
-def history_for(config: Tree, directory: Path, like: RunFolder | None) -> SplitHistory:
+def history_for(config: Tree, directory: Path, related: RunFolder | None) -> SplitHistory:
     """Return how a training job splits its data.
 
     Args:
         config: The job's config.
         directory: The job's folder.
-        like: The run whose way of splitting it must share: itself, the one that it forks from, or
-            another of its sweep.
+        related: The run whose way of splitting the job must share: its own, the one that it forks
+            from, or another of its sweep.
     """
-    history = history_of(like) if like else SplitHistory()
-    if like and (like.path == directory or config["fork_from"]):
+    history = history_of(related) if related else SplitHistory()
+    if related and (related.path == directory or config["fork_from"]):
         return history
     source = RunFolder.around(Path(config["weights"])) if config["weights"] else None
     if source is None or not holds_out(config):
         return replace(history, seen=NO_KEYS)
     theirs = history_of(source)
-    if not theirs.legacy_holdout or not holds_out(before := source.read_config()):
+    if not theirs.legacy_holdout or not holds_out(source.read_config()):
         return replace(history, seen=theirs.seen)
-    # An older run recorded no names. On the same data, its own rule finds what it has not seen.
-    same_path = select(before, "dataset.path") == select(config, "dataset.path")
-    holdout_format = history.holdout_format
-    if same_path and (like is None or history.legacy_holdout):
-        holdout_format = theirs.holdout_format
-    seen = NO_KEYS
-    if built_in_option("task", before["task"]) == "recognition" and not history.legacy_reader:
-        classes = source.read_record()["fingerprint"]["classes"]
-        seen = legacy_trained_identities(source.read_metadata() or {}, classes)
-    return replace(history, holdout_format=holdout_format, seen=seen)
+    before = source.read_config()
+    return history.starting_from_legacy(
+        theirs,
+        task=built_in_option("task", before["task"]),
+        metadata=source.read_metadata() or {},
+        fingerprint=source.read_record()["fingerprint"],
+        same_data=select(before, "dataset.path") == select(config, "dataset.path"),
+        is_alone=related is None,
+    )
 
 
 def write_holdout(folder: Path, task: Task) -> None:
-    if not isinstance(task, ScoredTask) or not (holdout := task.holdout) or not holdout.names:
+    """Record who is held out, and who has been trained on."""
+    if not isinstance(task, ScoredTask) or not task.holdout or not task.holdout.names:
         return
-    record = {"unit": holdout.unit, "samples": len(holdout.held), "held_out": holdout.names()}
+    holdout, names = task.holdout, task.holdout.names()
+    record = {"unit": holdout.unit, "samples": len(holdout.held), "held_out": names}
     text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
     replace_file(folder / _HOLDOUT_FILE, text.encode(errors="backslashreplace"))
     if (trained := holdout.trained) is not None:

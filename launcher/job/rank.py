@@ -47,7 +47,13 @@ log = logging.getLogger(__name__)
 
 
 def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Outcome:
-    """`debugged` opens a debugger on an error. `ends_process` runs the atexit handlers."""
+    """Do this process's part of a job, and return its outcome. Errors become outcomes too.
+
+    Args:
+        job: The job.
+        debugged: Whether to open a debugger on an error.
+        ends_process: Whether to run the atexit handlers, since the process will exit without them.
+    """
     rank = _Rank(job, debugged)
     with rank.cleanup:
         try:
@@ -75,6 +81,8 @@ def _try_kernels(config: Tree, local_rank: int) -> None:
 
 
 class _Rank:
+    """The state of one process of a job."""
+
     def __init__(self, job: Job, debugged: bool) -> None:
         self.job, self.config, self.folder = job, job.config, RunFolder(job.directory)
         self.record: LiveRecord | None = None
@@ -96,7 +104,7 @@ class _Rank:
         return run_replay(job, job.replay, world) if job.replay else self._run_training(world)
 
     def _run_training(self, world: World) -> Outcome:
-        """Everything that can refuse the job comes before the first write to the folder."""
+        """Build and train. All that can refuse the job comes before any write to its folder."""
         config = self.config
         self.cleanup.enter_context(self._log.capturing(redact))
         check_nodes_agree(config, world)
@@ -153,12 +161,14 @@ class _Rank:
         return outcome
 
     def _claim_existing(self) -> Record | None:
+        """Lock the run that this job continues, if there is one, and return its record."""
         if not self.folder.admit(self.config):
             return None
         self.lock = lock_folder(self.folder.path)
         return self.folder.admit(self.config)
 
     def _open_folder(self, trainer: Trainer, earlier: Record | None) -> None:
+        """Write the run's first files, and start its trackers. Only rank 0 calls this."""
         if not earlier:
             self.lock = lock_folder(self.folder.path)
             if self.folder.holds_run:

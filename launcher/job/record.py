@@ -24,6 +24,8 @@ _SECONDS_BETWEEN_UPDATES = 5
 
 
 class LiveRecord:
+    """The record of a running job, which rank 0 writes to `run.json`."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -35,11 +37,12 @@ class LiveRecord:
         importer: CodeImporter,
         inputs: JobInputs,
     ) -> None:
-        """`config` is the job's, with any change that was needed to keep the global batch."""
-        self._folder, self._lock, self._trainer, self._written = folder, lock, trainer, 0.0
+        """Prepare the record. `config` is the job's, after any change to keep the global batch."""
+        self._folder, self._lock, self._trainer, self._last_write = folder, lock, trainer, 0.0
         self._inputs, self._config = inputs, config_for_record(config)
         made_with = launch_provenance(trainer)
         self._launch = {"started": _now(), "step": trainer.progress.step, **made_with}
+        # A run that began without a copy of its code never gets one.
         self._importer = importer if not earlier or "code" in earlier else None
         importer.used(earlier.get("code", ()) if earlier else ())
         self._record: Record = {
@@ -81,10 +84,11 @@ class LiveRecord:
             self._launch["code"] = {file: entry["hash"] for file, entry in listing.items()}
         inputs = self._inputs.for_record() | {"config": self._config}
         self._folder.write_record(self._record | {"inputs": inputs})
-        self._written = time.monotonic()
+        self._last_write = time.monotonic()
 
     def refresh(self) -> None:
-        if time.monotonic() - self._written > _SECONDS_BETWEEN_UPDATES:
+        """Write the record, unless that was done a moment ago."""
+        if time.monotonic() - self._last_write > _SECONDS_BETWEEN_UPDATES:
             self.write()
 
 

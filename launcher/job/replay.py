@@ -25,12 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def run_replay(job: Job, step: int, world: World) -> Outcome:
+    """Train up to a step of the run again, and return what is found in that step."""
     folder = RunFolder(job.directory)
     record = folder.read_record()
     timeline = Timeline(**record["timeline"])
     config = keep_global_batch(job.config, timeline.global_batch)
     launches = record["launches"]
-    # The one that took the step.
+    # The launch that took the step.
     launch = next((x for x in reversed(launches) if x.get("step", 0) < step), None)
     # The user's own code may write to ${output_dir}.
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,7 +44,7 @@ def run_replay(job: Job, step: int, world: World) -> Outcome:
         _go_back(trainer, config, step, launches[0].get("step"))
         log.info("Training from step %d, to reach step %d.", trainer.progress.step, step)
         found = replay(trainer, step)
-    if differing := _differing(trainer.progress.metrics, folder, step):
+    if differing := _differing_metric(trainer.progress.metrics, folder, step):
         log.warning(
             "This is not quite the run's own step, since %s differs from its log on the way there. "
             "Other devices or other starting weights would cause that.",
@@ -52,11 +53,12 @@ def run_replay(job: Job, step: int, world: World) -> Outcome:
     return Outcome("finished", result=found)
 
 
-def _differing(metrics: dict[str, float], folder: RunFolder, step: int) -> str | None:
-    """A loss or a score that the run logged otherwise, when it last did before the step."""
+def _differing_metric(metrics: dict[str, float], folder: RunFolder, step: int) -> str | None:
+    """Return a loss or score that differs from what the run last logged before the step."""
     logged: dict[str, Any] = {}
     for event in folder.read_events():
-        logged |= event if event["step"] < step else {}
+        if event["step"] < step:
+            logged |= event
     for name in (name for name in metrics if name.startswith(("train/loss", "val/"))):
         if logged.get(name) and not math.isclose(metrics[name], logged[name], rel_tol=1e-3):
             return name
@@ -64,7 +66,7 @@ def _differing(metrics: dict[str, float], folder: RunFolder, step: int) -> str |
 
 
 def _go_back(trainer: Trainer, config: Tree, step: int, first_step: int | None) -> None:
-    """To the nearest whole checkpoint before the step, or else to the run's beginning."""
+    """Load the last whole checkpoint before the step, or else start from the run's beginning."""
     store, world = trainer.store, trainer.world
     for saved in world.on_main(lambda: saved_steps(store.directory)):
         with suppress(DamagedCheckpoint):

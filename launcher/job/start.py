@@ -1,13 +1,15 @@
 """Where a built trainer starts: anew, from another run, or from its own last checkpoint."""
 
 import logging
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from launcher.config.tree import Tree, leaves
+from launcher.config.built_in import schema_of
+from launcher.config.hidden import comparable
+from launcher.config.tree import Tree, leaves, show
 from launcher.errors import ConfigError
 from launcher.job.record import launch_provenance
-from launcher.job.weights import origin_of_weights
 from launcher.runs.differences import (
     DATA_PATHS,
     INEXACT,
@@ -17,33 +19,36 @@ from launcher.runs.differences import (
     global_batch,
 )
 from launcher.runs.folder import Record, RunFolder
-from trainers.checkpoint.sources import fork, load_weights
+from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
 from trainers.errors import InputError
 from trainers.gpus import device_name
 from trainers.loop import Trainer
 from trainers.partial_fc.backends import check_backend
+from trainers.schema.components import Dataset
 from trainers.world import World
 
 log = logging.getLogger(__name__)
 
-_OWN_TO_A_NODE = (*DATA_PATHS, "output_dir", "name", "trainer.workers", "trainer.rendezvous")
-#: Entries of a launch's provenance.
+#: The settings that may differ between the nodes of a job.
+_PER_NODE_KEYS = (*DATA_PATHS, "output_dir", "name", "trainer.workers", "trainer.rendezvous")
+#: The entries of a launch's provenance that can change a result's last bits.
 _AFFECT_ROUNDING = ("versions.", "hardware.device", "hardware.threads", "hardware.instructions")
 
 
 def start_run(trainer: Trainer, config: Tree) -> None:
+    """Bring a trainer to the start of a new run, with any `weights` or `fork_from`."""
     trainer.state.fingerprint  # noqa: B018 (reads the data, and so may refuse it)
     if config["weights"]:
-        load_weights(trainer.state, origin_of_weights(config), config["weights_skip"])
+        load_weights(trainer.state, _origin_of_weights(config), config["weights_skip"])
     if config["fork_from"]:
         _fork(trainer, config, Path(config["fork_from"]))
     trainer.begin()
 
 
 def keep_global_batch(config: Tree, planned: int) -> Tree:
-    """The config with the accumulation that gives these devices the run's global batch."""
+    """Return the config with the accumulation that gives these devices the run's global batch."""
     if global_batch(config) == planned:
         return config
     settings = config["trainer"]
@@ -84,15 +89,16 @@ def keep_autos(config: Tree, was: Tree | None, world: World) -> Tree:
 
 
 def check_nodes_agree(config: Tree, world: World) -> None:
+    """Refuse a job whose nodes were given different settings."""
     first, *others = world.gather(config)
     for other in others:
         changes = differences(first, other)
-        if changes := {k: v for k, v in changes.items() if k not in _OWN_TO_A_NODE}:
+        if changes := {k: v for k, v in changes.items() if k not in _PER_NODE_KEYS}:
             raise ConfigError(f"The nodes were given different settings:\n{describe(changes)}")
 
 
 def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Record) -> bool:
-    """Returns whether there was a checkpoint to continue from."""
+    """Load the run's newest checkpoint, and return whether it had one."""
     if load_newest(trainer.store.directory, trainer.world, trainer.state.resume) is None:
         if earlier["status"] == "paused":
             raise ConfigError(
@@ -131,11 +137,12 @@ def why_inexact(config: Tree, changes: Differences, was: Tree, now: Tree) -> lis
 
 
 def _changed(was: Tree, now: Tree) -> Differences:
-    """What only one of the two launches has recorded is unknown, and not a change."""
+    """Return the entries that differ, of those that both launches have recorded."""
     return {key: (was[key], now[key]) for key in was if key in now and was[key] != now[key]}
 
 
 def _ways_to_split(planned: int, size: int, ranks: int) -> str:
+    """Return a sentence with settings that give the planned global batch."""
     usable = max(count for count in range(1, ranks + 1) if planned % count == 0)
     share = planned // usable
     smaller = max(each for each in range(1, size + 1) if share % each == 0)
@@ -157,3 +164,28 @@ def _fork(trainer: Trainer, config: Tree, source: Path) -> None:
         changes |= differences(folder.read_record()["fingerprint"], trainer.state.fingerprint)
         changes.pop("fork_from", None)
         log.info("%s", f"Changed:\n{describe(changes)}" if changes else "Nothing changed.")
+
+
+def _origin_of_weights(config: Tree) -> Origin:
+    """Return what is known of the run that `weights=` names, or in which the named file lies."""
+    origin, path = Origin(config["weights"]), Path(config["weights"])
+    if "://" in origin.source or not (run := _run_at(path)):
+        return origin
+    was, now = comparable(run.read_config()), comparable(config)
+    changed = [
+        key
+        for key in was
+        if key.partition(".")[0] in ("model", "dataset") and was[key] != now.get(key, was[key])
+    ]
+    shape_keys = schema_of(config, "dataset", Dataset).shape_keys
+    if causes := [key for key in changed if key.startswith("model") or key in shape_keys]:
+        settings = " ".join(f"{key}={show(was[key])}" for key in causes)
+        advice = f"Unlike this run, that one had {settings}. Use its model and input size."
+        origin = replace(origin, advice=advice)
+    classes = run.read_record()["fingerprint"].get("classes", "")
+    return replace(origin, same_model=not changed, classes=classes)
+
+
+def _run_at(path: Path) -> RunFolder | None:
+    """Return the run that these weights come from. Another file in its folder has none."""
+    return RunFolder(path) if RunFolder(path).holds_run else RunFolder.of_weights(path)

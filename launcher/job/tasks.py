@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.utils.data import IterableDataset
 
 from launcher.config.built_in import built_in_option
@@ -20,7 +21,6 @@ from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import first_samples
 from trainers.offers import offers
-from trainers.partial_fc.base import Head
 from trainers.scored_task import ScoredTask
 from trainers.task import Task
 
@@ -43,7 +43,7 @@ class SavedDataset(SplitDataset[Any]):
 
 def build_task(
     config: Tree,
-    head: Callable[..., Head] | None,
+    head: Callable[..., nn.Module] | None,
     trained: RunFolder | None = None,
     like: RunFolder | None = None,
     dataset: Any = None,
@@ -51,11 +51,17 @@ def build_task(
     model_from: RunFolder | None = None,
     history: SplitHistory | None = None,
 ) -> Task:
-    """What a `trained` run has saved stands in for its training data.
+    """Build the config's task, with its data set and its model.
 
-    A series has the columns of the run `like`. The data is split by `history`, which is otherwise
-    the trained run's. A `dataset` or a `model` that is given takes the place of the config's.
-    The model is built from the files that the run `model_from` saved.
+    Args:
+        config: The resolved config.
+        head: What builds the head, for a task that takes one.
+        trained: A trained run, whose saved files stand in for the training data.
+        like: A run whose choices, such as a table's columns, the data set must keep.
+        dataset: A data set to use in place of the config's.
+        model: A model to use in place of the config's.
+        model_from: A run from whose saved files the model is built.
+        history: How to split the data. The default is the trained run's way.
     """
     task_target, model_target = (Target.of(config, part) for part in ("task", "model"))
     offered = {k: x for k, x in config["eval"].items() if k not in ("every", "max_samples")}
@@ -69,17 +75,13 @@ def build_task(
     saved = {"run_folder": trained.path if trained else None}
     if dataset is None:
         dataset = Target.of(config, "dataset").build(**saved)
-    if (
-        trained
-        and isinstance(dataset, SplitDataset)
-        and (metadata := trained.read_metadata()) is not None
-    ):
-        dataset.metadata = metadata
     history = history or (history_of(trained) if trained else SplitHistory())
     if isinstance(dataset, SplitDataset):
+        if trained and (metadata := trained.read_metadata()) is not None:
+            dataset.metadata = metadata
         dataset.legacy = history.legacy_reader
         dataset.keep_choices_of((like and like.read_metadata()) or {})
-    arguments = _metadata(dataset, model_target, built_in_option("model", config["model"]))
+    arguments = _model_arguments(dataset, model_target, built_in_option("model", config["model"]))
     model_files = {"run_folder": model_from.path} if model_from else saved
     build_model = partial(model_target.build, **model_files, **arguments)
     if model is not None:
@@ -101,8 +103,8 @@ def build_task(
     return task
 
 
-def _metadata(dataset: Any, model: Target, built_in: str | None) -> dict[str, Any]:
-    """What a model's constructor may learn from the data."""
+def _model_arguments(dataset: Any, model: Target, built_in: str | None) -> dict[str, Any]:
+    """Return the arguments that a model's constructor may take from the data set."""
     if isinstance(dataset, SavedDataset):
         return dataset.model_arguments
     if isinstance(dataset, SplitDataset):

@@ -19,11 +19,12 @@ DATA_PATHS = tuple(key for key, setting in SETTINGS.items() if setting.resume ==
 INEXACT = tuple(key for key, setting in SETTINGS.items() if setting.resume == "inexact")
 _BATCH = ("batch_size", "accumulate", "devices", "nodes")
 
+#: The old and the new value, by key.
 Differences = dict[str, tuple[Any, Any]]
 
 
 def resume_rule(key: str) -> Resume:
-    """A key that isn't declared, such as a tracker's argument, has the rule of its section."""
+    """Return what a resume may do with a key. An undeclared key has the rule of its section."""
     declared = SETTINGS.get(key) or members_of(Config).get(key.partition(".")[0])
     return declared.resume if declared else "fixed"
 
@@ -33,6 +34,7 @@ def global_batch(config: Tree) -> int:
 
 
 def differences(before: Tree, after: Tree) -> Differences:
+    """Return all settings in which two configs differ."""
     old, new = map(comparable, spelled_alike([before, after]))
     pairs = {key: (old.get(key, "not set"), new.get(key, "not set")) for key in old | new}
     changed = {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
@@ -46,7 +48,7 @@ def data_moved(before: Tree, after: Tree) -> bool:
 
 
 def holds_out(config: Tree) -> bool:
-    """Whether validation takes a share of the training data."""
+    """Return whether validation takes a share of the training data."""
     given = any(select(config, key) for key in VALIDATION_KEYS)
     return bool(select(config, "dataset.holdout")) and not given
 
@@ -56,6 +58,7 @@ def _counts_evaluations(config: Tree) -> bool:
 
 
 def result_changing(before: Tree, after: Tree, planned_batch: int | None = None) -> Differences:
+    """Return the differences that a resume refuses. The run's `planned_batch` is accepted."""
     changed = differences(before, after)
     fixed = {key for key in changed if resume_rule(key) == "fixed"}
     if global_batch(after) not in (global_batch(before), planned_batch):
@@ -69,7 +72,7 @@ def result_changing(before: Tree, after: Tree, planned_batch: int | None = None)
 
 
 def identity(config: Tree, also: Collection[str] = ()) -> str:
-    """A hash of the settings that affect results, and of the keys in `also`."""
+    """Return a hash of the settings that affect results, and of the keys in `also`."""
     every = comparable(config)
     settings = {key: x for key, x in every.items() if resume_rule(key) in ("fixed", "data")}
     if not _counts_evaluations(config):

@@ -14,11 +14,9 @@ from launcher.config.schema import GROUPS
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import META, Tree, select
 from launcher.errors import ConfigError
-from launcher.execution.launch import launch, torchrun_sizes
-from launcher.execution.limits import check_process_count
-from launcher.execution.local import LocalRunner
+from launcher.execution.launch import check_process_count, launch, torchrun_sizes
 from launcher.execution.process import run_in_process
-from launcher.execution.runner import Runner
+from launcher.execution.runner import LocalRunner, Runner
 from launcher.extras import require_extra
 from launcher.job.hydra_job import HydraCallbacks
 from launcher.job.job import Job, Outcome

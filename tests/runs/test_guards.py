@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from launcher.execution import limits
+from launcher.execution import launch
 from tests.command import TINY
 from tests.composing import COMPOSER
 
@@ -75,10 +75,10 @@ def test_absurd_sizes_are_refused_within_little_memory_and_time(tmp_path, overri
     ],
 )
 def test_more_processes_than_fit_in_memory_are_refused(monkeypatch, override, parallel, key):
-    monkeypatch.setattr(limits, "host_memory", lambda: 8 * 2**30)
-    limits.check_process_count(COMPOSER.compose(["trainer.devices=8", "trainer.workers=8"]))
+    monkeypatch.setattr(launch, "host_memory", lambda: 8 * 2**30)
+    launch.check_process_count(COMPOSER.compose(["trainer.devices=8", "trainer.workers=8"]))
     with pytest.raises(ValueError, match=key):
-        limits.check_process_count(COMPOSER.compose([override]), parallel)
+        launch.check_process_count(COMPOSER.compose([override]), parallel)
 
 
 def test_a_file_system_without_locks_is_named(launcher):

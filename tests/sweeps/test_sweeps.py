@@ -10,7 +10,7 @@ from pathlib import Path
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from launcher.execution.local import visible_gpus
+from launcher.execution.runner import visible_gpus
 from launcher.results.rows import read_row
 from tests.command import TINY, Run, all_gone, wait_until
 from tests.runs.test_expect import junit_cases

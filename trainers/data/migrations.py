@@ -5,7 +5,7 @@ file, took a duration of NaN for none, and accepted some data that is now refuse
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,35 @@ class SplitHistory:
     @property
     def legacy_reader(self) -> bool:
         return self.reader_format < _CURRENT
+
+    def starting_from_legacy(
+        self,
+        source: "SplitHistory",
+        *,
+        task: str | None,
+        metadata: Mapping[str, Any],
+        fingerprint: Mapping[str, str],
+        same_data: bool,
+        is_alone: bool,
+    ) -> "SplitHistory":
+        """Return the history of a run whose starting weights are from one with a legacy hold-out.
+
+        That run recorded no names, but on the same data its own rule finds what it has not seen.
+
+        Args:
+            source: That run's history.
+            task: The name of its task's option.
+            metadata: The content of its data.json.
+            fingerprint: The fingerprint of its data.
+            same_data: Whether both runs have the same `dataset.path`.
+            is_alone: Whether the new run need not share the hold-out of other jobs in a sweep.
+        """
+        holdout_format, seen = self.holdout_format, NO_KEYS
+        if same_data and (is_alone or self.legacy_holdout):
+            holdout_format = source.holdout_format
+        if task == "recognition" and not self.legacy_reader:
+            seen = legacy_trained_identities(metadata, fingerprint["classes"])
+        return replace(self, holdout_format=holdout_format, seen=seen)
 
     def holds_out_speakers(self, speakers: Indices) -> bool:
         """Return whether a run with a legacy hold-out took whole speakers, and not single clips."""

@@ -27,6 +27,8 @@ class Task(Component):
     models: ClassVar[tuple[type[Model], ...]] = (Model,)
     #: The option that `dataset=synthetic` stands for.
     synthetic: ClassVar[str] = "synthetic"
+    #: What `trainer.duration=auto` stands for on generated data, in place of the data set's own.
+    generated_duration: ClassVar[str | None] = None
     #: The data set that reads the user's files for a weights file, if nothing names another.
     default_reader: ClassVar[str]
     #: False if the trained model doesn't depend on its classes. Exports then omit their names.

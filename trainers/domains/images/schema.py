@@ -176,4 +176,4 @@ class ImageTask(Task):
 
 @option("task/classification")
 class Classification(ImageTask, SmoothsLabels):
-    pass
+    generated_duration = "2400steps"  # what AdamW needs at its default rate

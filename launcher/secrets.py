@@ -89,7 +89,7 @@ def hide(key: str, text: str) -> str:
 
 
 def hide_referred_to(key: str, secret: str) -> str:
-    """Like `hide`, for a key that is known to hold a secret only because another refers to it."""
+    """Move a value to the environment that is a secret only because a secret's key refers to it."""
     _referred_to.add(key)
     hidden = _reference(key, secret)
     hide_in_argv()
@@ -190,7 +190,7 @@ def _compiled(replacements: tuple[tuple[str, str], ...]) -> Masks:
 
 
 def _hide_typed(key: str, text: str) -> str:
-    """Like `hide`, for one value on the command line, which may be in quotes."""
+    """Return one value of the command line, which may be in quotes, with its secrets hidden."""
     mark = text[0] if re.fullmatch(_QUOTED, text, re.DOTALL) else ""
     value = text[1:-1].replace(f"\\{mark}", mark) if mark else text.replace("\\,", ",")
     hidden = _reference(key, value) if key in _referred_to and value in known else hide(key, value)

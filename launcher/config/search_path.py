@@ -265,8 +265,10 @@ def _check_shape(path: Path, group: str, content: Any) -> None:
             raise ConfigError(f"{path}: expected lines of 'key: value', not a list.")
         return
     defaults = content.get("defaults")
-    for entry in defaults if isinstance(defaults, list) else []:
-        for name, option in entry.items() if isinstance(entry, dict) else []:
+    if not isinstance(defaults, list):
+        return
+    for entry in (entry for entry in defaults if isinstance(entry, dict)):
+        for name, option in entry.items():
             if not isinstance(option, str | list | None):
                 fix = "'fp32' turns mixed precision off" if "amp" in str(name) else "quote it"
                 raise ConfigError(

@@ -53,7 +53,7 @@ def find_rows(dir: Path) -> list[Row]:
 
 
 def rows_below(folder: Path) -> list[Row]:
-    """Like `find_rows`, but refuses a folder without runs."""
+    """Return the runs at or below a folder, and refuse a folder without any."""
     if not os.path.isdir(folder):
         raise ConfigError(f"There is no folder {folder}. Name one that holds runs.")
     if not (rows := find_rows(folder)):

@@ -56,7 +56,7 @@ class Grid:
         return False
 
     def tell(self, job: Job, status: str) -> None:
-        """A grid doesn't depend on results."""
+        """Do nothing, since a grid doesn't depend on results."""
 
 
 class Dispatcher:

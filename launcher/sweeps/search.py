@@ -37,7 +37,7 @@ class Search:
     def __init__(
         self, folder: SweepFolder, matrix: Matrix, first: Tree, objective: Sequence[str]
     ) -> None:
-        """`first` is the config at the start of each range, and gives the seed and `expect`."""
+        """Open the study. `first` is the first job's config, which gives the seed and `expect`."""
         settings = matrix.shared.sweep()
         self._folder, self._matrix, self._seed = folder, matrix, first["seed"]
         self._parallel = settings["parallel"] or 1

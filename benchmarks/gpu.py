@@ -19,6 +19,7 @@ from benchmarks.head.contenders import Case
 from benchmarks.head.measure import measure
 from launcher.config.compose import Composer
 from launcher.job.build import build_trainer
+from trainers import PartialFC
 from trainers.gpus import why_no_gpu
 from trainers.isolation import CallFailed, call_isolated
 from trainers.loop import Trainer
@@ -125,7 +126,8 @@ def loop_speed(sizes: Sizes) -> Row:
 
 def _bare_samples_per_second(sizes: Sizes) -> float:
     trainer = _build(sizes, "trainer.workers=0")
-    model, head, device = trainer.task.model, trainer.stepper.heads["head"], trainer.world.device
+    model, head, device = trainer.task.model, trainer.task.head, trainer.world.device
+    assert isinstance(head, PartialFC)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=True)
     size, synchronize = trainer.loader.batch_size, torch.get_device_module(device).synchronize
     images = torch.randn(size, *trainer.task.dataset.input_shape, device=device)

@@ -13,6 +13,7 @@ from launcher.config.schema import COMPONENTS, OPTIONS, SETTINGS
 from launcher.config.tree import leaves, select
 from launcher.job import build, devices
 from tests.composing import COMPOSER, task_for
+from trainers.protocols import sharded_modules
 from trainers.world import World
 
 SMALL = {
@@ -128,12 +129,14 @@ def outcome(overrides):
         if "scheduler" in overrides[0]
         else 1
     )
-    seen += map(stepper.schedule.apply, range(6))
+    for step in range(6):
+        stepper.scheduler.apply(step)
+        seen.append(stepper.optimizers.logged_rates())
     with closing(trainer.loader.steps(data, 0, steps)) as loaded:
         for step, batches in enumerate(loaded):
             result = stepper.step(step, batches)
             seen.append((result.means, stepper.precision.scale))
-    seen += [head.centers.sum().item() for head in stepper.heads.values()]
+    seen += [head.centers.sum().item() for head in sharded_modules(trainer.task).values()]
     return repr((len(data), seen))
 
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainers.callbacks.callback import Callback, Context
+    from trainers.callbacks import Callback, Context
     from trainers.graph import Graph
     from trainers.monitor.tracker import Tracker
     from trainers.partial_fc.head import PartialFC
@@ -15,8 +15,8 @@ __all__ = ["Callback", "Context", "Graph", "Margin", "PartialFC", "Task", "Track
 
 # Imported on first use, so that config checks can use the modules that need no torch.
 _HOMES = {
-    "Callback": "callbacks.callback",
-    "Context": "callbacks.callback",
+    "Callback": "callbacks",
+    "Context": "callbacks",
     "Graph": "graph",
     "Margin": "partial_fc.margin",
     "PartialFC": "partial_fc.head",

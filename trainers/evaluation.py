@@ -1,7 +1,9 @@
 """Runs a task's `predict` over data, with each sample seen once by one of the ranks."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -14,7 +16,6 @@ from trainers.data.loader import Loader
 from trainers.data.protocols import Samples
 from trainers.data.transfer import to_device
 from trainers.errors import InputError
-from trainers.metric_sync import counting_once
 from trainers.monitor.values import convert
 from trainers.offers import offers
 from trainers.optim.precision import Precision
@@ -44,11 +45,14 @@ class OmitsScores(Protocol):
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Gives a task the `infer` and `stream` functions that it scores and predicts with."""
+
     task: Task
     loader: Loader
     precision: Precision
 
     def scores(self, split: str) -> Scores:
+        """Return the task's scores for "val" or "test", with that prefix. All ranks call this."""
         return self._scored(split, lambda infer: self.task.evaluate(split, infer))
 
     @property
@@ -58,8 +62,9 @@ class Evaluator:
         return [f"val/{name}" for name in names]
 
     def final_scores(self) -> Scores:
-        """The validation scores that `scores` leaves out, since they take long."""
-        if not offers(task := self.task, HasFinalScores) or not task.final_names:
+        """Return the validation scores that `scores` leaves out, since they take long."""
+        task = self.task
+        if not offers(task, HasFinalScores) or not task.final_names:
             return {}
         return self._scored("val", task.evaluate_final)
 
@@ -67,7 +72,7 @@ class Evaluator:
         world, infer = self.loader.world, self._infer
         try:
             with state_of_main_rank(self.task, world), evaluating(self.task):
-                scores = counting_once(evaluate, infer) if world.size > 1 else evaluate(infer)
+                scores = _counting_once(evaluate, infer) if world.size > 1 else evaluate(infer)
         except Exception as error:
             if self.task.max_eval_samples:
                 error.add_note(_ONLY_THE_FIRST)
@@ -75,12 +80,12 @@ class Evaluator:
         return convert({f"{split}/{name}": value for name, value in scores.items()})
 
     def rows(self, path: Path) -> Iterator[Row]:
-        """On one device."""
+        """Yield the rows of `launcher predict`, which runs on one device."""
         with evaluating(self.task):
             yield from self.task.predict_file(path, self._stream)
 
     def outputs(self, data: Samples, function: Callable[[Any], Any]) -> Iterator[Any]:
-        """Of `function` for each batch of this rank's share, on the CPU."""
+        """Yield `function(batch)` for each batch of this rank's share, moved to the CPU."""
         for batch in self.loader.share(data):
             with self.precision.autocast():
                 output = function(to_device(batch, self.loader.world.device))
@@ -97,6 +102,7 @@ class Evaluator:
 
 
 def _join(outputs: list[Any]) -> Any:
+    """Join the outputs of several batches into one of the same structure."""
     first = outputs[0]
     if isinstance(first, torch.Tensor):
         if first.ndim == 0:
@@ -113,8 +119,62 @@ def _join(outputs: list[Any]) -> Any:
 
 
 def _entries(output: Any) -> Iterator[Any]:
+    """Split a batch's output into an entry for each sample."""
     if isinstance(output, Mapping):
         return (dict(zip(output, row, strict=True)) for row in _entries(tuple(output.values())))
     if isinstance(output, tuple):
         return zip(*map(_entries, output), strict=True)
     return iter(output)
+
+
+def _counting_once(evaluate: Callable[[Infer], Scores], infer: Infer) -> Scores:
+    """Return `evaluate(infer)`, and keep torchmetrics from counting a sample once for each rank.
+
+    A metric adds up the ranks' states in `compute`. That is right for one that `forward` or
+    `predict` updates with a rank's own samples. But `infer` gives every rank the outputs of all
+    samples, so a metric that `evaluate` updates after it must not be synchronised.
+    """
+    # Importing it takes seconds, so that is left to the tasks that use it.
+    if "torchmetrics" not in sys.modules:
+        result = evaluate(infer)
+        if "torchmetrics" not in sys.modules:  # or else `evaluate` has only now imported it
+            return result
+    has_all_outputs = False
+
+    def infer_and_note(data: Any) -> Any:
+        nonlocal has_all_outputs
+        has_all_outputs = False
+        outputs = infer(data)
+        has_all_outputs = True
+        return outputs
+
+    with _unsynced_if_updated(sys.modules["torchmetrics"].Metric, lambda: has_all_outputs):
+        return evaluate(infer_and_note)
+
+
+@contextmanager
+def _unsynced_if_updated(metric_class: Any, applies: Callable[[], bool]) -> Iterator[None]:
+    """Turn off the synchronisation of each metric whose last update came while `applies()`."""
+    # torchmetrics has no hook for an update, but each one sets the metric's count of updates.
+    set_attribute = metric_class.__setattr__
+    unsynced: dict[int, tuple[Any, Any]] = {}
+
+    def set_and_note(metric: Any, name: str, value: Any) -> None:
+        set_attribute(metric, name, value)
+        if name == "_update_count" and value and applies():
+            unsynced.setdefault(id(metric), (metric, metric.distributed_available_fn))
+            metric.distributed_available_fn = _never
+        elif name == "_update_count" and value and id(metric) in unsynced:
+            metric.distributed_available_fn = unsynced.pop(id(metric))[1]
+
+    metric_class.__setattr__ = set_and_note
+    try:
+        yield
+    finally:
+        metric_class.__setattr__ = set_attribute
+        for metric, is_available in unsynced.values():
+            metric.distributed_available_fn = is_available
+
+
+def _never() -> bool:
+    return False

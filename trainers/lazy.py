@@ -14,7 +14,8 @@ from trainers.data.protocols import length_of
 from trainers.data.transfer import to_device
 from trainers.errors import InputError
 from trainers.module_modes import enter_training_mode
-from trainers.module_state import Backup, State, copy_of, heads_in, state_of, update_state
+from trainers.module_state import Backup, State, copy_of, state_of, update_state
+from trainers.protocols import self_updating_modules
 from trainers.seeds import Stream, derive, seed_globals
 from trainers.task import Task
 from trainers.world import World
@@ -22,7 +23,8 @@ from trainers.world import World
 
 def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
     """Run the task on one batch if it has lazy modules, and undo all else that this changes."""
-    if not (lazy := _lazy_modules(task)):
+    lazy = _lazy_modules(task)
+    if not lazy:
         return
     enter_training_mode(task.to(world.device), task.model)
     first: dict[nn.Module, State] = {}
@@ -44,12 +46,12 @@ def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
                 task.turn = turn
             task.begin_step([batch])
             task(to_device(batch, world.device))
-            for head in heads_in(task).values():
-                head.zero_grad()
-    for name in _lazy_modules(task):
+            for part in self_updating_modules(task).values():
+                part.zero_grad()
+    if unused := list(_lazy_modules(task)):
         raise InputError(
-            f"model: the lazy module {name} got no input from the first batch, so its size is "
-            "unknown. Give it its size, or call it once in the constructor."
+            f"model: the lazy module {unused[0]} got no input from the first batch, so its size "
+            "is unknown. Give it its size, or call it once in the constructor."
         )
     backup.restore()
     for each, state in objects:

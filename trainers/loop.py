@@ -2,38 +2,43 @@
 
 import logging
 import math
+import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from trainers.callbacks.runner import Callbacks
+from trainers.callbacks import CallbackRunner
 from trainers.checkpoint.store import CheckpointStore
 from trainers.checkpoint.training import TrainingState
 from trainers.data.loader import Loader
 from trainers.duration import Interval, Timeline
-from trainers.errors import TrainingError
+from trainers.errors import InputError, TrainingError, suggest
 from trainers.evaluation import Evaluator
-from trainers.failures import count_failure
 from trainers.monitor.console import ROUTINE
-from trainers.monitor.lines import training_line
+from trainers.monitor.lines import scores_line, training_line
 from trainers.monitor.meters import Timings, peak_memory
+from trainers.monitor.plots import Plot
 from trainers.monitor.recorder import Recorder
-from trainers.monitor.values import Values
+from trainers.monitor.values import Values, numbers_in
 from trainers.progress import Objective, Progress
-from trainers.scoring import Scoring, unknown_objective
 from trainers.step import Stepper, StepResult, SyncFlags
 from trainers.stopping import STOP_SIGNALS, StopRequest
+from trainers.task import evaluating
 
 log = logging.getLogger(__name__)
+
+_MAX_FAILURES = 20  # steps in a row that aren't finite
 
 
 @dataclass(frozen=True)
 class LoopSettings:
+    """How long a run is, what ranks it, and how often it logs, evaluates and saves."""
+
     timeline: Timeline
     objective: Objective
     log_every: str | int
@@ -46,12 +51,16 @@ class LoopSettings:
 
 @dataclass(frozen=True)
 class Ending:
+    """Why the loop has returned."""
+
     status: str  # finished, paused or interrupted
     signal: int = 0
     objective: float | None = None
 
 
 class Trainer:
+    """Runs the loop. All ranks call each of its methods together."""
+
     def __init__(
         self,
         stepper: Stepper,
@@ -59,15 +68,16 @@ class Trainer:
         plan: LoopSettings,
         store: CheckpointStore,
         recorder: Recorder,
-        callbacks: Callbacks,
+        callbacks: CallbackRunner,
     ) -> None:
         self.stepper, self.loader, self.plan = stepper, loader, plan
         self.store, self.recorder, self.callbacks = store, recorder, callbacks
         self.task, self.world = stepper.task, stepper.world
         self.state = TrainingState(stepper, callbacks, loader)
-        evaluator = Evaluator(self.task, loader, stepper.precision)
-        rules = plan.objective, plan.eval_every is not None, plan.patience
-        self.scoring = Scoring(self.state, evaluator, callbacks, self._record, *rules)
+        self._evaluator = Evaluator(self.task, loader, stepper.precision)
+        self._validates = plan.eval_every is not None
+        self._baseline: Values | None = None  # the scores at step 0; None in a resumed run
+        self._has_plots = False
         self._timings = Timings()
 
     @property
@@ -79,17 +89,31 @@ class Trainer:
         """How far the run is, out of the timeline's `total_steps`."""
         return self.plan.timeline.position(self.progress.step, self.progress.tokens)
 
+    @property
+    def done(self) -> bool:
+        """Whether the run has reached its length, lost its patience, or been asked to stop."""
+        patience = self.plan.patience or math.inf
+        return (
+            self.position >= self.plan.timeline.total_steps
+            or self.progress.stale >= patience
+            or self.progress.stopped
+        )
+
     def begin(self) -> None:
-        """For a run that isn't resumed. What is wrong with its data or its state shows here."""
+        """Check a new run's data, objective and state, and score it before its first step."""
         self.loader.prepare(self.task.train_data)
-        self.scoring.score_baseline()
+        self._baseline = self.callbacks.start()
+        if self._validates:
+            self._baseline = {**self._baseline, **self._evaluate("val")}
+        self.stepper.scheduler.check_monitor(numbers_in(self._baseline))
+        self._check_objective()
         self.state.check()
 
     def run(self, stop: StopRequest, after_step: Callable[[], None], model: Path) -> Ending:
         """Train from the current step. If the run finishes, write its weights to `model`."""
-        self.scoring.report_baseline()
+        self._report(self._baseline or {})
         ending = self._train(stop, self.plan.stop_after, self.save, after_step)
-        return ending or Ending("finished", objective=self.scoring.finish(self.store, model))
+        return ending or Ending("finished", objective=self._finish(model))
 
     def train_until(self, step: int) -> None:
         """Train as `run` does, but save nothing."""
@@ -97,8 +121,8 @@ class Trainer:
             self._train(StopRequest(), step, save=lambda: None, after_step=lambda: None)
 
     def take_step(self, batches: Sequence[Any], sync_flags: SyncFlags = tuple) -> StepResult:
-        step = self.progress.step
-        return self.stepper.step(step, batches, sync_flags=sync_flags, position=self.position)
+        """Take the run's next step, but don't count or log it."""
+        return self.stepper.step(self.progress.step, batches, self.position, sync_flags)
 
     def dry_run(self) -> None:
         """Take one step that nothing records."""
@@ -116,14 +140,39 @@ class Trainer:
         self.world.on_main(self.recorder.sync)
         self.state.save(self.store)
 
-    @property
-    def done(self) -> bool:
-        patience = self.plan.patience or math.inf
-        return (
-            self.position >= self.plan.timeline.total_steps
-            or self.progress.stale >= patience
-            or self.progress.stopped
-        )
+    def validate(self) -> bool:
+        """Score the validation data, and return whether the objective is the best so far."""
+        progress, objective = self.progress, self.plan.objective
+        values = self._evaluate("val")
+        self._has_plots = any(isinstance(value, Plot) for value in values.values())
+        # An earlier score that this evaluation lacks is of other weights, and must go.
+        progress.metrics = {k: v for k, v in progress.metrics.items() if not k.startswith("val/")}
+        scores = self._report(values)
+        if monitor := self.stepper.scheduler.monitor:
+            score = self.world.on_main(lambda: scores.get(monitor))
+            if score is not None:
+                self.stepper.scheduler.scores.append(score)
+        if objective.name not in scores:
+            return False
+        if not objective.beats(scores[objective.name], progress.best_value):
+            progress.stale += 1
+            return False
+        progress.best_value, progress.best_step = scores[objective.name], progress.step
+        progress.stale = 0
+        return True
+
+    def known_metrics(self, wanted: Iterable[str]) -> list[str]:
+        """Return the metrics that this run is sure to have.
+
+        If a test score is among the `wanted` ones, this evaluates the test data to learn its names.
+        """
+        seen = self.progress.metrics if self._baseline is None else self._baseline
+        known = [*numbers_in(seen), "train/loss"]
+        if self._validates:
+            known += self._evaluator.final_names
+        if any(name.startswith("test/") for name in wanted):
+            known += numbers_in(self._evaluate("test"))
+        return list(dict.fromkeys(known))
 
     def _train(
         self,
@@ -132,6 +181,7 @@ class Trainer:
         save: Callable[[], None],
         after_step: Callable[[], None],
     ) -> Ending | None:
+        """Take steps until the run is done, or else return why it has stopped early."""
         plan, progress, began = self.plan, self.progress, time.perf_counter()
         logs, evaluations, saves, pause = (
             Interval(every, plan.timeline)
@@ -143,31 +193,32 @@ class Trainer:
             while not self.done:
                 tokens = progress.tokens
                 elapsed, signal = self._step(steps, stop, began)
-                now, done = (progress.step, elapsed, range(tokens, progress.tokens)), self.done
-                if logs.due(*now) or done:
+                now = progress.step, elapsed, range(tokens, progress.tokens)
+                if logs.due(*now) or self.done:
                     self._log()
-                scores = plan.eval_every is not None and (evaluations.due(*now) or done)
-                improved = scores and self.scoring.validate()
+                improved = False
+                if self._validates and (evaluations.due(*now) or self.done):
+                    improved = self.validate()
+                if self.done and progress.totals:  # the validation has ended the run
+                    self._log()
 
-                halt, done = signal or pause.first_reached(*now), self.done
-                if done and progress.totals:  # the validation has ended the run
-                    self._log()
+                halts = signal or pause.first_reached(*now)
                 # While steps keep failing, a routine save could push out the last healthy one.
-                if (saves.due(*now) and not progress.failures) or improved or halt or done:
+                if (saves.due(*now) and not progress.failures) or improved or halts or self.done:
                     save()
                 after_step()
-                if halt and not done:
+                if halts and not self.done:
                     return Ending("interrupted" if signal else "paused", signal)
         return None
 
     def _step(
         self, steps: Iterator[list[Any]], stop: StopRequest, began: float
     ) -> tuple[float, int]:
-        """Returns the time since `began`, and any signal to stop, as all ranks agree on them."""
+        """Take a step. Return the time since `began` and any stop signal, the same on all ranks."""
 
         def sync_flags() -> list[float]:
             elapsed = (time.perf_counter() - began) / self.world.size
-            signalled = (stop.signal == number for number in STOP_SIGNALS)
+            signalled = (float(stop.signal == number) for number in STOP_SIGNALS)
             return [elapsed, len(self.loader.unread), *signalled]
 
         progress, started = self.progress, time.perf_counter()
@@ -180,15 +231,40 @@ class Trainer:
             self._note_damage()
         progress.count_step(self.loader.global_batch, result.means, result.count, result.applied)
         if not result.applied:
-            scale, run = self.stepper.precision.loss_scale, self.store.directory.parent
-            count_failure(progress, result.means["loss"], scale, self.plan.timeline, run)
+            self._count_failure(result.means["loss"])
         if progress.step == 1:
             self._after_first_step(batches[0])
         if self.callbacks.named:
             self._record(self.callbacks.step(progress, result))
         return elapsed, next(compress(STOP_SIGNALS, signalled), 0)
 
+    def _count_failure(self, loss: float) -> None:
+        """Report a skipped step, and end the run after too many in a row."""
+        progress, scale = self.progress, self.stepper.precision.loss_scale
+        bad_loss = not math.isfinite(loss)
+        if scale and scale.can_fall and not bad_loss:
+            log.info("step %d skipped: overflow; loss scale now %g", progress.step, scale.value)
+            return
+        progress.failures += 1
+        cause = f"the loss is {loss}" if bad_loss else "gradients are not finite"
+        first = progress.step - progress.failures + 1
+        run = shlex.quote(str(self.store.directory.parent))
+        replay = f"To find the cause, run: launcher replay {run} --step {first}"
+        hint = replay if progress.failures == 1 else ""
+        log.warning("step %d skipped: %s. %s", progress.step, cause, hint)
+        if progress.failures >= min(_MAX_FAILURES, max(1, self.plan.timeline.total_steps // 2)):
+            remedy = "Lower optimizer.lr, set trainer.clip_norm, or check the data for NaN"
+            if scale and bad_loss:
+                remedy += "; if fp16's range is the cause, use amp=bf16 or amp.force_fp32"
+            elif scale and not scale.dynamic:
+                remedy = "Lower amp.init_scale, or set amp.dynamic=true"
+            raise TrainingError(
+                f"Stopped at step {progress.step}, after {progress.failures} non-finite step(s) "
+                f"in a row: {cause}. {remedy}.\n{replay}"
+            )
+
     def _note_damage(self) -> None:
+        """Count the damaged samples that any rank has met."""
         for unread in self.world.gather(dict(self.loader.unread)):
             for index, problem in unread.items():
                 self.loader.damage.skip(problem, key=str(index))
@@ -209,7 +285,7 @@ class Trainer:
         values["train/skipped"], progress.skipped = progress.skipped, 0
         if self.loader.damage.allowed:
             values["train/damaged"] = len(self.loader.damage.skipped)
-        values |= self.stepper.rates
+        values |= self.stepper.optimizers.logged_rates()
         if self.plan.timeline.step_tokens:
             values["tokens"] = progress.tokens
         if precision.loss_scale:
@@ -218,14 +294,74 @@ class Trainer:
         if self.plan.log_memory:
             values |= peak_memory(self.world.device)
         self._record(values)
-        if (name := self.plan.objective.name).startswith("train/") and name not in progress.metrics:
-            raise unknown_objective(name, list(progress.metrics))
+        objective = self.plan.objective.name
+        if objective.startswith("train/") and objective not in progress.metrics:
+            raise _unknown_objective(objective, list(progress.metrics))
         log.info(training_line(progress.step, self.plan.timeline, values), extra=ROUTINE)
+
+    def _check_objective(self) -> None:
+        name = self.plan.objective.name
+        known = self.known_metrics([name])
+        if name not in known and not name.startswith("train/"):  # `_log` checks those
+            raise _unknown_objective(name, known)
+        if self.plan.patience and not name.startswith("val/"):
+            raise InputError(
+                f"trainer.patience needs a validation score, but the objective is {name}. "
+                "Give validation data, or set trainer.patience=null."
+            )
+        if self.plan.patience and name in self._evaluator.final_names:
+            raise InputError(
+                f"trainer.patience can't follow {name}, which is scored only after the last step. "
+                "Choose another objective.name, or set trainer.patience=null."
+            )
+
+    def _evaluate(self, split: str) -> Values:
+        with self.callbacks.scored_weights():
+            scores = self._evaluator.scores(split)
+            if split == "val" and self.callbacks.named:
+                with evaluating(self.task):
+                    return {**scores, **self.callbacks.evaluate(self.progress, scores)}
+            return scores
+
+    def _finish(self, model: Path) -> float | None:
+        """Write the weights that the run keeps to `model`, and return their objective."""
+        best = self.progress.best_step
+        if self.plan.patience and best is not None and best != self.progress.step:
+            self._return_to(best)
+        with self.callbacks.scored_weights():
+            self.state.export_model(model)  # first, since the test data may prove to be damaged
+            if self._validates:
+                self._report(self._evaluator.final_scores())
+            self._report(self._evaluator.scores("test"))
+            self._report(self.callbacks.end(self.progress))
+        return self.progress.metrics.get(self.plan.objective.name)
+
+    def _return_to(self, best_step: int) -> None:
+        """Load the best weights, and draw the plots again, since they show the last weights."""
+        if not self.state.return_to(self.store.path(best_step)):
+            return
+        log.info("Keeping the best weights and their scores, from step %d.", best_step)
+        if self._has_plots:
+            with self.callbacks.scored_weights():
+                scores = self._evaluator.scores("val")
+            self._record({name: x for name, x in scores.items() if isinstance(x, Plot)})
+
+    def _report(self, scores: Values) -> dict[str, float]:
+        """Record scores and print them. Return those that are numbers."""
+        numbers = self._record(scores)
+        if numbers:
+            log.info(scores_line(self.progress.step, numbers))
+        return numbers
 
     def _record(self, values: Values) -> dict[str, float]:
         if not values:
             return {}
         numbers = self.recorder.record(self.progress.step, values, final=self.done)
-        self.progress.events += bool(numbers)
+        if numbers:
+            self.progress.events += 1
         self.progress.metrics |= numbers
         return numbers
+
+
+def _unknown_objective(name: str, known: list[str]) -> InputError:
+    return InputError(f"objective.name: this run has no score {name}. {suggest(name, known)}")

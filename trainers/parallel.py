@@ -1,10 +1,11 @@
-"""Keeps the ranks' copies of a task alike: their gradients, buffers and extra state."""
+"""How a task runs on its ranks: alone, or as copies whose gradients and buffers are kept alike."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,72 +17,114 @@ from trainers.module_state import EXTRA_STATE, FlatCopy, State, is_dense, state_
 from trainers.optim.freezing import requiring_grad
 from trainers.world import World
 
-T = TypeVar("T")
+
+class Parallel:
+    """What a step asks of a parallel strategy. This base class runs a task on one device."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+
+    def apply(self, task: nn.Module) -> None:
+        """Prepare the task, after its freezing and before it is compiled or given optimizers."""
+        self.task = task
+
+    def set_trained(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Take note of the parameters that have an optimizer. More join when they are unfrozen."""
+
+    def begin_step(self, count: float) -> float:
+        """Make the ranks' buffers alike, and return the sum of `count` over the ranks."""
+        return count
+
+    def sync_gradients(self, enabled: bool) -> AbstractContextManager[None]:
+        """Enclose a forward and a backward pass, which averages the gradients if `enabled`."""
+        return nullcontext()
+
+    def forward(self, batch: Any) -> Any:
+        return self.task(batch)
+
+    def gradient_norm(self, norms: Sequence[float]) -> float:
+        """Return the whole gradient's norm, given the norm of each tensor that this rank holds."""
+        return math.hypot(*norms)
 
 
-class DataParallel:
-    """Averages the gradients of the `trained` parameters over the ranks, with DDP.
+class DDP(Parallel):
+    """Keeps a whole copy of the task on each rank, and averages the gradients with torch's DDP.
 
     DDP alone leaves a bad choice. Without `find_unused_parameters`, every step must use every
     parameter, and the buckets are regrouped after a process's first step, so that a resumed run
     sums in another order than an unbroken one. With it, DDP searches the loss's graph, which lacks
     the parameters inside a reentrant checkpoint. So DDP is shown a graph that holds all of them,
-    and `finish` tells it of those that the backward pass turned out not to reach.
+    and is told afterwards of those that the backward pass did not reach.
     """
 
-    def __init__(self, task: nn.Module, trained: Sequence[nn.Parameter], world: World) -> None:
-        self._task, self._world = task, world
-        tables = (m for m in task.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    def apply(self, task: nn.Module) -> None:
+        super().apply(task)
+        self._wrap([parameter for parameter in task.parameters() if parameter.requires_grad])
+
+    def set_trained(self, parameters: Sequence[nn.Parameter]) -> None:
+        if len(parameters) != len(self._dense) + len(self._sparse):
+            self._hooks.close()
+            del self._ddp
+            gc.collect()  # DDP's own hooks stay until it is collected
+            self._wrap(parameters)
+
+    def begin_step(self, count: float) -> float:
+        return broadcast_buffers(self.task, self.world, count)
+
+    @contextmanager
+    def sync_gradients(self, enabled: bool) -> Iterator[None]:
+        self._reached.clear()
+        with nullcontext() if enabled else self._ddp.no_sync():
+            yield
+        if enabled:
+            self._report_unused()
+            self._average_sparse_gradients()
+
+    def forward(self, batch: Any) -> Any:
+        output = None
+
+        def run_and_list_parameters() -> list[nn.Parameter]:
+            nonlocal output
+            output = self.task(batch)
+            syncs = self._ddp.require_backward_grad_sync
+            self._expected = [i for i, p in enumerate(self._dense) if syncs and p.requires_grad]
+            return [self._dense[index] for index in self._expected]
+
+        self._ddp(run_and_list_parameters)
+        return output
+
+    def _wrap(self, trained: Sequence[nn.Parameter]) -> None:
+        tables = (m for m in self.task.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         sparse = dict.fromkeys(p for table in tables if table.sparse for p in table.parameters())
         self._sparse = [parameter for parameter in trained if parameter in sparse]
         self._dense = [parameter for parameter in trained if parameter not in sparse]
-        _broadcast(list(sparse), world)
+        _broadcast(list(sparse), self.world)
 
-        shown = {name: p for name, p in task.named_parameters() if p not in sparse}
+        shown = {name: p for name, p in self.task.named_parameters() if p not in sparse}
         self._reached: set[int] = set()
         self._hooks = ExitStack()
         with requiring_grad(trained, True):
-            replica = _Replica(shown, world.device)
+            replica = _Replica(shown, self.world.device)
             self._ddp = DistributedDataParallel(replica, find_unused_parameters=True)
-            for place, parameter in enumerate(self._dense):
+            for index, parameter in enumerate(self._dense):
                 accumulator = get_gradient_edge(parameter).node  # where DDP has its own hook
-                self._hooks.enter_context(accumulator.register_hook(partial(self._note, place)))
+                hook = partial(_note_reached, self._reached, index)
+                self._hooks.enter_context(accumulator.register_hook(hook))
 
-    def begin_step(self, count: float) -> float:
-        """Give every rank the buffers of rank 0, and return the sum of `count` over the ranks."""
-        return broadcast_buffers(self._task, self._world, count)
-
-    def forward(self, run: Callable[[], T], last: bool) -> T:
-        """Run a forward pass. If it is the step's `last`, its backward pass averages gradients."""
-        outputs: list[T] = []
-        self._reached.clear()
-
-        def run_and_list_parameters() -> list[nn.Parameter]:
-            outputs.append(run())
-            self._expected = [i for i, p in enumerate(self._dense) if last and p.requires_grad]
-            return [self._dense[place] for place in self._expected]
-
-        with nullcontext() if last else self._ddp.no_sync():
-            self._ddp(run_and_list_parameters)
-        return outputs[0]
-
-    def finish(self) -> None:
-        """Complete the exchange of gradients, after the step's last backward pass."""
+    def _report_unused(self) -> None:
         if unused := [self._dense[i] for i in self._expected if i not in self._reached]:
             _Reach.apply(*unused).backward()
+
+    def _average_sparse_gradients(self) -> None:
         for parameter in self._sparse:
             # NCCL takes only dense tensors, so these travel over gloo.
             own = None if parameter.grad is None else parameter.grad.cpu()
-            if parts := [part for part in self._world.gather(own) if part is not None]:
-                parameter.grad = (sum(parts[1:], parts[0]) / self._world.size).to(parameter.device)
+            if parts := [part for part in self.world.gather(own) if part is not None]:
+                parameter.grad = (sum(parts[1:], parts[0]) / self.world.size).to(parameter.device)
 
-    def close(self) -> None:
-        self._hooks.close()
-        del self._ddp
-        gc.collect()  # DDP's hooks go only with it
 
-    def _note(self, place: int, *_: Any) -> None:
-        self._reached.add(place)
+def _note_reached(reached: set[int], index: int, *_: Any) -> None:
+    reached.add(index)
 
 
 class _Replica(nn.Module):
@@ -122,7 +165,7 @@ def broadcast_buffers(module: nn.Module, world: World, count: float = 0) -> floa
     buffers = {name: x for name, x in module.named_buffers() if is_dense(x)}
     digest = hash(tuple((x.shape, x.element_size()) for x in buffers.values())) % 2**20
     total, digests, squares = world.sum([count, digest, digest**2])
-    if world.size * int(squares) != int(digests) ** 2:  # the digests have a variance
+    if world.size * int(squares) != int(digests) ** 2:  # true only if the digests differ
         buffers = {name: buffers[name] for name in _alike_on_all_ranks(buffers, world)}
     _broadcast(list(buffers.values()), world)
     return total

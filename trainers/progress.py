@@ -49,8 +49,10 @@ class Progress:
         self.step += 1
         self.samples += samples
         self.tokens += round(weight)
-        self.skipped += not applied
-        self.failures *= not applied
+        if applied:
+            self.failures = 0
+        else:
+            self.skipped += 1
         for name, value in values.items():
             total = self.totals.setdefault(name, [0.0, 0.0])
             if math.isfinite(value):
@@ -58,6 +60,6 @@ class Progress:
                 total[1] += weight
 
     def take_means(self) -> dict[str, float]:
-        """Weighted means of the finite values since the last call."""
+        """Return the weighted means of the finite values since the last call."""
         totals, self.totals = self.totals, {}
         return {name: sum_ / n if n else math.nan for name, (sum_, n) in totals.items()}

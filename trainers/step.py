@@ -1,212 +1,133 @@
-"""One optimisation step: accumulation, precision, the overflow decision, clipping, the update."""
+"""One training step: accumulation, loss scaling, the check for overflow, clipping, the update."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainers.data.transfer import to_device
 from trainers.errors import InputError
-from trainers.model_protocols import recomputes_activations
-from trainers.module_modes import enter_training_mode
-from trainers.module_state import Backup, FlatCopy, heads_in
-from trainers.optim.factory import OptimizerFactory
-from trainers.optim.freezing import Turns, freeze
-from trainers.optim.modes import in_eval_mode
-from trainers.optim.names import Names
+from trainers.module_state import Backup, FlatCopy
+from trainers.optim.freezing import held_in_each_turn, requiring_grad
 from trainers.optim.optimizers import Optimizers
 from trainers.optim.precision import Precision
-from trainers.optim.rates import Rates
-from trainers.optim.trainable import Trainable
-from trainers.parallel import DataParallel
+from trainers.optim.schedules import Scheduler
+from trainers.parallel import Parallel
+from trainers.protocols import recomputes_activations
 from trainers.seeds import Stream, derive_seed, seed_globals
 from trainers.task import Task
-from trainers.world import World
 
 SyncFlags = Callable[[], Sequence[float]]
 
 
 @dataclass
 class StepResult:
-    """The same on every rank."""
+    """What a step has measured. It is the same on every rank."""
 
     means: dict[str, float]  # the loss, the task's other values, and grad_norm
-    count: float
-    applied: bool
+    count: float  # the sum of `Task.count` over all micro-batches
+    applied: bool  # false if the loss or a gradient wasn't finite
     sync_flags: list[float]  # summed over the ranks
 
 
 class Stepper:
+    """Takes training steps. Logging, evaluation and saving belong to its caller."""
+
     def __init__(
         self,
         task: Task,
-        optimizer: OptimizerFactory,
+        parallel: Parallel,
         precision: Precision,
-        world: World,
+        optimizers: Optimizers,
+        scheduler: Scheduler,
         seed: int,
         clip_norm: float | None = None,
-        frozen: Sequence[str] = (),
     ) -> None:
-        self.task, self.precision, self.world = task.to(world.device), precision, world
-        self._seed, self._clip_norm = seed, clip_norm
-        self.heads = heads_in(task)
-        names = Names(task)
-        enter_training_mode(task, task.model)
-        self._turns = Turns(names, task.alternates) if task.alternates else None
-        self.masters = precision.prepare(task.model)  # before freezing, as in `launcher eval`
-        named = freeze(task, names, frozen)
-
-        scales = {name: 0 if head in named else head.lr_scale for name, head in self.heads.items()}
-        if not any([*scales.values(), *(p.requires_grad for p in task.parameters())]):
-            raise InputError(
-                f"{'trainer.freeze' if frozen else 'model'}: no parameter is left to train."
-            )
-        self.optimizers = Optimizers(optimizer, task, names, scales)
-        self.trainable = Trainable(task, names, self.optimizers, self.masters.of)
-        self.parameters_in_task = self.trainable.in_task
-        #: Constant, until the run's length is known.
-        self.schedule = Rates(self.optimizers)
-        #: The learning rates of the last step, by the names that they are logged under.
-        self.rates: dict[str, float] = {}
+        self.task, self.parallel, self.world = task, parallel, parallel.world
+        self.precision, self.optimizers, self.scheduler = precision, optimizers, scheduler
+        self.seed, self._clip_norm = seed, clip_norm
+        self._held = held_in_each_turn(task)
         self._backup = Backup(task)
         # Recomputing activations would count each batch twice in the running statistics.
         self._recomputed = [*task.model.buffers()] if recomputes_activations(task.model) else []
-        self._parallel: DataParallel | None = None
-        self._replicate()
-
-    @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        """The config's main one, which in most runs is the only one."""
-        return self.optimizers.by_name.get("optimizer") or self.optimizers.slots[0].optimizer
-
-    @property
-    def parameters(self) -> dict[str, torch.Tensor]:
-        """Those that are trained, at full precision."""
-        return self.trainable.by_name
 
     def step(
         self,
         number: int,
         batches: Sequence[Any],
-        lr: float | None = None,
-        sync_flags: SyncFlags = tuple,
         position: int | None = None,
+        sync_flags: SyncFlags = tuple,
     ) -> StepResult:
-        """Train on the micro-batches. `lr` takes the place of the schedule.
+        """Train on this rank's micro-batches.
 
-        `sync_flags` gives the loop's own values, to be summed in the step's one all-reduce.
-        `position` is the step of the schedule, where that goes by tokens.
+        Args:
+            number: The number of steps before this one.
+            batches: The micro-batches, on the CPU.
+            position: The step of the schedule, if that goes by tokens. Default: `number`.
+            sync_flags: Gives the caller's own values, to be summed in the step's one all-reduce.
         """
         self._backup.save()
-        self.trainable.begin()
-        for head in self.heads.values():
-            if head.steps != number:  # after a skipped step
-                head.steps = number
-        means, count = self._accumulate(number, batches)
-        norms, center_norms = self._unscale()
+        counts, total = self._begin(number, batches)
 
-        # Our only read from the device. Summed, it makes all ranks skip an overflow together.
-        read = torch.stack([*means.values(), *norms, *center_norms]).tolist()
-        norm = math.hypot(*read[len(means) : len(means) + len(norms)])
-        overflow = not math.isfinite(sum(read[len(means) :]))
-        overflows, *sums = self.world.sum([overflow, *read[: len(means)], *sync_flags()])
-        totals = dict(zip(means, sums, strict=False), grad_norm=norm)
-        applied = not overflows and math.isfinite(totals["loss"])
+        means: dict[str, Tensor] = {}
+        with self._hold_other_turns():
+            for index, (batch, count) in enumerate(zip(batches, counts, strict=True), start=1):
+                share = count / (total or 1)
+                with self.parallel.sync_gradients(index == len(batches)):
+                    with self.precision.autocast():
+                        values = _named(self.parallel.forward(to_device(batch, self.world.device)))
+                    self._backward(values["loss"], share)
+                _add_share(means, values, share)
 
-        schedule = self.schedule if lr is None else Rates(self.optimizers, lambda _: lr)
-        self.rates = schedule.apply(number if position is None else position)
-        if applied:
-            self._update(norm)
+        result = self._unscale_and_check_all_ranks(means, total, sync_flags)
+        self.scheduler.apply(number if position is None else position)
+        if result.applied:
+            self._clip_gradients(result.means["grad_norm"])
+            self.optimizers.step(self.precision.scale)
         else:
             self._backup.restore()
-            for head in self.heads.values():
-                head.zero_grad()
-        self._clear_gradients()
-        if self.precision.loss_scale:
-            self.precision.loss_scale.update(applied)
-        return StepResult(totals, count, applied, sums[len(means) :])
+            self.optimizers.skip_step()
+        self.optimizers.zero_grad()
+        self.precision.update_scale(result.applied)
+        return result
 
-    def observe(self, scores: Mapping[str, float]) -> None:
-        """Take a validation's scores, which a scheduler may follow. All ranks call this."""
-        if monitor := self.schedule.monitor:
-            score = self.world.on_main(lambda: scores.get(monitor))
-            self.schedule.scores += [] if score is None else [score]
+    def _begin(self, number: int, batches: Sequence[Any]) -> tuple[list[int], float]:
+        """Prepare the task, and return each micro-batch's count and their sum over all ranks."""
+        task = self.task
+        self.optimizers.begin_step(number)
+        if task.alternates:
+            task.turn = task.alternates[number % len(task.alternates)]
+        counts = [task.count(batch) for batch in batches]
+        total = self.parallel.begin_step(sum(counts))
+        seed = derive_seed(Stream.FORWARD, self.seed, number, self.world.rank)
+        seed_globals(seed, self.world.device)
+        task.begin_step(batches)
+        self.optimizers.add_unfrozen()
+        self.parallel.set_trained(self.optimizers.trained)
+        return counts, total
 
-    @contextmanager
-    def scored_weights(self) -> Iterator[None]:
-        """Within this, the model has the weights to score and to keep as the result."""
-        with ExitStack() as stack:
-            for optimizer in self.optimizers.by_name.values():
-                stack.enter_context(in_eval_mode(optimizer))
-            self.masters.copy_to_model()
-            yield
-        self.masters.copy_to_model()
+    def _hold_other_turns(self) -> AbstractContextManager[None]:
+        # Without a gradient, a parameter gets no momentum and no weight decay either.
+        return requiring_grad(self._held[self.task.turn], False) if self._held else nullcontext()
 
-    def _replicate(self) -> None:
-        """Prepare for the gradients of the parameters that are now trained."""
-        centers = {f"{name}.centers" for name in self.heads}
-        self._clipped = [p for name, p in self.parameters.items() if name not in centers]
-        self._dense_centers = [p for name, p in self.parameters.items() if name in centers]
-        self._replicated = len(self.parameters)
-        if self._parallel:
-            self._parallel.close()
-        if self.world.size > 1:
-            self._parallel = DataParallel(self.task, self.trainable.originals(), self.world)
-
-    def _accumulate(
-        self, number: int, batches: Sequence[Any]
-    ) -> tuple[dict[str, torch.Tensor], float]:
-        """Leaves scaled gradients, and returns this rank's share of each global mean."""
-        if self._turns:
-            self.task.turn = self._turns.at(number)
-        counts = [self.task.count(batch) for batch in batches]
-        total = self._parallel.begin_step(sum(counts)) if self._parallel else sum(counts)
-        key = derive_seed(Stream.FORWARD, self._seed, number, self.world.rank)
-        seed_globals(key, self.world.device)
-        self.task.begin_step(batches)
-        self.trainable.add_unfrozen()
-        if self._replicated != len(self.parameters):
-            self._replicate()
-        with self._turns.others_resting(number) if self._turns else nullcontext():
-            return self._passes(batches, [count / (total or 1) for count in counts]), total
-
-    def _passes(self, batches: Sequence[Any], shares: Sequence[float]) -> dict[str, torch.Tensor]:
-        means: dict[str, torch.Tensor] = {}
-        for index, (batch, share) in enumerate(zip(batches, shares, strict=True)):
-            forward = partial(self.task, to_device(batch, self.world.device))
-            with self.precision.autocast():
-                last = index == len(batches) - 1
-                values = _named(
-                    self._parallel.forward(forward, last) if self._parallel else forward()
-                )
-            if share:
-                # DDP averages gradients, so each rank weighs in with `size` times its share.
-                self._backward(values["loss"], share * self.world.size * self.precision.scale)
-            else:
-                self._backward_without_weight(values["loss"])
-            for name, value in values.items():
-                part = _times(value.detach(), share) if share else torch.zeros_like(value)
-                means[name] = means[name] + part if name in means else part
-        if self._parallel:
-            self._parallel.finish()
-        return means
-
-    def _backward(self, loss: torch.Tensor, weight: float) -> None:
+    def _backward(self, loss: Tensor, share: float) -> None:
+        """Add the gradient of a micro-batch that has this share of the global batch."""
+        if not share:
+            self._backward_to_zeros(loss)
+            return
         if not loss.requires_grad:
             raise InputError(
                 "task: the loss depends on no parameter that is trained. Check trainer.freeze, "
                 "and that forward doesn't detach it."
             )
-        statistics = FlatCopy(self._recomputed) if self._recomputed else None
-        _times(loss, weight).backward()
-        if statistics:
-            statistics.copy_to(self._recomputed)
+        # The ranks' gradients are averaged, so each weighs in with `size` times its share.
+        self._run_backward(_times(loss, share * self.world.size * self.precision.scale))
 
-    def _backward_without_weight(self, loss: torch.Tensor) -> None:
+    def _backward_to_zeros(self, loss: Tensor) -> None:
         """Give zero gradients for a micro-batch that counts nothing, and whose mean may be 0 / 0.
 
         The pass can't be left out, since other ranks may wait for this one within it.
@@ -214,46 +135,54 @@ class Stepper:
         if not loss.requires_grad:
             return
         with ExitStack() as hooks:
-            for parameter in self.trainable.originals():
+            for parameter in self.optimizers.trained:
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_hook(_zeros_like))
-            self._backward(loss, 0)
+            self._run_backward(loss * 0)
 
-    def _unscale(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        """Returns the norm of each of the model's gradients, and of any dense centers'."""
-        self.masters.take_gradients()
-        model, centers = _gradients(self._clipped), _gradients(self._dense_centers)
-        if not (gradients := model + centers):
-            return (), ()
-        if self.precision.scale != 1:
+    def _run_backward(self, loss: Tensor) -> None:
+        statistics = FlatCopy(self._recomputed) if self._recomputed else None
+        loss.backward()
+        if statistics:
+            statistics.copy_to(self._recomputed)
+
+    def _unscale_and_check_all_ranks(
+        self, means: Mapping[str, Tensor], count: float, sync_flags: SyncFlags
+    ) -> StepResult:
+        """Divide the gradients by the loss scale, and agree on whether to apply them."""
+        self.precision.masters.take_gradients()
+        clipped = _gradients(self.optimizers.clipped)
+        gradients = clipped + _gradients(self.optimizers.unclipped)
+        if gradients and self.precision.scale != 1:
             torch._foreach_mul_(gradients, 1 / self.precision.scale)
-        norms = torch._foreach_norm(gradients)
-        return norms[: len(model)], norms[len(model) :]
+        norms_on_device = torch._foreach_norm(gradients) if gradients else ()
 
-    def _update(self, norm: float) -> None:
+        # This is the step's only read from the device.
+        read = torch.stack([*means.values(), *norms_on_device]).tolist()
+        own_means, norms = read[: len(means)], read[len(means) :]
+        # One rank can overflow alone. All must skip together, or their weights drift apart.
+        overflow = 0.0 if math.isfinite(sum(norms)) else 1.0
+        overflows, *sums = self.world.sum([overflow, *own_means, *sync_flags()])
+        totals = dict(zip(means, sums, strict=False))
+        totals["grad_norm"] = self.parallel.gradient_norm(norms[: len(clipped)])
+        applied = not overflows and math.isfinite(totals["loss"])
+        return StepResult(totals, count, applied, sums[len(means) :])
+
+    def _clip_gradients(self, norm: float) -> None:
         if self._clip_norm is not None and norm > self._clip_norm:
-            torch._foreach_mul_(_gradients(self._clipped), self._clip_norm / norm)
-        for optimizer in self.optimizers.by_name.values():
-            optimizer.step()
-        self.masters.copy_to_model()
-        for name, head in self.heads.items():
-            if self.schedule.momentum is not None:
-                head.set_momentum(self.schedule.momentum)
-            head.step(self.rates[f"lr/{name}"], grad_scale=self.precision.scale)
-
-    def _clear_gradients(self) -> None:
-        optimizers = self.optimizers.by_name.values()
-        if any(type(each).zero_grad is not torch.optim.Optimizer.zero_grad for each in optimizers):
-            for optimizer in optimizers:
-                optimizer.zero_grad()
-            return
-        # The wrappers of torch's own zero_grad cost more than its work.
-        for parameter in self.parameters.values():
-            parameter.grad = None
+            torch._foreach_mul_(_gradients(self.optimizers.clipped), self._clip_norm / norm)
 
 
-def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    if isinstance(output, torch.Tensor) and output.ndim == 0:
+def _add_share(means: dict[str, Tensor], values: Mapping[str, Tensor], share: float) -> None:
+    """Add a micro-batch's part to the step's means."""
+    for name, value in values.items():
+        part = _times(value.detach(), share) if share else torch.zeros_like(value)
+        means[name] = means[name] + part if name in means else part
+
+
+def _named(output: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return what a task's `forward` gave as fp32 scalars by name."""
+    if isinstance(output, Tensor) and output.ndim == 0:
         return {"loss": output.float()}
     values = output if isinstance(output, Mapping) else {"loss": output}
     if "loss" not in values or any(torch.as_tensor(v).ndim for v in values.values()):
@@ -265,19 +194,20 @@ def _named(output: torch.Tensor | Mapping[str, torch.Tensor]) -> dict[str, torch
     return {name: torch.as_tensor(value, device=device).float() for name, value in values.items()}
 
 
-def _times(value: torch.Tensor, factor: float) -> torch.Tensor:
+def _times(value: Tensor, factor: float) -> Tensor:
     return value if factor == 1 else value * factor
 
 
-def _zeros_like(gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _zeros_like(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else torch.zeros_like(gradient)
 
 
-def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     """Return the gradients that exist. A sparse one is measured and scaled through its values."""
     gradients = []
     for parameter in parameters:
-        if (gradient := parameter.grad) is None:
+        gradient = parameter.grad
+        if gradient is None:
             continue
         if gradient.is_sparse:
             parameter.grad = gradient.coalesce()

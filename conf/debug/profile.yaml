@@ -10,7 +10,7 @@ eval:
   every: 100%
 callbacks:
   profile:
-    _target_: trainers.callbacks.debugging.Profile
+    _target_: trainers.callbacks.Profile
     warmup: 5
     steps: 5
     rows: 20

@@ -12,7 +12,7 @@ from trainers.loop import Trainer
 
 def write_attributes(trainer: Trainer, path: Path) -> None:
     owners: dict[str, Any] = dict(trainer.task.named_modules(prefix="task"))
-    owners |= {"optimizer": trainer.stepper.optimizer, "dataset": trainer.task.dataset}
+    owners |= {"optimizer": trainer.stepper.optimizers.main, "dataset": trainer.task.dataset}
     attributes = {
         f"{name}.{attribute}": summary
         for name, owner in owners.items()

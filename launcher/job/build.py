@@ -10,14 +10,12 @@ from launcher.errors import ConfigError
 from launcher.job.devices import choose_memory_format, compile_model, loader_workers, set_up
 from launcher.job.heads import build_head
 from launcher.job.holdouts import history_for
-from launcher.job.optimizers import build_optimizer, build_schedule
+from launcher.job.optimizers import build_optimizer, build_scheduler
 from launcher.job.targets import Target
 from launcher.job.tasks import build_task
 from launcher.job.timeline import build_timeline
 from launcher.runs.folder import RunFolder
-from trainers.callbacks.callback import Callback
-from trainers.callbacks.ema import EMA
-from trainers.callbacks.runner import Callbacks
+from trainers.callbacks import EMA, Callback, CallbackRunner
 from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
 from trainers.data.protocols import damage_of
@@ -25,7 +23,12 @@ from trainers.data.splits import Splits
 from trainers.duration import Timeline
 from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
+from trainers.module_modes import enter_training_mode
 from trainers.monitor.recorder import Recorder
+from trainers.optim.freezing import freeze
+from trainers.optim.optimizers import OptimizerFactory, Optimizers
+from trainers.optim.precision import Precision
+from trainers.parallel import DDP, Parallel
 from trainers.progress import Objective
 from trainers.step import Stepper
 from trainers.task import Task
@@ -60,12 +63,6 @@ def build_trainer(
     task.max_eval_samples = config["eval"]["max_samples"]
     task.samples_per_batch = settings["batch_size"]
     initialize_lazy_modules(task, world, seed)
-    choose_memory_format(task.model, settings, world.device)
-    stepper = Stepper(
-        task, optimizer, precision, world, seed, settings["clip_norm"], settings["freeze"]
-    )
-    if settings["compile"]:
-        compile_model(task.model)
 
     loader = build_loader(config, world, task)
     timeline = build_timeline(config, task, loader, timeline)
@@ -79,12 +76,37 @@ def build_trainer(
         patience=settings["patience"],
         log_memory=config["log"]["memory"],
     )
-    stepper.schedule = build_schedule(config, stepper.optimizers, timeline, plan.objective)
+    stepper = build_stepper(config, task, world, precision, optimizer, timeline, plan.objective)
     store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
     output_dir = scratch or directory
-    callbacks = Callbacks(_callbacks(config), stepper, seed, output_dir, timeline.total_steps)
+    callbacks = CallbackRunner(_callbacks(config), stepper, output_dir, timeline.total_steps)
     recorder = Recorder(trackers, config["log"]["images"])
     return Trainer(stepper, loader, plan, store, recorder, callbacks)
+
+
+def build_stepper(
+    config: Tree,
+    task: Task,
+    world: World,
+    precision: Precision,
+    optimizer: OptimizerFactory,
+    timeline: Timeline,
+    objective: Objective,
+) -> Stepper:
+    """Make a task ready to train. Each stage relies on those before it, so the order is fixed."""
+    settings = config["trainer"]
+    choose_memory_format(task.model, settings, world.device)
+    enter_training_mode(task.to(world.device), task.model)
+    precision.prepare(task.model)  # before freezing, so that the dtypes are as in `launcher eval`
+    freeze(task, settings["freeze"])
+    parallel = DDP(world) if world.size > 1 else Parallel(world)
+    parallel.apply(task)
+    if settings["compile"]:
+        compile_model(task.model)
+    optimizers = Optimizers(task, optimizer, precision.masters)
+    scheduler = build_scheduler(config, optimizers, timeline, objective)
+    seed, clip_norm = config["seed"], settings["clip_norm"]
+    return Stepper(task, parallel, precision, optimizers, scheduler, seed, clip_norm)
 
 
 def _callbacks(config: Tree) -> dict[str, Callback]:

@@ -20,7 +20,7 @@ _SHARED_MEMORY, _SHARED_BYTES_PER_WORKER = "/dev/shm", 2**27
 
 
 def set_up(config: Tree, device: torch.device) -> Precision:
-    """Comes just before the task is built, since it seeds the first weights."""
+    """Apply torch's global settings, and seed the initial weights. Build the task right after."""
     _set_up_torch(config["trainer"], device)
     precision = Target.of(config, "amp").build(device=device)
     seed_globals(derive(Stream.WEIGHTS, config["seed"])[0], device)
@@ -33,7 +33,7 @@ def _set_up_torch(settings: Tree, device: torch.device) -> None:
     torch.backends.cudnn.benchmark = not settings["deterministic"]
     torch.autograd.set_detect_anomaly(settings["detect_anomaly"])
     if settings["tf32"] is not None:
-        # Not the newer fp32_precision, after which any library that reads these flags raises.
+        # After torch's newer fp32_precision is set, any library that reads these flags raises.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings["tf32"]
     if settings["deterministic"]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -43,7 +43,9 @@ def _set_up_torch(settings: Tree, device: torch.device) -> None:
 
 
 def choose_memory_format(model: torch.nn.Module, settings: Tree, device: torch.device) -> None:
-    for module in model.modules() if settings["channels_last"] and device.type == "cuda" else ():
+    if not settings["channels_last"] or device.type != "cuda":
+        return
+    for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):
             module.to(memory_format=torch.channels_last)
 
@@ -54,7 +56,7 @@ def compile_model(model: torch.nn.Module) -> None:
 
 
 def loader_workers(settings: Tree, device: torch.device) -> int:
-    """For each rank. `auto` takes the cores that the node's ranks leave free."""
+    """Return the number of workers for each rank. `auto` takes the cores that ranks leave free."""
     if settings["workers"] != "auto":
         return settings["workers"]
     if device.type != "cuda":

@@ -29,7 +29,7 @@ class ExpectedNames:
         self._waiting = [name for name in self._waiting if name not in scored]
         if not self._waiting:
             return
-        known = self._trainer.scoring.known_names(self._waiting)
+        known = self._trainer.known_metrics(self._waiting)
         scores = [x for x in self._waiting if x.startswith(_SCORES) or f"val/{x}" in known]
         self._check(scores, known)
 

@@ -10,7 +10,7 @@ from launcher.job.memory import Rule, choose_rule, head_memory, in_units, remedi
 from launcher.job.targets import Target
 from launcher.runs.differences import global_batch
 from launcher.runs.provenance import host_memory
-from trainers.optim.factory import CENTERS, OptimizerFactory
+from trainers.optim.optimizers import OptimizerFactory
 from trainers.partial_fc.base import Head
 from trainers.world import World
 
@@ -56,7 +56,7 @@ def rule_of(optimizer: OptimizerFactory) -> Rule:
     classes = type(optimizer.rest.example).__mro__
     names = [each.__name__ for each in classes if each.__module__.startswith("torch.optim.")]
     rule = choose_rule(names, optimizer.rest.defaults)
-    return rule | {"weight_decay": 0.0} if optimizer.skips_decay(CENTERS) else rule
+    return rule | {"weight_decay": 0.0} if optimizer.skips_decay("head.centers") else rule
 
 
 def rule_is_exact(optimizer: OptimizerFactory) -> bool:

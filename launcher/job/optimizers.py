@@ -16,9 +16,8 @@ from launcher.errors import ConfigError
 from launcher.job.targets import Target
 from trainers.duration import Duration, Timeline
 from trainers.errors import InputError
-from trainers.optim.factory import Group, OptimizerFactory
-from trainers.optim.optimizers import Optimizers
-from trainers.optim.rates import Rates, TorchRates
+from trainers.optim.optimizers import OptimizerFactory, Optimizers
+from trainers.optim.schedules import Scheduler, TorchScheduler
 from trainers.progress import Objective
 
 #: What schedulers call the run's length: those of torch, and of transformers.
@@ -26,40 +25,45 @@ _LENGTHS = ("total_steps", "T_max", "num_training_steps")
 
 
 def build_optimizer(config: Tree) -> OptimizerFactory:
+    """Return the config's optimizer, ready to be given parameters."""
     settings = config["optimizer"]
-    is_muon = settings["_target_"] == option_defaults("optimizer", "muon")["_target_"]
-    build = Target.of(
-        config, "optimizer", skip=("no_decay", "groups", *["adamw"] * is_muon)
-    ).partial
-    named = settings.get("groups") or {}
-    groups = {str(name): _group(config, name) for name, group in named.items() if group}
-    shared = {key: settings[key] for key in ("lr", "weight_decay") if key in settings}
-    adamw = None
-    if is_muon:
-        own = {key: x for key, x in settings.get("adamw", {}).items() if x is not None}
-        adamw = partial(AdamW, **(shared | own))
-    return OptimizerFactory(build, settings.get("no_decay", []), groups, adamw)
+    ours, adamw = ["no_decay", "groups"], None
+    if settings["_target_"] == option_defaults("optimizer", "muon")["_target_"]:
+        ours.append("adamw")
+        arguments = {key: settings[key] for key in ("lr", "weight_decay") if key in settings}
+        arguments |= {key: x for key, x in settings.get("adamw", {}).items() if x is not None}
+        adamw = OptimizerFactory(partial(AdamW, **arguments), key="optimizer.adamw")
+    groups = settings.get("groups") or {}
+    return OptimizerFactory(
+        Target.of(config, "optimizer", skip=tuple(ours)).partial,
+        lr=settings.get("lr"),
+        no_decay=settings.get("no_decay", []),
+        groups={str(name): _group(config, name) for name, group in groups.items() if group},
+        adamw=adamw,
+    )
 
 
-def _group(config: Tree, name: str) -> Group:
-    key, settings = f"optimizer.groups.{name}", dict(config["optimizer"]["groups"][name])
-    params = settings.pop("params")
+def _group(config: Tree, name: str) -> Tree:
+    """Return an entry of `optimizer.groups`, with a factory in place of any `_target_`."""
+    key, settings = f"optimizer.groups.{name}", config["optimizer"]["groups"][name]
     if "_target_" not in settings:
-        return Group(params, settings)
+        return settings
     target = Target.of(config, key, skip=("params",))
-    inherits = "lr" in target.parameters and "lr" in config["optimizer"]
-    lr = {"lr": config["optimizer"]["lr"]} if inherits else {}
-    return Group(params, build=partial(target.partial, **lr))
+    build = target.partial
+    if "lr" in target.parameters and "lr" in config["optimizer"]:
+        build = partial(build, lr=config["optimizer"]["lr"])
+    return {"params": settings["params"], "optimizer": OptimizerFactory(build, key=key)}
 
 
-def build_schedule(
+def build_scheduler(
     config: Tree, optimizers: Optimizers, timeline: Timeline, objective: Objective
-) -> Rates:
+) -> Scheduler:
+    """Return what sets the optimizers' rates: one of our schedules, or torch's schedulers."""
     settings = dict(config["scheduler"])
     interval, monitor = settings.pop("interval", 1), settings.pop("monitor", None)
     if not _takes_optimizer(config, "scheduler", settings):
         schedule = Target.of(config, "scheduler").build(timeline=timeline)
-        return Rates(optimizers, partial(schedule, lr=optimizers.lr))
+        return Scheduler(optimizers, partial(schedule, lr=optimizers.base_lr))
     if "reference_batch" in settings:
         raise ConfigError(
             "scheduler._target_: the settings of one of our schedules are still there, and a "
@@ -76,19 +80,20 @@ def build_schedule(
         if "mode" in _target(config, "scheduler", settings).parameters:
             settings["mode"] = Objective.choose(monitor, None, default).mode
     steps = max(1, timeline.steps(interval))
-    build = partial(_scheduler, config, "scheduler", settings, timeline, steps)
-    return TorchRates(optimizers, build, steps, monitor)
+    build = partial(_torch_scheduler, config, "scheduler", settings, timeline, steps)
+    return TorchScheduler(optimizers, build, steps, monitor)
 
 
-def _scheduler(
+def _torch_scheduler(
     config: Tree, key: str, settings: Tree, timeline: Timeline, interval: int, optimizer: Optimizer
 ) -> Any:
-    """A scheduler counts its own calls, so lengths are given to it in those."""
+    """Build a torch scheduler. It counts its own calls, so durations are converted to those."""
 
     def in_calls(text: str) -> str | int:
         with suppress(InputError):
-            if not text.isdecimal() and not (length := Duration.parse(text)).is_time:
-                return max(bool(length.amount), timeline.steps(text) // interval)
+            length = Duration.parse(text)
+            if not text.isdecimal() and not length.is_time:
+                return max(1, timeline.steps(text) // interval) if length.amount else 0
         return text
 
     settings, rates = map_text(settings, in_calls), [g["lr"] for g in optimizer.param_groups]
@@ -96,11 +101,14 @@ def _scheduler(
     for name, value in list(settings.items()):
         if _are_schedulers(config, f"{key}.{name}", value):  # as in SequentialLR
             offered[name] = [
-                _scheduler(config, f"{key}.{name}.{index}", node, timeline, interval, optimizer)
+                _torch_scheduler(
+                    config, f"{key}.{name}.{index}", node, timeline, interval, optimizer
+                )
                 for index, node in enumerate(settings.pop(name))
             ]
     calls = max(1, math.ceil(timeline.total_steps / interval))
-    offered |= {} if "epochs" in settings else dict.fromkeys(_LENGTHS, calls)
+    if "epochs" not in settings:
+        offered |= dict.fromkeys(_LENGTHS, calls)
     target = _target(config, key, settings)
     if "optimizer" not in target.parameters:  # a subclass that passes on its *args
         target = replace(target, partial=partial(target.partial, optimizer))
@@ -136,7 +144,7 @@ def _takes_optimizer(config: Tree, key: str, settings: Tree) -> bool:
 
 
 def _target(config: Tree, key: str, settings: Tree) -> Target:
-    """Its arguments are plain values, since a scheduler keeps them in its state."""
+    """Return a scheduler's target, with plain values as arguments, since it saves them as state."""
     tree = {META: config.get(META, {})}
     assign(tree, key, {"_convert_": "all", **settings})
     return Target.of(tree, key)

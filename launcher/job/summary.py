@@ -8,6 +8,7 @@ from launcher.job.heads import rule_is_exact, rule_of
 from launcher.job.memory import head_memory, in_units
 from trainers.data.protocols import length_of
 from trainers.loop import Trainer
+from trainers.partial_fc.base import Head
 from trainers.scored_task import ScoredTask
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ def resolved_autos(trainer: Trainer) -> dict[str, str | float]:
         "trainer.device": trainer.world.device.type,
         "trainer.workers": trainer.loader.workers,
     }
-    for name, head in trainer.stepper.heads.items():
+    for name, head in _heads(trainer).items():
         autos[f"{name}.backend"] = head.backend
         if head.workspace_mb is not None:
             autos[f"{name}.workspace_mb"] = head.workspace_mb
@@ -42,10 +43,10 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
     rows["model"] = f"{_with_settings(config, 'model')}; {weights:,} parameters"
     if frozen := sum(p.numel() for p in trainer.task.model.parameters() if not p.requires_grad):
         rows["model"] += f", of which {weights - frozen:,} are trained"
-    for name, head in stepper.heads.items():
+    for name, head in _heads(trainer).items():
         rows[name] = head.describe()
-    if "head" in config and "head" in stepper.heads:
-        head = stepper.heads["head"]
+    if "head" in config and "head" in _heads(trainer):
+        head = _heads(trainer)["head"]
         chosen = {"backend": head.backend, "workspace_mb": head.workspace_mb}
         as_built = config | {"head": config["head"] | chosen}
         rule = rule_of(stepper.optimizers.factory)
@@ -57,7 +58,7 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
         p: _with_settings(config, p) for p in ("loss", "optimizer", "scheduler") if p in config
     }
     optimizer = stepper.optimizers.factory
-    if any(head.sharded for head in stepper.heads.values()) and not rule_is_exact(optimizer):
+    if any(head.sharded for head in _heads(trainer).values()) and not rule_is_exact(optimizer):
         name = "SGD" if rule_of(optimizer)["rule"] == "sgd" else "Adam"
         rows["optimizer"] += f"; the centers use the {name} rule"
     rows["precision"] = precision.name + (f", level {precision.level}" if precision.mixed else "")
@@ -112,3 +113,7 @@ def _with_settings(config: Tree, part: str) -> str:
         f"{k}={show(v)}" for k, v in config[part].items() if v and not str(k).startswith("_")
     ]
     return " ".join([_option(config, part), *settings])
+
+
+def _heads(trainer: Trainer) -> dict[str, Head]:
+    return {name: part for name, part in trainer.task.named_modules() if isinstance(part, Head)}

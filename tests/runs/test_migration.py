@@ -46,7 +46,7 @@ def test_a_released_class_is_found_wherever_a_saved_config_names_it(launcher):
     config = yaml.safe_load(launcher(*TINY, "debug=profile", "--cfg", "job").out)
     today = yaml.safe_dump(config)
     config["model"]["_target_"] = "trainers.models.convnet.ConvNet"
-    config["callbacks"]["profile"]["_target_"] = "trainers.callbacks.debugging.Profile"
+    config["callbacks"]["profile"]["_target_"] = "trainers.callbacks.Profile"
     config["nested"] = [{"_target_": "trainers.models.convnet.ConvNet"}]
     (launcher.cwd / "old.yaml").write_text(yaml.safe_dump(config))
     found = yaml.safe_load(launcher("--from", "old.yaml", "--cfg", "job").out)

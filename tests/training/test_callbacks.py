@@ -41,7 +41,7 @@ def test_a_change_of_the_weights_lasts_at_each_level(own_modules, level):
     trainer.train_until(1)
     del trainer.callbacks.named["fill"]
     trainer.train_until(2)
-    assert trainer.stepper.parameters["weight"].item() == pytest.approx(5, abs=1e-3)
+    assert trainer.stepper.optimizers.parameters["weight"].item() == pytest.approx(5, abs=1e-3)
 
 
 def test_ema_equals_torchs_averaged_model(own_modules):

@@ -16,7 +16,7 @@ from tests.composing import COMPOSER
 from tests.fake_cuda import FakeCuda
 from trainers.domains.text.task import TextTask
 from trainers.evaluation import Evaluator
-from trainers.optim.factory import OptimizerFactory
+from trainers.optim.optimizers import OptimizerFactory
 from trainers.parallel import broadcast_buffers
 from trainers.world import World
 
@@ -62,7 +62,7 @@ def build(choices, gpu, folder):
 
 def take_step(trainer):
     with closing(trainer.loader.steps(trainer.task.train_data, 0, 1)) as steps:
-        return trainer.stepper.step(0, next(steps), 0.1)
+        return trainer.stepper.step(0, next(steps))
 
 
 @pytest.mark.parametrize("choices", CASES, ids=lambda case: re.sub(r"dataset\S+ ?", "", case))
@@ -92,4 +92,4 @@ def test_sgd_is_not_fused_since_that_kernel_refuses_sparse_gradients(monkeypatch
     monkeypatch.setattr(nn.Parameter, "is_cuda", True, raising=False)
     optimizer = OptimizerFactory(partial(torch.optim.SGD, lr=1))
     table = nn.Embedding(3, 2, sparse=True)
-    assert not optimizer.main([{"params": [table.weight]}]).defaults["fused"]
+    assert not optimizer([{"params": [table.weight]}]).defaults["fused"]

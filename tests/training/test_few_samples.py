@@ -56,7 +56,7 @@ def test_a_task_that_needs_every_output_is_told_the_way_out(own_modules):
     trainer = trainer_of("debug=fast")
     trainer.task.evaluate = lambda split, infer: [][0]
     with pytest.raises(IndexError, match=r"add eval\.max_samples=null"):
-        trainer.scoring.validate()
+        trainer.validate()
 
 
 def test_a_threshold_from_a_few_samples_is_not_exported(launcher):
@@ -68,4 +68,4 @@ def test_a_threshold_from_a_few_samples_is_not_exported(launcher):
 def test_a_final_score_is_not_promised_without_validation(own_modules):
     trainer = trainer_of("eval.every=null")
     trainer.task.final_names, trainer.task.evaluate_final = ["late"], lambda infer: {"late": 1}
-    assert trainer.scoring.known_names(["val/late"]) == ["train/loss"]
+    assert trainer.known_metrics(["val/late"]) == ["train/loss"]

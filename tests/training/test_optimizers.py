@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW, Muon, lr_scheduler
 from torch.testing import assert_close
 
-from launcher.job.optimizers import build_optimizer, build_schedule
+from launcher.job.build import build_stepper
+from launcher.job.optimizers import build_optimizer
 from tests.composing import COMPOSER
 from trainers import PartialFC, Task
 from trainers.duration import Timeline
@@ -18,7 +19,6 @@ from trainers.errors import InputError
 from trainers.optim.precision import Precision
 from trainers.partial_fc.dense import DenseHead
 from trainers.progress import Objective
-from trainers.step import Stepper
 from trainers.world import World
 
 STEPS = 12
@@ -72,11 +72,9 @@ def stepper(*overrides, task=None):
     constant = () if has_schedule else ("scheduler=constant", "scheduler.warmup=0")
     config = COMPOSER.compose([*constant, *overrides])
     task, precision = task or Fit(Network(), []), Precision("fp32", WORLD.device)
-    optimizer, frozen = build_optimizer(config), config["trainer"]["freeze"]
-    subject = Stepper(task, optimizer, precision, WORLD, 0, config["trainer"]["clip_norm"], frozen)
-    timeline, objective = Timeline(10, 3, STEPS), Objective("val/top1", "max")
-    subject.schedule = build_schedule(config, subject.optimizers, timeline, objective)
-    return subject
+    optimizer, timeline = build_optimizer(config), Timeline(10, 3, STEPS)
+    objective = Objective("val/top1", "max")
+    return build_stepper(config, task, WORLD, precision, optimizer, timeline, objective)
 
 
 def assert_trains_alike(subject, model, optimizers, after_step=lambda step: None):
@@ -120,7 +118,9 @@ def test_groups_with_their_own_settings_and_optimizers_equal_a_plain_loop():
     schedulers = [lr_scheduler.PolynomialLR(each, STEPS) for each in optimizers]
     assert_trains_alike(subject, model, optimizers, lambda _: [s.step() for s in schedulers])
     peaks = {"lr": 0.01, "lr/first": 0.2, "lr/body": 0.05, "lr/table": 0.01}
-    assert subject.rates == pytest.approx({name: lr / STEPS for name, lr in peaks.items()})
+    assert subject.optimizers.logged_rates() == pytest.approx(
+        {name: lr / STEPS for name, lr in peaks.items()}
+    )
 
 
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
@@ -136,14 +136,14 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
     peaks = zip(optimizers, (1e-3, [0.002, 0.03]), strict=True)
     schedulers = [lr_scheduler.OneCycleLR(each, peak, STEPS) for each, peak in peaks]
     assert_trains_alike(subject, model, optimizers, lambda _: [s.step() for s in schedulers])
-    assert subject.rates.keys() == {"lr", "lr/adamw", "lr/out"}
+    assert subject.optimizers.logged_rates().keys() == {"lr", "lr/adamw", "lr/out"}
 
 
 def test_an_optimizer_may_make_its_own_groups():
     subject = stepper("optimizer=custom", f"optimizer._target_={__name__}.Splitting")
     model = Network()
     assert_trains_alike(subject, model, [Splitting(model.parameters(), 1e-3)])
-    assert subject.rates == {"lr": 1e-3, "lr/group0": 1e-3 / 4}
+    assert subject.optimizers.logged_rates() == {"lr": 1e-3, "lr/group0": 1e-3 / 4}
 
 
 def test_sparse_embeddings_are_clipped_and_trained_by_their_own_optimizer():
@@ -195,7 +195,7 @@ def test_torchs_schedulers_equal_a_plain_loop(overrides, build, interval):
     scheduler, subject = build(optimizer), stepper(OUTPUT, *overrides)
 
     def after_step(step):
-        assert list(subject.rates.values()) == scheduler.get_last_lr()
+        assert list(subject.optimizers.logged_rates().values()) == scheduler.get_last_lr()
         if (step + 1) % interval == 0:
             scheduler.step()
 
@@ -210,13 +210,14 @@ def test_a_plateau_is_one_of_the_objective_or_of_the_named_score(monitor, mode):
     scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, mode, patience=1)
 
     def after_step(step):
-        subject.observe({"val/top1": scores[step], "val/loss": scores[step] + 1})
+        values = {"val/top1": scores[step], "val/loss": scores[step] + 1}
+        subject.scheduler.scores.append(values[subject.scheduler.monitor])
         scheduler.step(scores[step] + (mode == "min"))
 
     assert_trains_alike(subject, model, [optimizer], after_step)
-    assert subject.rates["lr"] < 0.01
+    assert subject.optimizers.logged_rates()["lr"] < 0.01
     with pytest.raises(InputError, match="no validation score val/"):
-        subject.schedule.check({"val/top5": 1})
+        subject.scheduler.check_monitor({"val/top5": 1})
 
 
 class Recognize(Task):
@@ -242,7 +243,10 @@ def test_a_heads_centers_follow_the_rate_and_the_momentum(sharded, frozen):
     scheduler = lr_scheduler.OneCycleLR(optimizer, [0.002, 0.001], STEPS)
     for step in range(STEPS):
         subject.step(step, [batch(step)])
-        assert [subject.rates["lr"], subject.rates["lr/head"]] == scheduler.get_last_lr()
+        assert [
+            subject.optimizers.logged_rates()["lr"],
+            subject.optimizers.logged_rates()["lr/head"],
+        ] == scheduler.get_last_lr()
         plain(batch(step)).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -10,8 +10,8 @@ from trainers.domains.recognition.scores import Roc, fold_accuracies, squared_di
 from trainers.duration import Timeline
 from trainers.optim import schedules
 from trainers.optim.lamb import Lamb
-from trainers.optim.loss_scale import LossScale
 from trainers.optim.novograd import NovoGrad
+from trainers.optim.precision import LossScale
 
 NEMO = {
     "CosineAnnealing": schedules.Cosine,

@@ -11,8 +11,10 @@ from torch.testing import assert_close
 
 from trainers import Task
 from trainers.errors import InputError
-from trainers.optim.factory import OptimizerFactory
+from trainers.optim.optimizers import OptimizerFactory, Optimizers
 from trainers.optim.precision import Precision
+from trainers.optim.schedules import Scheduler
+from trainers.parallel import Parallel
 from trainers.step import Stepper
 from trainers.world import World
 
@@ -46,18 +48,28 @@ def batch(size=12):
     return torch.randn(size, 4, generator=generator), torch.randn(size, 2, generator=generator)
 
 
-def stepper(model, amp="fp32", device="cpu", clip_norm=None, no_decay=(), **settings):
-    world = World(torch.device(device))
-    optimizer = OptimizerFactory(partial(torch.optim.SGD, lr=1, weight_decay=0.1), no_decay)
-    precision = Precision(amp, world.device, **(SCALING | settings))
-    return Stepper(Fit(model, []), optimizer, precision, world, 0, clip_norm)
+def stepper(model, amp="fp32", device="cpu", lr=0.1, clip_norm=None, no_decay=(), **settings):
+    optimizer = OptimizerFactory(
+        partial(torch.optim.SGD, lr=lr, weight_decay=0.1), no_decay=no_decay
+    )
+    precision = Precision(amp, torch.device(device), **(SCALING | settings))
+    return stepper_of(Fit(model, []).to(device), optimizer, precision, clip_norm)
+
+
+def stepper_of(task, optimizer, precision, clip_norm=None):
+    precision.prepare(task.model)
+    parallel = Parallel(World(precision.device))
+    parallel.apply(task)
+    optimizers = Optimizers(task, optimizer, precision.masters)
+    scheduler = Scheduler(optimizers, lambda _: optimizer.lr)
+    return Stepper(task, parallel, precision, optimizers, scheduler, 0, clip_norm)
 
 
 def output_dtypes(subject):
     seen = {}
     for name, module in subject.task.model.named_children():
         module.register_forward_hook(lambda _, __, out, name=name: seen.update({name: out.dtype}))
-    assert subject.step(0, [batch()], lr=0.1).applied
+    assert subject.step(0, [batch()]).applied
     return seen
 
 
@@ -70,8 +82,8 @@ def test_uneven_micro_batches_with_clipping_equal_one_plain_step(device):
     norm = nn.utils.clip_grad_norm_(expected.parameters(), 0.5)
     torch.optim.SGD(expected.parameters(), lr=0.3, weight_decay=0.1).step()
 
-    result = stepper(model, device=device, clip_norm=0.5).step(
-        0, [(x[:9], y[:9]), (x[9:], y[9:])], lr=0.3
+    result = stepper(model, device=device, lr=0.3, clip_norm=0.5).step(
+        0, [(x[:9], y[:9]), (x[9:], y[9:])]
     )
 
     assert norm > 0.5
@@ -82,12 +94,27 @@ def test_uneven_micro_batches_with_clipping_equal_one_plain_step(device):
 def test_no_decay_spares_the_named_parameters():
     plain, spared = network(), network()
     before = copy.deepcopy(plain)
-    stepper(plain).step(0, [batch()], lr=1)
-    stepper(spared, no_decay=["*.bias"]).step(0, [batch()], lr=1)
+    stepper(plain, lr=1).step(0, [batch()])
+    stepper(spared, lr=1, no_decay=["*.bias"]).step(0, [batch()])
     assert_close(spared[0].weight, plain[0].weight)
     assert_close(spared[0].bias, plain[0].bias + 0.1 * before[0].bias)
-    with pytest.raises(InputError, match="matches no parameter"):
+    with pytest.raises(InputError, match="matches no module or parameter"):
         stepper(network(), no_decay=["*.bais"])
+
+
+@pytest.mark.parametrize(
+    ("glob", "spared"),
+    [
+        ("layer1", {"layer1.weight", "layer1.bias"}),
+        ("model.position_bias", {"position_bias.weight"}),
+        ("*bias", {"layer1.bias"}),
+    ],
+)
+def test_no_decay_names_a_module_where_it_fits_no_parameter(glob, spared):
+    model = nn.ModuleDict({"layer1": nn.Linear(2, 2), "position_bias": nn.Embedding(2, 2)})
+    groups = stepper(model, no_decay=[glob]).optimizers.main.param_groups
+    found = {p for group in groups if not group["weight_decay"] for p in group["params"]}
+    assert {name for name, p in model.named_parameters() if p in found} == spared
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -95,21 +122,21 @@ def test_no_decay_spares_the_named_parameters():
 @pytest.mark.parametrize(("amp", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_half_precision_computes_in_half_and_tracks_fp32(amp, dtype, level, device):
     exact, subject = network(), stepper(network(), amp, device, level=level)
-    stepper(exact).step(0, [batch()], lr=0.1)
+    stepper(exact).step(0, [batch()])
     assert output_dtypes(subject)["0"] == dtype
     model = subject.task.model
     assert model[0].weight.dtype == (dtype if level == "O2" else torch.float32)
     assert model[1].weight.dtype == torch.float32
-    with subject.masters.in_model():
+    with subject.precision.masters.in_model():
         full = model.state_dict()
     assert_close(full, exact.state_dict(), atol=3e-3, rtol=0, check_device=False)
 
 
 def test_master_weights_keep_updates_that_half_would_round_away():
-    subject = stepper(network(), "bf16", level="O2")
-    before = subject.masters.of(subject.task.model[0].weight).detach().clone()
-    subject.step(0, [batch()], lr=1e-4)
-    after = subject.masters.of(subject.task.model[0].weight)
+    subject = stepper(network(), "bf16", lr=1e-4, level="O2")
+    before = subject.precision.masters.of(subject.task.model[0].weight).detach().clone()
+    subject.step(0, [batch()])
+    after = subject.precision.masters.of(subject.task.model[0].weight)
     assert (after != before).all()
     assert (after.bfloat16() == before.bfloat16()).float().mean() > 0.8
 
@@ -119,9 +146,9 @@ def test_the_loss_scale_saves_gradients_from_underflow():
         subject = stepper(network(), "fp16", init_scale=scale)
         forward = subject.task.forward
         subject.task.forward = lambda batch: 1e-8 * forward(batch)
-        return subject.step(0, [batch()], lr=0.1).means["grad_norm"]
+        return subject.step(0, [batch()]).means["grad_norm"]
 
-    exact = stepper(network()).step(0, [batch()], lr=0.1).means["grad_norm"]
+    exact = stepper(network()).step(0, [batch()]).means["grad_norm"]
     assert gradient_norm(1.0) == 0
     assert gradient_norm(2.0**28) == pytest.approx(1e-8 * exact, rel=0.01)
 
@@ -131,10 +158,10 @@ def test_the_loss_scale_saves_gradients_from_underflow():
 def test_an_overflow_changes_nothing_but_the_scale(amp, factor, device):
     subject, (x, y) = stepper(network(nn.BatchNorm1d), amp, device), batch()
     before = copy.deepcopy(subject.task.model.state_dict())
-    assert not subject.step(0, [(x * factor, y)], lr=0.1).applied
+    assert not subject.step(0, [(x * factor, y)]).applied
     assert_close(subject.task.model.state_dict(), before, rtol=0, atol=0)
     assert subject.precision.scale == (128 if amp == "fp16" else 1)
-    assert subject.step(1, [(x, y)], lr=0.1).applied
+    assert subject.step(1, [(x, y)]).applied
 
 
 def test_a_tasks_own_buffers_and_random_numbers_are_covered_too():
@@ -147,11 +174,11 @@ def test_a_tasks_own_buffers_and_random_numbers_are_covered_too():
 
     task, (x, y), world = Necked(network(), []), batch(), World(torch.device("cpu"))
     task.neck = nn.BatchNorm1d(2)
-    optimizer = OptimizerFactory(partial(torch.optim.SGD, lr=1), [])
-    subject = Stepper(task, optimizer, Precision("fp32", world.device), world, seed=0)
-    subject.step(5, [(x, y)], lr=0.1)
+    optimizer = OptimizerFactory(partial(torch.optim.SGD, lr=0.1))
+    subject = stepper_of(task, optimizer, Precision("fp32", world.device))
+    subject.step(5, [(x, y)])
     drawn = task.drawn
-    assert not subject.step(5, [(x * torch.inf, y)], lr=0.1).applied
+    assert not subject.step(5, [(x * torch.inf, y)]).applied
     assert task.drawn == drawn
     assert task.neck.running_mean.isfinite().all()
 
@@ -199,7 +226,7 @@ def test_o2_keeps_a_norm_that_has_layers_of_its_own_in_fp32():
             self.activation = nn.ReLU()
 
     model = network(NormAndActivation)
-    assert stepper(model, "bf16", level="O2").step(0, [batch()], 0.1).applied
+    assert stepper(model, "bf16", level="O2").step(0, [batch()]).applied
     assert (model[0].weight.dtype, model[1].weight.dtype) == (torch.bfloat16, torch.float32)
 
 
@@ -219,8 +246,8 @@ def test_an_optimizers_own_zero_grad_is_used():
                     parameter.grad /= 2
 
     model, reference, world = network(), network(), World(torch.device("cpu"))
-    optimizer = OptimizerFactory(partial(Halving, lr=1), ())
+    optimizer = OptimizerFactory(partial(Halving, lr=0.1))
     precision = Precision("fp32", world.device, **SCALING)
-    Stepper(Fit(model, []), optimizer, precision, world, 0).step(0, [batch()], lr=0.1)
+    stepper_of(Fit(model, []), optimizer, precision).step(0, [batch()])
     Fit(reference, [])(batch()).backward()
     assert_close(model[0].weight.grad, reference[0].weight.grad / 2)

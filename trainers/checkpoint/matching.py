@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from trainers.checkpoint.result import TASK_PREFIX
 from trainers.checkpoint.weights_file import StateDict
 from trainers.errors import InputError
+from trainers.globs import matches
 from trainers.module_state import Fit, load_state
 
 # DistributedDataParallel, torch.compile and others put these at any depth of a name.
@@ -181,7 +181,7 @@ def _is_other_copy(other: Mapping[str, torch.Tensor], loaded: Mapping[str, torch
 def is_named(name: str, globs: Sequence[str]) -> bool:
     """Return whether a glob names this tensor, or a module that holds it."""
     spellings = (name, _without_wrappers(name)) if globs else ()
-    return any(fnmatchcase(x, g + tail) for x in spellings for g in globs for tail in ("", ".*"))
+    return any(matches(glob, spelling) for spelling in spellings for glob in globs)
 
 
 def _without_wrappers(name: str) -> str:

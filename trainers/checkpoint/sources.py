@@ -161,7 +161,7 @@ def _start_model(
         log.warning("%s was trained for other classes than this run's.", origin)
         stale = {name for name in own if name.startswith(task.class_weights)}
     origin = replace(origin, same_model=origin.same_model and same_classes)
-    with state.stepper.masters.in_model():
+    with state.stepper.precision.masters.in_model():
         match = _load(task, saved, origin, lambda name: globs.match(name) or name in stale)
     if globs.unused:
         glob = globs.unused[0]

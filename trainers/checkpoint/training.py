@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from trainers.callbacks.runner import Callbacks
+from trainers.callbacks import CallbackRunner
 from trainers.checkpoint.objects import StatefulObjects, stateful_below, stateful_in
 from trainers.checkpoint.result import (
     as_file_state,
@@ -26,9 +26,8 @@ from trainers.data.loader import Loader
 from trainers.data.protocols import Stateful
 from trainers.errors import InputError
 from trainers.module_modes import names_in_eval_mode, set_modes
-from trainers.module_state import State, copy_of, is_dense, load_own_state, state_of
+from trainers.module_state import State, is_dense, load_own_state, state_of
 from trainers.offers import offers
-from trainers.optim.modes import HasModes
 from trainers.parallel import state_of_rank
 from trainers.progress import Progress
 from trainers.protocols import HasShardedState, sharded_modules
@@ -54,7 +53,7 @@ class TrainingState:
         progress: Where the run stands. Loading a checkpoint replaces this object.
     """
 
-    def __init__(self, stepper: Stepper, callbacks: Callbacks, loader: Loader) -> None:
+    def __init__(self, stepper: Stepper, callbacks: CallbackRunner, loader: Loader) -> None:
         self.stepper, self.progress = stepper, Progress()
         self._callbacks, self._loader, self._stream = callbacks, loader, loader.stream
         self._task, self._world = stepper.task, stepper.world
@@ -81,7 +80,7 @@ class TrainingState:
             state = {f"task.{name}": value for name, value in self._task_state().items()}
             entries = shared.state_dict() | self._per_rank.state_dict()
             state |= {name: entry["state_dict"] for name, entry in entries.items()}
-            state["scheduler"] = self.stepper.schedule.state_dict()
+            state["scheduler"] = self.stepper.scheduler.state_dict()
             state["dataset"] = [*map(vars, self._stream.positions.values())]
             for name, value in state.items():
                 Packer().pack(value, name)
@@ -101,7 +100,7 @@ class TrainingState:
         }
         has_own = any(self._world.gather(any(own.values())))
         about["ranks"] = self._world.size if has_own else 0
-        scored = self._scored_entries()
+        scored = self._callbacks.scored_state()
 
         def write(writer: CheckpointWriter) -> None:
             if has_own:
@@ -135,7 +134,7 @@ class TrainingState:
 
     def export_model(self, path: Path) -> None:
         """Write the task's state as the run's result."""
-        with self.stepper.masters.in_model():
+        with self.stepper.precision.masters.in_model():
             state = collect_result(self._task, self._world)
         self._world.on_main(lambda: write_result(self._task, state, path, about={}))
 
@@ -193,23 +192,13 @@ class TrainingState:
 
     def _parameter_names(self) -> Mapping[torch.Tensor, str]:
         """Return the name of each parameter, and of each fp32 copy that is trained in its place."""
-        named = [*self._task.named_parameters(), *self.stepper.parameters.items()]
+        named = [*self._task.named_parameters(), *self.stepper.optimizers.parameters.items()]
         return {parameter: name for name, parameter in named}
 
     def _task_state(self) -> State:
         """Return the task's state at full precision, without the heads' tables."""
-        with self.stepper.masters.in_model():
+        with self.stepper.precision.masters.in_model():
             return state_of(self._task)
-
-    def _scored_entries(self) -> State:
-        """Return the entries of the task's state that are scored with other values than it has."""
-        if not any(offers(each, HasModes) for each in self.stepper.optimizers.by_name.values()):
-            return self._callbacks.replacements()
-        trained = set(self.stepper.parameters.values())
-        with self.stepper.scored_weights():
-            state = self._task_state()
-            scored = copy_of({k: x for k, x in state.items() if is_dense(x) and x in trained})
-        return scored | self._callbacks.replacements()
 
     def _shared_tree(self) -> dict[str, Any]:
         scale = self.stepper.precision.loss_scale
@@ -219,8 +208,8 @@ class TrainingState:
             "heads": {name: _layout(head) for name, head in self._heads.items()},
             "in_eval_mode": names_in_eval_mode(self._task),
             "optimizers": self._shared_objects().state_dict(),
-            "scheduler": self.stepper.schedule.state_dict(),
-            "trainable": self.stepper.trainable.state_dict(),
+            "scheduler": self.stepper.scheduler.state_dict(),
+            "trainable": self.stepper.optimizers.state_dict(),
         }
 
     def _read(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any], State]:
@@ -252,12 +241,12 @@ class TrainingState:
         if not forking and tree["in_eval_mode"] is not None:
             set_modes(self._task, tree["in_eval_mode"])
         self._load_task(model | tree["task"] | own["task"], checkpoint.directory)
-        self.stepper.trainable.load_state_dict(tree["trainable"])
+        self.stepper.optimizers.load_state_dict(tree["trainable"])
         # Before the optimizers, since a scheduler that is built sets their rates.
         if forking:
-            self.stepper.schedule.fork(tree["scheduler"])
+            self.stepper.scheduler.fork(tree["scheduler"])
         else:
-            self.stepper.schedule.load_state_dict(tree["scheduler"])
+            self.stepper.scheduler.load_state_dict(tree["scheduler"])
         self._shared_objects().load_state_dict(tree["optimizers"], forking)
         self._per_rank.load_state_dict(own["objects"], forking)
         return tree
@@ -265,7 +254,7 @@ class TrainingState:
     def _load_task(self, saved: dict[str, Any], source: Path) -> None:
         # A fork may change the loss, and with it the statistics that a head keeps.
         optional = [f"{name}." for name in self._heads]
-        with self.stepper.masters.in_model():
+        with self.stepper.precision.masters.in_model():
             fit = load_own_state(self._task, saved, optional)
         if fit.problem:
             raise InputError(

@@ -1,28 +1,38 @@
-"""Which of a task's parameters are trained, and which of its norms keep their statistics."""
+"""Holds parameters still: for the whole run, or while another part of the task has its turn."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor, nn
 
 from trainers.errors import InputError
-from trainers.optim.names import Names
+from trainers.globs import select
+from trainers.protocols import self_updating_modules
+from trainers.task import Task
 
 
-def freeze(task: nn.Module, names: Names, globs: Sequence[str]) -> set[object]:
-    """Returns the modules and parameters that the globs name."""
-    named = names.matching("trainer.freeze", globs)
+def freeze(task: Task, globs: Sequence[str]) -> None:
+    """Stop training what the globs name. Frozen norm layers also keep their statistics."""
+    frozen = select(task, "trainer.freeze", globs)
     for parameter in task.parameters():
-        if parameter in named:
+        if parameter in frozen:
             parameter.requires_grad_(False)
     for module in task.modules():
         own = set(module.parameters(recurse=False))
-        if "running_mean" in module._buffers and (module in named or (own and own <= named)):
-            # Also after a later `model.train()`, as by a callback that has drawn samples.
+        if "running_mean" in module._buffers and (module in frozen or (own and own <= frozen)):
+            # This must outlast a later `model.train()`, as by a callback that has drawn samples.
             module.train = partial(_stay_in_eval_mode, module)  # type: ignore[method-assign]
             module.train(module.training)
-    return named
+    self_updating = self_updating_modules(task).values()
+    for each in self_updating:
+        if each in frozen:
+            each.lr_scale = 0
+
+    has_parameters = any(parameter.requires_grad for parameter in task.parameters())
+    if not has_parameters and not any(each.lr_scale for each in self_updating):
+        key = "trainer.freeze" if globs else "model"
+        raise InputError(f"{key}: no parameter is left to train.")
 
 
 def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -32,32 +42,26 @@ def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
     return module
 
 
-class Turns:
-    """Under `Task.alternates`, a step trains one part of the task and holds the others still."""
-
-    def __init__(self, names: Names, globs: Sequence[str]) -> None:
-        if isinstance(globs, str) or len(set(globs)) < 2:
-            raise InputError(
-                'task.alternates: expected two or more globs, as in ("discriminator", "generator").'
-            )
-        self._globs = globs
-        parts = {glob: names.matching("task.alternates", [glob]) for glob in globs}
-        taking_turns = set().union(*parts.values())
-        self._resting: dict[str, list[Tensor]] = {
-            glob: [p for p in names.parameters.values() if p in taking_turns and p not in part]
-            for glob, part in parts.items()
-        }
-
-    def at(self, step: int) -> str:
-        return self._globs[step % len(self._globs)]
-
-    def others_resting(self, step: int) -> AbstractContextManager[None]:
-        """Without a gradient, a parameter gets no momentum and no weight decay either."""
-        return requiring_grad(self._resting[self.at(step)], False)
+def held_in_each_turn(task: Task) -> dict[str, list[Tensor]]:
+    """Map each glob of `task.alternates` to the parameters that get no gradient in its turn."""
+    globs = task.alternates
+    if not globs:
+        return {}
+    if isinstance(globs, str) or len(set(globs)) < 2:
+        raise InputError(
+            'task.alternates: expected two or more globs, as in ("discriminator", "generator").'
+        )
+    parts = {glob: select(task, "task.alternates", [glob]) for glob in globs}
+    alternating = set().union(*parts.values())
+    return {
+        glob: [p for p in task.parameters() if p in alternating and p not in part]
+        for glob, part in parts.items()
+    }
 
 
 @contextmanager
 def requiring_grad(parameters: Iterable[Tensor], value: bool) -> Iterator[None]:
+    """Set `requires_grad` on the parameters for the length of the block."""
     changed = [parameter for parameter in parameters if parameter.requires_grad != value]
     for parameter in changed:
         parameter.requires_grad_(value)

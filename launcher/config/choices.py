@@ -48,6 +48,8 @@ def check_choice(search_path: SearchPath, choice: Override) -> None:
         raise ConfigError(f"{choice}: this can't be removed. Choose an option with {group}=NAME.")
     if choice.prefix == "~" or (text == "null" and choice.key not in COMPONENTS):
         return
+    if (choice.key, text) == ("dataset", "synthetic"):  # the task decides which option this is
+        return
     if not text.startswith(("[", "'", '"')) and ("," in text or "(" in text):
         raise ConfigError(f"{choice}: this is several options. Add -m to sweep over them.")
     names = names_in(choice)

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import msgspec
 
-from launcher.config.built_in import built_in_option
+from launcher.config.built_in import built_in_option, schema_of
 from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.tree import Tree, has, select
 from launcher.errors import ConfigError
 from launcher.inference.model_file import CONFIG_ENTRY, ExportedConfig, ModelFile
 from launcher.inference.predictions import write_rows
-from launcher.inference.request import MODEL_GROUPS, Request, schema_of, task_eval_of, task_schemas
+from launcher.inference.request import MODEL_GROUPS, Request, task_eval_of, task_schemas
 from launcher.job.build import build_loader
 from launcher.job.devices import choose_memory_format, compile_model, set_up
 from launcher.job.heads import build_head

@@ -65,9 +65,7 @@ def test_a_finished_run_is_scored_with_the_centers_and_extra_state_in_its_checkp
 
 def test_without_its_checkpoint_it_is_refused_and_not_scored_with_new_centers(project, tmp_path):
     shutil.rmtree(tmp_path / "finished/own/checkpoints")
-    assert (
-        "lacks the class centers of the task's head" in project("eval", "finished/own", code=2).err
-    )
+    assert "lacks the centers of the task's head" in project("eval", "finished/own", code=2).err
 
 
 def test_a_flipped_bit_in_its_weights_is_found_by_its_checkpoint(project, tmp_path):

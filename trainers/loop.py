@@ -19,8 +19,7 @@ from trainers.data.loader import Loader
 from trainers.duration import Interval, Timeline
 from trainers.errors import InputError, TrainingError, suggest
 from trainers.evaluation import Evaluator
-from trainers.monitor.console import ROUTINE
-from trainers.monitor.lines import scores_line, training_line
+from trainers.monitor.console import ROUTINE, log_scores, training_line
 from trainers.monitor.meters import Timings, peak_memory
 from trainers.monitor.plots import Plot
 from trainers.monitor.recorder import Recorder
@@ -350,7 +349,9 @@ class Trainer:
         """Record scores and print them. Return those that are numbers."""
         numbers = self._record(scores)
         if numbers:
-            log.info(scores_line(self.progress.step, numbers))
+            log_scores(
+                self.progress.step, numbers, self.plan.objective.name, self.task.shown_scores
+            )
         return numbers
 
     def _record(self, values: Values) -> dict[str, float]:

@@ -43,6 +43,8 @@ class Task(nn.Module):
 
     Attributes:
         objective: The name of the score that ranks runs, and "max" or "min".
+        shown_scores: The scores that the console shows beside the objective, named as `evaluate`
+            names them. By default it shows the first few. The run's files have them all.
         alternates: Globs of modules that take turns, a step each, as a GAN's two do. The others
             get no gradient in that step.
         turn: The entry of `alternates` that this step trains.
@@ -62,6 +64,7 @@ class Task(nn.Module):
 
     #: The score that ranks runs, and whether its "max" or its "min" is best.
     objective: tuple[str, str] = ("train/loss", "min")
+    shown_scores: Sequence[str] = ()
     alternates: Sequence[str] = ()
     turn: str
     max_eval_samples: int | None = None

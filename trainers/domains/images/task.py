@@ -107,6 +107,14 @@ class ImageTask(ScoredTask):
     def count(self, batch: Batch) -> int:
         return batch[1].shape[0]
 
+    def describe_data(self) -> dict[str, str]:
+        rows = super().describe_data()
+        if not are_images(self.example):
+            return rows
+        channels, height, width = self.example.shape[1:]
+        colors = "1 channel" if channels == 1 else f"{channels} channels"
+        return {"images": f"{height} × {width} pixels, {colors}"} | rows
+
     def preview(self, batch: Batch) -> Image | None:
         return image_grid(batch[0]) if are_images(batch[0]) else None
 

@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from trainers.data.loader import Loader
+from trainers.data.prefetch import to_device
 from trainers.data.protocols import Samples
-from trainers.data.transfer import to_device
 from trainers.errors import InputError
 from trainers.monitor.values import convert
 from trainers.offers import offers

@@ -10,13 +10,13 @@ from torch.nn.parameter import is_lazy
 
 from trainers.checkpoint.objects import stateful_in
 from trainers.data.loader import Request, read_batch
+from trainers.data.prefetch import to_device
 from trainers.data.protocols import length_of
-from trainers.data.transfer import to_device
 from trainers.errors import InputError
 from trainers.module_modes import enter_training_mode
 from trainers.module_state import Backup, State, copy_of, state_of, update_state
 from trainers.protocols import self_updating_modules
-from trainers.seeds import Stream, derive, seed_globals
+from trainers.seeds import Purpose, derive, seed_globals
 from trainers.task import Task
 from trainers.world import World
 
@@ -36,7 +36,7 @@ def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
     backup.save()
     objects = [(each, copy.deepcopy(each.state_dict())) for each in stateful_in(task).values()]
     batch = _example_batch(task)
-    seed_globals(derive(Stream.WEIGHTS, seed, 1)[0], world.device)
+    seed_globals(derive(Purpose.WEIGHTS, seed, 1)[0], world.device)
     with ExitStack() as hooks:
         for module in lazy.values():
             # This runs after the module's own hook has initialised it.
@@ -72,4 +72,4 @@ def _example_batch(task: Task) -> Any:
     data, indices = task.train_data, np.arange(task.samples_per_batch)
     if size := length_of(data):
         indices %= size
-    return read_batch(data, Request(indices, derive(Stream.SAMPLE, indices)), task.collate)
+    return read_batch(data, Request(indices, derive(Purpose.SAMPLE, indices)), task.collate)

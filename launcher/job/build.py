@@ -1,8 +1,11 @@
 """From a checked config to a trainer that is ready to run."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from torch.utils.data import IterableDataset
 
 from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree
@@ -19,7 +22,7 @@ from trainers.callbacks import EMA, Callback, CallbackRunner
 from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
 from trainers.data.protocols import damage_of
-from trainers.data.splits import Splits
+from trainers.data.splits import SplitDataset
 from trainers.duration import Timeline
 from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
@@ -58,7 +61,7 @@ def build_trainer(
     task = build_task(
         config, head, like=like, history=history, model_from=_stand_in_for_model(config, directory)
     )
-    if isinstance(task.dataset, Splits):
+    if isinstance(task.dataset, SplitDataset):
         world.on_main(task.dataset.check_unseen)
     task.max_eval_samples = config["eval"]["max_samples"]
     task.samples_per_batch = settings["batch_size"]
@@ -144,7 +147,13 @@ def build_loader(config: Tree, world: World, task: Task) -> Loader:
     settings = config["trainer"]
     sizes = settings["batch_size"], settings["accumulate"], loader_workers(settings, world.device)
     damage = damage_of(task.dataset)
-    return Loader(world, task.collate, config["seed"], *sizes, damage, overfit=settings["overfit"])
+    loader = Loader(
+        world, task.collate, config["seed"], *sizes, damage, overfit=settings["overfit"]
+    )
+    if isinstance(task.dataset, IterableDataset):
+        rebuild = partial(Target.of(config, "dataset").build, run_folder=None)
+        return replace(loader, rebuild_stream=rebuild)
+    return loader
 
 
 def _objective(config: Tree, task: Task) -> Objective:

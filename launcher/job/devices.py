@@ -10,7 +10,7 @@ from launcher.config.tree import Tree
 from launcher.job.targets import Target
 from launcher.runs.provenance import cores
 from trainers.optim.precision import Precision
-from trainers.seeds import Stream, derive, seed_globals
+from trainers.seeds import Purpose, derive, seed_globals
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def set_up(config: Tree, device: torch.device) -> Precision:
     """Apply torch's global settings, and seed the initial weights. Build the task right after."""
     _set_up_torch(config["trainer"], device)
     precision = Target.of(config, "amp").build(device=device)
-    seed_globals(derive(Stream.WEIGHTS, config["seed"])[0], device)
+    seed_globals(derive(Purpose.WEIGHTS, config["seed"])[0], device)
     return precision
 
 

@@ -52,10 +52,10 @@ def history_for(config: Tree, directory: Path, related: RunFolder | None) -> Spl
     if related and (related.path == directory or config["fork_from"]):
         return history
     source = RunFolder.around(Path(config["weights"])) if config["weights"] else None
-    if source is None or not holds_out(config):
+    if source is None:
         return replace(history, seen=NO_KEYS)
     theirs = history_of(source)
-    if not theirs.legacy_holdout or not holds_out(source.read_config()):
+    if not (theirs.legacy_holdout and holds_out(config) and holds_out(source.read_config())):
         return replace(history, seen=theirs.seen)
     before = source.read_config()
     return history.starting_from_legacy(
@@ -69,14 +69,16 @@ def history_for(config: Tree, directory: Path, related: RunFolder | None) -> Spl
 
 
 def write_holdout(folder: Path, task: Task) -> None:
-    """Record who is held out, and who has been trained on."""
-    if not isinstance(task, ScoredTask) or not task.holdout or not task.holdout.names:
+    """Record who was held out, and the keys of all that this run and its sources train on."""
+    if not isinstance(task, ScoredTask):
         return
-    holdout, names = task.holdout, task.holdout.names()
-    record = {"unit": holdout.unit, "samples": len(holdout.held), "held_out": names}
-    text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-    replace_file(folder / _HOLDOUT_FILE, text.encode(errors="backslashreplace"))
-    if (trained := holdout.trained) is not None:
+    holdout = task.holdout
+    if holdout and holdout.names:
+        record = {"unit": holdout.unit, "samples": len(holdout.held), "held_out": holdout.names()}
+        text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        replace_file(folder / _HOLDOUT_FILE, text.encode(errors="backslashreplace"))
+    trained = holdout.trained if holdout else task.training_keys()
+    if trained is not None:
         seen, content = task.split_history.seen, io.BytesIO()
         np.save(content, np.union1d(trained, seen) if len(seen) else trained)
         replace_file(folder / _TRAINED_FILE, content.getvalue())

@@ -65,14 +65,23 @@ class Notes(Task):
 
 
 class Shuffled(IterableDataset):
-    """0 to 47. Its generator is made "anew" in each pass, or held: "unseeded" or "seeded"."""
+    """0 to 47. Its generator is made "anew" in each pass, or held: "unseeded" or "seeded".
+
+    With "at_first", only its constructor shuffles, unseeded.
+    """
 
     def __init__(self, generator, splits=False, declares=False, padding=0):
         self.anew, self.splits, self.padding = generator == "anew", splits, padding
         self.generator = np.random.default_rng(0 if generator == "seeded" else None)
         self.is_sharded, self.split = declares, ""
+        self.order = None
+        if generator == "at_first":
+            self.order, self.generator = self.generator.permutation(48).tolist(), None
 
     def __iter__(self):
+        if self.order:
+            yield from map(self.sample, self.order)
+            return
         generator = np.random.default_rng() if self.anew else self.generator
         numbers = list(range(48))
         if self.splits and dist.is_initialized():

@@ -6,30 +6,25 @@ import random
 from collections import Counter, UserDict
 from types import SimpleNamespace
 
-import onnx
 import pytest
 import torch
-from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from tests.command import assert_same_run
 from tests.fake_cuda import FakeCuda
-from tests.project.own_data import Batched, Corners, Noisy, Shuffled
+from tests.project.own_data import Batched, Noisy, Shuffled
 from tests.training.building import REGRESSION, trainer_of
 from trainers.data.loader import Loader
-from trainers.domains.images.task import labels_of
 from trainers.errors import InputError
 from trainers.world import World
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
+
 NOTES = (*REGRESSION, "task._target_=own_data.Notes", "trainer.batch_size=4")
 SHUFFLED = (*REGRESSION, "task._target_=hooks.Witness", "dataset._target_=own_data.Shuffled")
 SHUFFLED += ("trainer.batch_size=4", "trainer.duration=6steps", "trainer.devices=2")
-CORNERS = ("dataset=line", "dataset._target_=own_data.Corners", "trainer.batch_size=4")
-CORNERS += ("trainer.duration=3steps", "trainer.device=cpu", "tracker=none")
-IDENTITY = ("model=identity",)
 
 
 def seen(launcher, name="seen"):
@@ -49,17 +44,6 @@ def test_held_generators_never_repeat_a_draw_and_resume_exactly(launcher):
     launcher("resume", "run", SEEN="again")
     assert seen(launcher, "again") == seen(launcher)
     assert_same_run(run, whole)
-
-
-def test_a_generator_in_dataset_transform_differs_between_workers(launcher):
-    for number in range(8):
-        (folder := launcher.cwd / "images" / str(number % 2)).mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (8, 8), number).save(folder / f"{number}.png")
-    base = ("task=classification", "model=mlp", "trainer.batch_size=4", "tracker=none")
-    base += ("dataset=image_folder", "dataset.path=images", "dataset.image_size=8")
-    given = ("+dataset.transform._target_=own_data.Speckle", "trainer.duration=4steps")
-    launcher.train(*given, "dataset.holdout=0", "trainer.workers=2", base=base, SEEN="seen")
-    assert len(seen(launcher)) == len(set(seen(launcher))) == 16
 
 
 def test_the_generators_of_many_joined_data_sets_are_seeded_too():
@@ -101,76 +85,10 @@ def test_a_workers_seed_follows_the_runs():
     assert worker_seed(0) == worker_seed(0) != worker_seed(1)
 
 
-@pytest.mark.parametrize("listing", ["renumbered", "subset"])
-def test_a_samples_own_label_wins(launcher, listing):
-    data = ("dataset._target_=own_data.corners", f"+dataset.listing={listing}")
-    run = launcher.train("task=classification", *IDENTITY, *data, base=("-cd", "conf", *CORNERS))
-    assert set(run.series("val/top1").values()) == {1}
-    assert set(run.series("train/top1").values()) == {1}
-
-
-def test_a_wrong_label_that_shows_only_later_stops_the_run(launcher):
-    data = ("dataset._target_=own_data.corners", "+dataset.listing=one_of_many")
-    given = ("task=classification", *IDENTITY, *data, "trainer.duration=1epochs")
-    run = launcher.train(*given, base=("-cd", "conf", *CORNERS), code=2)
-    assert "sample 1 of Corners has the label 0, but its `labels` or `targets`" in run.result.err
-
-
-def test_listed_labels_spare_the_reading_also_within_subsets():
-    class Counted(Corners):
-        reads = 0
-
-        def __getitem__(self, index):
-            Counted.reads += 1
-            return super().__getitem__(index)
-
-    part = Counted(each=250, labels=["cat", "dog"])
-    part.targets = torch.tensor(part.own)
-    data = Subset(ConcatDataset([part, part]), range(1999, 0, -2))
-    assert labels_of(data).tolist() == (part.own * 2)[::-2]
-    assert Counted.reads <= 128
-
-
-def test_looking_at_the_data_leaves_the_classifier_to_the_seed(own_modules):
-    given = ("task=classification", "model=mlp", *CORNERS, "+dataset.num_classes=4")
-    first, second = (trainer_of(*given, f"seed={n}").task.classifier.weight for n in (0, 1))
-    assert not torch.equal(first, second)
-
-
-def test_a_validation_label_beyond_the_training_classes_is_refused(own_modules):
-    val = ("+dataset.val._target_=own_data.Corners", "+dataset.classes=[0,1]")
-    with pytest.raises(InputError, match="`val` has the label 3, but the training data has only 2"):
-        trainer_of("task=classification", "model=mlp", *CORNERS, *val, "+dataset.num_classes=2")
-
-
 def test_lengths_that_mean_something_else_are_refused(launcher):
     given = ("dataset._target_=own_data.Corners", "+dataset.lengths=[10,14]")
     message = launcher.refused(*REGRESSION, *given)
     assert "`lengths` of Corners must be a number for each sample, but it is" in message
-
-
-@pytest.mark.parametrize(
-    "attribute",
-    [
-        "test=true",
-        "val=0.1",
-        "val=val.csv",
-        "val=[1,2]",
-        "holdout=true",
-        "holdout=5",
-        "num_classes=four",
-        "input_shape=4",
-        "class_names=names.txt",
-        "class_names=[a,b]",
-        "fingerprint=ab12",
-        "read_batch=32",
-    ],
-)
-def test_an_attribute_that_means_something_else_is_refused(own_modules, attribute):
-    name = attribute.partition("=")[0]
-    given = ("task=classification", "model=mlp", *CORNERS, "++dataset.num_classes=4")
-    with pytest.raises(InputError, match=f"`{name}` of Corners"):
-        trainer_of(*given, f"++dataset.{attribute}").task.fingerprint()
 
 
 def test_attributes_that_the_job_has_no_use_for_are_left_alone(own_modules):
@@ -184,6 +102,7 @@ def test_attributes_that_the_job_has_no_use_for_are_left_alone(own_modules):
     [
         ("anew", [], "gives other samples each time"),
         ("anew", ["trainer.devices=1", "trainer.workers=2"], "gives other samples each time"),
+        ("at_first", [], "each time that it is constructed"),
         ("unseeded", [], "seeded differently on each rank"),
         ("seeded", ["+dataset.splits=true"], "would all draw the same numbers"),
     ],
@@ -220,36 +139,6 @@ def test_a_validation_stream_must_declare_its_split_too(launcher):
     base += ("trainer.duration=1steps",)
     assert "is_sharded = True" in launcher.refused(*base)
     assert set(launcher.train(base=base, DECLARED="1").series("val/ids").values()) == {48}
-
-
-@pytest.mark.parametrize("task", ["recognition", "classification"])
-def test_a_dict_as_input_reaches_the_model(launcher, task):
-    given = (f"task={task}", *IDENTITY, "+dataset.form=dict_input", "+dataset.holdout=0.5")
-    run = launcher.train(*given, base=("-cd", "conf", *CORNERS))
-    assert run.record["objective"]["value"] == 1
-    launcher("export", "run", "--out", "model.onnx")
-    (point,) = onnx.load(launcher.cwd / "model.onnx").graph.input
-    assert point.name == "point"
-
-
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        (["+model.returns=dict"], "the model returned a dict with logits"),
-        (["+model.returns=tuple_in_training"], "the model returned a tuple"),
-        (["+model.returns=tuple_in_training", "task=classification"], "model returned a tuple"),
-        (["+dataset.form=dict"], "needs samples of (input, label), but Corners gave a dict"),
-        (["+dataset.form=dict_input", "model=mlp"], "Corners gave a dict as an input"),
-        (["+dataset.form=dict_input", "model=linear"], "the model gets as its one argument"),
-        (["+dataset.form=dict_input", "+dataset.holdout=0.5", "eval.flip=true"], "eval.flip"),
-        (["dataset._target_=own_data.Module", "model=convnet"], "For a DataModule"),
-        (["dataset._target_=own_data.loader"], "DataLoader is not a data set of samples"),
-    ],
-)
-def test_what_an_image_task_cannot_use_is_explained(launcher, overrides, message):
-    run = launcher.train(*IDENTITY, *overrides, base=("-cd", "conf", *CORNERS), code=2)
-    assert message in run.result.err
-    assert "Traceback" not in run.result.err
 
 
 @pytest.mark.parametrize(

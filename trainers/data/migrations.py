@@ -2,6 +2,8 @@
 
 They chose a hold-out by position. Their readers ignored a `split` column, kept the quotes of a GLUE
 file, took a duration of NaN for none, and accepted some data that is now refused.
+
+Other code reaches these rules only through `SplitHistory`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -90,6 +92,16 @@ class SplitHistory:
         """Hold out that share of each class."""
         return _legacy_samples(labels, asked)
 
+    def legacy_identities(
+        self, labels: Indices, names: Sequence[str] | None, asked: Share
+    ) -> Holdout | None:
+        """Hold out whole classes. Return None if the starting weights have learnt one of them."""
+        holdout = _legacy_identities(labels, asked)
+        if names is None:
+            return holdout
+        held = keys_of(names[label] for label in np.unique(labels[holdout.held]).tolist())
+        return None if np.isin(held, self.seen).any() else holdout
+
     def legacy_clips(self, speakers: Indices, asked: Share) -> Holdout:
         """Hold out whole speakers or single clips, as the run did."""
         if self.holds_out_speakers(speakers):
@@ -108,7 +120,7 @@ def _legacy_samples(labels: Indices, asked: Share, noun: str = "sample") -> Hold
     return _checked(exact_share(labels, _share(asked, len(labels), noun)), asked)
 
 
-def legacy_identities(labels: Indices, asked: Share) -> Holdout:
+def _legacy_identities(labels: Indices, asked: Share) -> Holdout:
     """Hold out that share of all classes, from among those that have several images."""
     counts = np.bincount(labels)
     candidates = np.flatnonzero(counts > 1)
@@ -130,12 +142,6 @@ def legacy_trained_identities(metadata: Mapping[str, Any], classes_fingerprint: 
     order = np.argsort(derive(Purpose.SPLIT, np.arange(count)))
     held_out = count - int(classes_fingerprint.partition(",")[0])
     return keys_of(names[number] for number in order[held_out:].tolist())
-
-
-def holds_out_seen(holdout: Holdout, labels: Indices, names: Sequence[str], seen: Keys) -> bool:
-    """Return whether a legacy hold-out has an identity that the starting weights have learnt."""
-    held = keys_of(names[label] for label in np.unique(labels[holdout.held]).tolist())
-    return bool(np.isin(held, seen).any())
 
 
 def _legacy_speakers(speakers: Indices, asked: Share) -> Holdout:

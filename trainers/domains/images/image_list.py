@@ -17,14 +17,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainers.data.delimited import PADDING, place, quoted, to_numpy
 from trainers.data.labels import label_key, merge_labels, refuse_lists
 from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
 from trainers.data.splits import SPLIT_OF, TRAINING, existing
-from trainers.data.tables.delimited import PADDING, to_numpy
-from trainers.data.tables.lines import place, quoted
-from trainers.data.tables.split_column import lines_by_split, lines_of_others
-from trainers.data.tables.table import Row, Table, folded
+from trainers.data.tables import Row, Table, folded, lines_by_split, lines_of_others
 from trainers.domains.images.decode import IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing, Unreadable
 from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, Progress
 from trainers.domains.images.pickles import as_bytes, load_plain

@@ -18,12 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainers.data.damage import Damage
-from trainers.data.file_sets import FileSet
-from trainers.data.listing import stamp
-from trainers.data.protocols import Indices
+from trainers.data.file_sets import FileSet, stamp
+from trainers.data.protocols import Damage, Indices
 from trainers.data.splits import SPLIT_OF, TRAINING
-from trainers.data.tables.table import Table
+from trainers.data.tables import Table
 from trainers.domains.images.decode import MAX_BYTES, TOO_MANY_BYTES, Preprocessing, Unreadable
 from trainers.domains.images.files import (
     Arrays,
@@ -35,7 +33,7 @@ from trainers.domains.images.files import (
     unchanged,
 )
 from trainers.errors import InputError
-from trainers.seeds import Keys, Stream, derive
+from trainers.seeds import Keys, Purpose, derive
 
 MAGIC = 0xCED7230A
 BATCH = 2**15  # how many headers are read at once
@@ -376,7 +374,7 @@ class Records(EncodedImages):
         return str(self.keys[index])
 
     def name_keys(self) -> Keys:
-        return derive(Stream.SPLIT, self.keys)
+        return derive(Purpose.SPLIT, self.keys)
 
     def storage(self) -> NDArray[np.int64]:
         status, order = self._file.path.stat(), np.argsort(self._offsets)

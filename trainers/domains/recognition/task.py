@@ -22,7 +22,7 @@ from trainers.data.holdout import (
     lowest_keys,
     without_the_bulk,
 )
-from trainers.data.migrations import SplitHistory, holds_out_seen, legacy_identities
+from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import (
     Indices,
     Samples,
@@ -192,17 +192,22 @@ class Recognition(ImageTask):
         share = holdout_of(self.dataset)
         if not share or self._targets or split_of(self.dataset, "val") is not None:
             return None
-        names = class_names_of(self.source)
-        if names is None and isinstance(self.source, EncodedImages):
-            names = list(map(str, range(self.source.num_classes)))  # as its files call them
-        names = None if names is None else list(map(str, names))
-        seen = self.split_history.seen
+        names, seen = self._identity_names(), self.split_history.seen
         if self.split_history.legacy_holdout:
-            holdout = legacy_identities(self._labels, share)
-            if names is None or not holds_out_seen(holdout, self._labels, names, seen):
+            if holdout := self.split_history.legacy_identities(self._labels, names, share):
                 return holdout
             self.split_history = SplitHistory(seen=seen)  # the people differ from its source's
         return hold_out_identities(self._labels, names, share, seen)
+
+    def training_keys(self) -> Keys | None:
+        names = self._identity_names()
+        return None if names is None else keys_of(names)
+
+    def _identity_names(self) -> list[str] | None:
+        names = class_names_of(self.source)
+        if names is None and isinstance(self.source, EncodedImages):
+            return list(map(str, range(self.source.num_classes)))  # as its files call them
+        return None if names is None else list(map(str, names))
 
     @cached_property
     def _labels(self) -> Indices:

@@ -114,6 +114,12 @@ class Recognition(ImageTask):
     def headline(self) -> tuple[str, str]:  # type: ignore[override]
         return f"val/{self._val[0].headline}", "max"
 
+    @property
+    def shown_scores(self) -> list[str]:  # type: ignore[override]
+        if len(self._val) > 1:
+            return [f"{each.pairs.name}/{each.headline}" for each in self._val]
+        return ["accuracy", "tar_at_far_1e-3", "tar_at_far_1e-4", "rank1"]
+
     @cached_property
     def train_data(self) -> Samples:
         return self._kept if self.holdout else self.source

@@ -20,9 +20,9 @@ from benchmarks.head.measure import measure
 from launcher.config.compose import Composer
 from launcher.job.build import build_trainer
 from trainers import PartialFC
-from trainers.gpus import why_no_gpu
-from trainers.isolation import CallFailed, call_isolated
 from trainers.loop import Trainer
+from trainers.system.gpus import why_no_gpu
+from trainers.system.isolation import CallFailed, call_isolated
 from trainers.world import World
 
 Row = tuple[str, str]  # "ok", "missed", "failed", "skipped" or "not run", and what was found

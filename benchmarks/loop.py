@@ -31,7 +31,7 @@ from trainers import PartialFC
 from trainers.data.loader import Request, read_batch
 from trainers.loop import Trainer
 from trainers.monitor.tracker import RunInfo
-from trainers.stopping import StopRequest
+from trainers.system.signals import StopRequest
 from trainers.world import World
 
 SETTINGS = ["amp=fp32", "eval.every=null"]

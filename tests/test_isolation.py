@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.command import all_gone, wait_until
-from trainers.isolation import CallFailed, call_isolated
+from trainers.system.isolation import CallFailed, call_isolated
 
 LINGERING = """
 import os, subprocess, time
@@ -68,7 +68,7 @@ def test_a_hang_is_ended_with_all_that_it_started(tmp_path, monkeypatch):
 def test_it_ends_when_its_caller_is_killed(tmp_path):
     file = tmp_path / "pids"
     call = f"call_isolated('builtins:exec', {LINGERING.format(file=str(file))!r}, timeout=600)"
-    code = f"from trainers.isolation import call_isolated; {call}"
+    code = f"from trainers.system.isolation import call_isolated; {call}"
     caller = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent.parent)
     wait_until(lambda: is_written(file))
     caller.kill()

@@ -10,7 +10,7 @@ from launcher.inference.predictions import write_rows
 from tests.test_all_tasks import write_inputs
 from trainers.errors import InputError, TrainingError
 from trainers.export.onnx_file import write_onnx
-from trainers.graph import Graph
+from trainers.task import Graph
 
 ROWS = [
     {"id": "=é", "text": 'a "b", c', "vector": torch.tensor([0.1, -2.0])},

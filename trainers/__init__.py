@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainers.callbacks import Callback, Context
-    from trainers.graph import Graph
     from trainers.monitor.tracker import Tracker
     from trainers.partial_fc.head import PartialFC
     from trainers.partial_fc.margin import Margin
-    from trainers.task import Task
+    from trainers.task import Graph, Task
 
 __all__ = ["Callback", "Context", "Graph", "Margin", "PartialFC", "Task", "Tracker"]
 
@@ -17,7 +16,7 @@ __all__ = ["Callback", "Context", "Graph", "Margin", "PartialFC", "Task", "Track
 _HOMES = {
     "Callback": "callbacks",
     "Context": "callbacks",
-    "Graph": "graph",
+    "Graph": "task",
     "Margin": "partial_fc.margin",
     "PartialFC": "partial_fc.head",
     "Task": "task",

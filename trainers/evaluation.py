@@ -17,9 +17,9 @@ from trainers.data.prefetch import to_device
 from trainers.data.protocols import Samples
 from trainers.errors import InputError
 from trainers.monitor.values import convert
-from trainers.offers import offers
 from trainers.optim.precision import Precision
 from trainers.parallel import state_of_main_rank
+from trainers.protocols import offers
 from trainers.task import Infer, Row, Scores, Task, evaluating
 
 _ONLY_THE_FIRST = (

@@ -13,11 +13,10 @@ from trainers.data.loader import Request, read_batch
 from trainers.data.prefetch import to_device
 from trainers.data.protocols import length_of
 from trainers.errors import InputError
-from trainers.module_modes import enter_training_mode
 from trainers.module_state import Backup, State, copy_of, state_of, update_state
 from trainers.protocols import self_updating_modules
 from trainers.seeds import Purpose, derive, seed_globals
-from trainers.task import Task
+from trainers.task import Task, enter_training_mode
 from trainers.world import World
 
 

@@ -26,7 +26,7 @@ from trainers.monitor.recorder import Recorder
 from trainers.monitor.values import Values, numbers_in
 from trainers.progress import Objective, Progress
 from trainers.step import Stepper, StepResult, SyncFlags
-from trainers.stopping import STOP_SIGNALS, StopRequest
+from trainers.system.signals import STOP_SIGNALS, StopRequest
 from trainers.task import evaluating
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,7 @@ from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from trainers.errors import InputError
-from trainers.offers import offers
-from trainers.protocols import HasShardedState, sharded_modules
+from trainers.protocols import HasShardedState, offers, sharded_modules
 
 State = dict[str, Any]
 Shape = tuple[int, ...]

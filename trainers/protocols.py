@@ -1,11 +1,16 @@
-"""What a user's model or module may offer to the trainer, besides `forward`."""
+"""What a user's model or module may offer to the trainer, and `offers`, which asks for it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from __future__ import annotations
 
-from torch import Tensor, nn
+from collections.abc import Callable, Sequence
+from functools import cache
+from inspect import get_annotations
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
 
-from trainers.offers import offers
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+P = TypeVar("P")
 
 
 class UpdatesItself(Protocol):
@@ -80,6 +85,26 @@ class HasVocabulary(Protocol):
     """A speech model with its own tokens, in place of the training text's characters."""
 
     vocabulary: Any
+
+
+def offers(thing: object, protocol: Callable[..., P]) -> TypeGuard[P]:
+    """Return whether `thing` has every member of the protocol, and none of them is None.
+
+    `isinstance` is slower, and from Python 3.12 on it misses what `__getattr__` supplies, such as
+    a wrapped data set's attributes or a module's submodules. A protocol's `_check`, if it has one,
+    raises where a member has the right name and another meaning.
+    """
+    if any(getattr(thing, name, None) is None for name in _members(protocol)):
+        return False
+    if check := vars(protocol).get("_check"):
+        check(thing)
+    return True
+
+
+@cache
+def _members(protocol: Any) -> tuple[str, ...]:
+    names = (*vars(protocol), *get_annotations(protocol))
+    return tuple(name for name in names if not name.startswith("_"))
 
 
 def self_updating_modules(task: nn.Module) -> dict[str, UpdatesItself]:

@@ -1,8 +1,9 @@
 """What the training loop needs to know about a problem."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,8 @@ from torch.utils.data import default_collate
 from trainers.data.protocols import HasFingerprint, Samples, length_of
 from trainers.data.splits import SplitDataset, training_split
 from trainers.errors import InputError
-from trainers.graph import Graph
-from trainers.module_modes import names_in_eval_mode, set_modes
 from trainers.monitor.values import Loggable
-from trainers.offers import offers
+from trainers.protocols import offers
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,6 +27,31 @@ Scores = Mapping[str, Loggable]
 Row = Mapping[str, Any]
 #: A task that names `build_model` in place of `model` can offer the model more arguments.
 BuildModel = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What `launcher export` writes as ONNX. `Task.graph` returns one.
+
+    Args:
+        function: Maps the inputs, in their order, to a tensor or a tuple of them.
+        inputs: An example of each input by name, with a batch of two or more. The first size of
+            each is the batch size, which is left free.
+        outputs: A name for each output.
+        about: The file's metadata, as JSON values: how to prepare inputs and read outputs.
+        free_axes: Other sizes to leave free, such as `{"input_ids": {1: "tokens"}}`.
+
+    Example::
+
+        def graph(self):
+            return Graph(self.model.decoder, {"codes": torch.randn(2, 16)}, ["images"])
+    """
+
+    function: Callable[..., Any]
+    inputs: Mapping[str, torch.Tensor]
+    outputs: Sequence[str]
+    about: Mapping[str, Any] = field(default_factory=dict)
+    free_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
 
 
 class Task(nn.Module):
@@ -213,9 +237,46 @@ class Task(nn.Module):
         return None
 
 
+def names_in_eval_mode(module: nn.Module) -> list[str]:
+    """Return the names of the parts that are in eval mode."""
+    return [name for name, part in module.named_modules() if not part.training]
+
+
+def set_modes(module: nn.Module, eval_names: Collection[str]) -> None:
+    """Put the named parts in eval mode, and all others in training mode."""
+    eval_names = set(eval_names)
+    # Outer parts come first, since `train` also sets the mode of all that a part holds.
+    for name, part in module.named_modules():
+        training = name not in eval_names
+        if part is module or part.training != training:
+            part.train(training)
+
+
+def enter_training_mode(task: nn.Module, model: nn.Module) -> None:
+    """Call `task.train()`, as a plain loop does before its first step.
+
+    A part that was built in eval mode stays in it, as a teacher should, unless it lies in the
+    model and has parameters to train.
+    """
+    of_model = set(model.modules())
+    kept_in_eval_mode: list[nn.Module] = []
+
+    def find_parts_in_eval_mode(module: nn.Module) -> None:
+        for part in module.children():
+            if part.training:
+                find_parts_in_eval_mode(part)
+            elif part not in of_model or not any(p.requires_grad for p in part.parameters()):
+                kept_in_eval_mode.append(part)
+
+    find_parts_in_eval_mode(task)
+    task.train()
+    for part in kept_in_eval_mode:
+        part.eval()
+
+
 @contextmanager
 def evaluating(task: Task) -> Iterator[None]:
-    """Within this, the task is in eval mode and computes no gradients."""
+    """Put the task in eval mode, without gradients, for the length of the block."""
     before = names_in_eval_mode(task)
     task.eval()
     try:

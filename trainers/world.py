@@ -1,24 +1,29 @@
 """The processes that train one model, and how they agree."""
 
+import ipaddress
 import os
+import socket
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from trainers.duration import Duration
 from trainers.errors import InputError, TrainingError
-from trainers.gpus import sign_of_a_gpu, why_no_gpu
-from trainers.network import choose_gloo_interface
+from trainers.system.gpus import sign_of_a_gpu, why_no_gpu
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's device and rank, and its exchanges with the other ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -61,7 +66,7 @@ class World:
             dist.broadcast(tensor, src=0)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -69,7 +74,7 @@ class World:
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and an empty list on the others."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
@@ -97,7 +102,7 @@ class World:
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
-    """`wanted` is "auto", "cpu" or "cuda". A GPU also becomes the current one."""
+    """Return the device for "auto", "cpu" or "cuda", and make a GPU the current one."""
     if wanted == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -116,3 +121,39 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Have gloo use the interface that leads to the other nodes, unless the user has named one.
+
+    gloo's own choice is the address of the hostname, which is often on loopback, or on a network
+    that the other nodes aren't on.
+    """
+    address = _own_address_towards(os.environ["MASTER_ADDR"])
+    store.set(f"address/{rank}", address)
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    if _is_loopback(address):
+        # The first node may know its own name only as 127.0.1.1, so it looks towards another.
+        others = map(bytes.decode, store.multi_get([f"address/{n}" for n in range(size)]))
+        remote = next((other for other in others if not _is_loopback(other)), None)
+        if remote:
+            address = _own_address_towards(remote)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def _own_address_towards(host: str) -> str:
+    """Return the address from which this machine would reach the host."""
+    # Connecting a UDP socket only consults the routing table, and sends nothing.
+    targets = socket.getaddrinfo(host, os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)
+    for family, kind, _, _, target in targets:
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return probe.getsockname()[0]
+    raise OSError(f"There is no route to {host}.")
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

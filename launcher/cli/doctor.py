@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from trainers.isolation import CallFailed, call_isolated
+from trainers.system.isolation import CallFailed, call_isolated
 
 #: Functions of `launcher.cli.doctor_probes`, and the seconds that each may take.
 _PROBES = {"machine": 300, "head": 600, "ranks": 300}

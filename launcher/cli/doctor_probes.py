@@ -22,10 +22,10 @@ from torch.nn import functional as F
 from launcher.config.built_in import option_defaults
 from launcher.job.devices import loader_workers
 from launcher.runs.provenance import cores, provenance
-from trainers.gpus import driver_version
 from trainers.optim import precision as modes
 from trainers.partial_fc import trial
 from trainers.partial_fc.backends import triton_verdict
+from trainers.system.gpus import driver_version
 from trainers.world import World, choose_device
 
 Check = dict[str, str]

@@ -11,7 +11,7 @@ from launcher.results.rows import Row, read_row, rows_below
 from launcher.results.table import csv_text, json_text, print_diff, print_table
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import check_output, writing
-from trainers.atomic_write import replace_file
+from trainers.system.atomic_write import replace_file
 
 
 def define_runs(parser: argparse.ArgumentParser) -> None:

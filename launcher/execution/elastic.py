@@ -27,8 +27,7 @@ from launcher.execution.signals import exit_now
 from launcher.job.job import Job, Outcome
 from launcher.job.rank import run_rank
 from trainers.duration import Duration
-from trainers.lifetime import die_with_parent
-from trainers.stopping import STOP_SIGNALS, handle_stop_signals
+from trainers.system.signals import STOP_SIGNALS, die_with_parent, handle_stop_signals
 
 #: A rank reports its number and process id when it starts, and again with its outcome.
 Report = tuple[int, int, Outcome | None]

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from launcher import masking
-from trainers.stopping import STOP_SIGNALS
+from trainers.system.signals import STOP_SIGNALS
 
 
 class MaskedOutput:

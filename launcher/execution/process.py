@@ -26,8 +26,12 @@ from launcher.job.hydra_job import mask_hidden_values
 from launcher.job.job import Job, Outcome
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
-from trainers.lifetime import die_with_parent
-from trainers.stopping import STOP_SIGNALS, handle_stop_signals, stop_signals_blocked
+from trainers.system.signals import (
+    STOP_SIGNALS,
+    die_with_parent,
+    handle_stop_signals,
+    stop_signals_blocked,
+)
 
 #: What the server imports. Our own packages are left out, since it may find a user's `trainers/`.
 _PRELOADED = [

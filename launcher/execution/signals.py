@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from trainers.stopping import handled_signals
+from trainers.system.signals import handled_signals
 
 
 @contextmanager

@@ -19,8 +19,8 @@ from launcher.extras import require_extra
 from launcher.job.job import Job, Outcome
 from launcher.runs.differences import describe, differences
 from launcher.runs.folder import for_storage
-from trainers.atomic_write import replace_file
 from trainers.duration import Duration
+from trainers.system.atomic_write import replace_file
 
 try:
     from submitit.core.utils import FailedJobError, JobPaths, pickle_load

@@ -27,7 +27,6 @@ from launcher.job.tasks import build_task
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from launcher.runs.inputs import accepts_changes
-from trainers.atomic_write import replace_file
 from trainers.checkpoint.result import load_trained, read_trained
 from trainers.checkpoint.sources import Origin, load_whole
 from trainers.checkpoint.weights_file import StateDict, read_weights
@@ -38,8 +37,9 @@ from trainers.export.formats import export
 from trainers.export.metadata import is_onnx
 from trainers.monitor.recorder import finite_or_none
 from trainers.monitor.values import numbers_in
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.schema.components import Task as TaskSchema
+from trainers.system.atomic_write import replace_file
 from trainers.task import Row, Task
 from trainers.world import World
 

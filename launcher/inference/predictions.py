@@ -18,7 +18,7 @@ import torch
 
 from launcher.csv_cells import csv_line
 from launcher.errors import ConfigError
-from trainers.atomic_write import replace_file, replacing
+from trainers.system.atomic_write import replace_file, replacing
 from trainers.task import Row
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,6 @@ from trainers.data.splits import SplitDataset
 from trainers.duration import Timeline
 from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
-from trainers.module_modes import enter_training_mode
 from trainers.monitor.recorder import Recorder
 from trainers.optim.freezing import freeze
 from trainers.optim.optimizers import OptimizerFactory, Optimizers
@@ -34,7 +33,7 @@ from trainers.optim.precision import Precision
 from trainers.parallel import DDP, Parallel
 from trainers.progress import Objective
 from trainers.step import Stepper
-from trainers.task import Task
+from trainers.task import Task, enter_training_mode
 from trainers.world import World
 
 

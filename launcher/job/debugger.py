@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from trainers.errors import InputError
-from trainers.stopping import StopRequest
+from trainers.system.signals import StopRequest
 
 
 class Prompt:

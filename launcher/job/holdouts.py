@@ -12,10 +12,10 @@ from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
-from trainers.atomic_write import replace_file
 from trainers.data.holdout import NO_KEYS
 from trainers.data.migrations import SplitHistory
 from trainers.scored_task import ScoredTask
+from trainers.system.atomic_write import replace_file
 from trainers.task import Task
 
 #: Who was held out, for people to read.

@@ -50,7 +50,7 @@ from trainers.data.file_sets import FileSet, Stamps
 from trainers.data.protocols import ListsFiles
 from trainers.data.splits import SplitDataset, file_sets_of
 from trainers.loop import Trainer
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.task import Task
 from trainers.world import World
 

@@ -40,7 +40,7 @@ from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog, status_line
 from trainers.monitor.tracker import RunInfo
 from trainers.partial_fc.backends import triton_verdict
-from trainers.stopping import StopRequest
+from trainers.system.signals import StopRequest
 from trainers.world import World
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from launcher.runs.folder import FORMAT, Record, RunFolder, config_for_record
 from launcher.runs.lock import FolderLock
 from launcher.runs.provenance import provenance
 from trainers.errors import TrainingError
-from trainers.gpus import device_name
 from trainers.loop import Trainer
 from trainers.monitor.recorder import finite_or_none
+from trainers.system.gpus import device_name
 
 _SECONDS_BETWEEN_UPDATES = 5
 

@@ -23,10 +23,10 @@ from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
 from trainers.errors import InputError
-from trainers.gpus import device_name
 from trainers.loop import Trainer
 from trainers.partial_fc.backends import check_backend
 from trainers.schema.components import Dataset
+from trainers.system.gpus import device_name
 from trainers.world import World
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import first_samples
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.scored_task import ScoredTask
 from trainers.task import Task
 

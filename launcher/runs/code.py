@@ -21,7 +21,7 @@ import trainers
 from launcher.config.targets import find_module, targets_in
 from launcher.config.tree import Tree
 from launcher.errors import ConfigError
-from trainers.atomic_write import replace_file
+from trainers.system.atomic_write import replace_file
 
 _INSTALLED_IN = Path(__file__).absolute().parents[2]
 _NOT_OWN = (

@@ -26,7 +26,7 @@ from launcher.runs.differences import (
     describe,
     result_changing,
 )
-from trainers.atomic_write import replace_file
+from trainers.system.atomic_write import replace_file
 
 Record = dict[str, Any]
 FORMAT = migrate.FORMAT

@@ -16,10 +16,10 @@ from platformdirs import user_cache_path
 
 from launcher.config.tree import Tree, select
 from launcher.runs.migrate import FORMAT, migrate_input_files
-from trainers.atomic_write import replacing
 from trainers.checkpoint.shards import files_of
 from trainers.data.file_sets import FileSet, Stamps
 from trainers.errors import InputError
+from trainers.system.atomic_write import replacing
 
 WRITTEN_FILE = "written_files.jsonl"
 

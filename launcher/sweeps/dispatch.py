@@ -27,7 +27,7 @@ from launcher.runs.folder import Record, RunFolder, Unreadable
 from launcher.runs.inputs import InputCheck, accepts_changes
 from launcher.runs.lock import FolderLock, lock_folder
 from launcher.sweeps.folder import SweepFolder
-from trainers.atomic_write import replace_file
+from trainers.system.atomic_write import replace_file
 
 _SUCCESSES = ("finished", "paused", "pruned")
 

@@ -20,7 +20,7 @@ from launcher.runs.folder import RunFolder, for_storage
 from launcher.runs.migrate import FORMAT, complete_config, migrate_sweep
 from launcher.secrets import redact_override
 from launcher.sweeps.matrix import Point
-from trainers.atomic_write import replace_file
+from trainers.system.atomic_write import replace_file
 
 _MAX_SLUG = 80
 

@@ -34,7 +34,7 @@ from launcher.config.validate import SchemaCheck
 from launcher.errors import ConfigError
 from launcher.runs.provenance import cores
 from trainers.errors import suggest
-from trainers.lifetime import die_with_parent
+from trainers.system.signals import die_with_parent
 
 MAX_JOBS = 10_000
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(.*\)")

@@ -24,7 +24,7 @@ from torch.utils.data import Dataset, IterableDataset
 from trainers.data.protocols import Stateful
 from trainers.errors import InputError
 from trainers.module_state import is_dense
-from trainers.offers import offers
+from trainers.protocols import offers
 
 log = logging.getLogger(__name__)
 

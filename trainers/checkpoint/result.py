@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from trainers.atomic_write import replace_file
 from trainers.checkpoint.migrations import migrate_result
 from trainers.checkpoint.state_file import (
     CHECKSUM,
@@ -27,10 +26,10 @@ from trainers.checkpoint.state_file import (
 )
 from trainers.checkpoint.store import MANIFEST, Checkpoint, load_from, saved_steps
 from trainers.errors import InputError
-from trainers.module_modes import enter_training_mode
 from trainers.module_state import Shape, State, is_dense, load_own_state, state_of
 from trainers.protocols import HasShardedState, sharded_modules
-from trainers.task import Task
+from trainers.system.atomic_write import replace_file
+from trainers.task import Task, enter_training_mode
 from trainers.world import World
 
 RESULT = "model.safetensors"

@@ -34,12 +34,9 @@ from trainers.checkpoint.store import Checkpoint, load_from
 from trainers.checkpoint.training import TrainingState
 from trainers.checkpoint.weights_file import StateDict, download, read_weights, shown_url
 from trainers.errors import InputError, suggest
-from trainers.model_protocols import HasEmbeddingSize
-from trainers.module_modes import enter_training_mode
 from trainers.module_state import EXTRA_STATE, Fit, first_names, is_dense, load_state
-from trainers.offers import offers
-from trainers.protocols import sharded_modules
-from trainers.task import Task
+from trainers.protocols import HasEmbeddingSize, offers, sharded_modules
+from trainers.task import Task, enter_training_mode
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,6 @@ from typing import Any
 
 import torch
 
-from trainers.atomic_write import replace_file, sync, write_synced
 from trainers.checkpoint.migrations import FORMAT, migrate_model, migrate_rank_state, migrate_state
 from trainers.checkpoint.state_file import (
     DamagedCheckpoint,
@@ -36,6 +35,7 @@ from trainers.checkpoint.state_file import (
 from trainers.errors import InputError, TrainingError
 from trainers.module_state import State
 from trainers.protocols import HasShardedState
+from trainers.system.atomic_write import replace_file, sync, write_synced
 from trainers.world import World
 
 log = logging.getLogger(__name__)

@@ -25,14 +25,12 @@ from trainers.checkpoint.store import Checkpoint, CheckpointStore, CheckpointWri
 from trainers.data.loader import Loader
 from trainers.data.protocols import Stateful
 from trainers.errors import InputError
-from trainers.module_modes import names_in_eval_mode, set_modes
 from trainers.module_state import State, is_dense, load_own_state, state_of
-from trainers.offers import offers
 from trainers.parallel import state_of_rank
 from trainers.progress import Progress
-from trainers.protocols import HasShardedState, sharded_modules
+from trainers.protocols import HasShardedState, offers, sharded_modules
 from trainers.step import Stepper
-from trainers.task import Task
+from trainers.task import Task, names_in_eval_mode, set_modes
 
 log = logging.getLogger(__name__)
 

@@ -46,7 +46,7 @@ from trainers.data.streams import (
     share_stream,
 )
 from trainers.errors import DamagedSample, InputError
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.seeds import Keys, Purpose, derive
 from trainers.world import World
 

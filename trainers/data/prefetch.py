@@ -17,9 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainers.errors import InputError
-from trainers.huge_pages import withheld_from_forks
-from trainers.lifetime import die_with_parent
-from trainers.stopping import stop_signals_blocked
+from trainers.system.huge_pages import withheld_from_forks
+from trainers.system.signals import die_with_parent, stop_signals_blocked
 
 T = TypeVar("T")
 

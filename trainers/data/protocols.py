@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from trainers.data.file_sets import FileSet
 from trainers.errors import InputError
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.seeds import Keys
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from trainers.data.file_sets import FileSet
 from trainers.data.protocols import Damage, ListsFiles, Samples
 from trainers.errors import InputError
-from trainers.offers import offers
+from trainers.protocols import offers
 
 log = logging.getLogger(__name__)
 

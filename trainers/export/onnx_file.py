@@ -22,11 +22,10 @@ from torch.utils._pytree import (
 )
 from torch.utils.data import IterableDataset
 
-from trainers.atomic_write import replace_file
 from trainers.data.loader import Request, read_batch
 from trainers.errors import InputError, TrainingError
-from trainers.graph import Graph
-from trainers.task import Task
+from trainers.system.atomic_write import replace_file
+from trainers.task import Graph, Task
 
 _OPSET = 18
 _TOLERANCE = 1e-4  # of an output's largest magnitude, or of 1 if that is less

@@ -26,11 +26,11 @@ from urllib.parse import quote
 
 import torch
 
-from trainers.atomic_write import replace_file
 from trainers.errors import InputError
-from trainers.huge_pages import withheld_from_forks
 from trainers.monitor.tracker import RunInfo, Tracker
-from trainers.stopping import STOP_SIGNALS, handle_stop_signals, stop_signals_blocked
+from trainers.system.atomic_write import replace_file
+from trainers.system.huge_pages import withheld_from_forks
+from trainers.system.signals import STOP_SIGNALS, handle_stop_signals, stop_signals_blocked
 
 log = logging.getLogger(__name__)
 

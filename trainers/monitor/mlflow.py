@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from trainers.atomic_write import replace_file
 from trainers.monitor.plots import chart
 from trainers.monitor.tracker import RunInfo, Tracker
+from trainers.system.atomic_write import replace_file
 
 if TYPE_CHECKING:
     from PIL.Image import Image

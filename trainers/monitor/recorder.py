@@ -12,13 +12,13 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from trainers.atomic_write import replace_file
 from trainers.errors import InputError, TrainingError
 from trainers.monitor.console import FILE_ONLY
 from trainers.monitor.delivery import Delivery, RemoteDelivery
 from trainers.monitor.plots import Plot
 from trainers.monitor.tracker import RunInfo, Tracker
 from trainers.monitor.values import Histogram, Values, convert, is_image, numbers_in
+from trainers.system.atomic_write import replace_file
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trainers.errors import InputError
 from trainers.monitor.plots import Plot
-from trainers.offers import offers
+from trainers.protocols import offers
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -12,9 +12,8 @@ from torch.optim import Adam, Optimizer
 
 from trainers.errors import InputError, suggest
 from trainers.globs import matches, parameters_by_name, select
-from trainers.offers import offers
 from trainers.optim.precision import MasterWeights
-from trainers.protocols import self_updating_modules
+from trainers.protocols import offers, self_updating_modules
 
 log = logging.getLogger(__name__)
 

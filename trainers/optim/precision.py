@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainers.errors import InputError, nearest
 from trainers.globs import matches
-from trainers.offers import offers
-from trainers.protocols import KeepsFp32, recomputes_activations
+from trainers.protocols import KeepsFp32, offers, recomputes_activations
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _NAMESPACES = (torch, nn.functional, torch.Tensor, torch.linalg, torch.fft, torch.special)

@@ -21,14 +21,14 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from trainers.atomic_write import replace_file
 from trainers.errors import InputError
-from trainers.gpus import driver_version
-from trainers.isolation import CallFailed, call_isolated
 from trainers.partial_fc.checks import check_choice
 from trainers.partial_fc.sampler import SampledClasses, sample_classes
 from trainers.partial_fc.softmax import Softmax
 from trainers.partial_fc.tables import Tables
+from trainers.system.atomic_write import replace_file
+from trainers.system.gpus import driver_version
+from trainers.system.isolation import CallFailed, call_isolated
 
 log = logging.getLogger(__name__)
 

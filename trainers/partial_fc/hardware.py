@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from trainers.huge_pages import allocate
 from trainers.partial_fc.memory import LARGE_PRODUCT
+from trainers.system.huge_pages import allocate
 
 
 def on_host(tensor: Tensor) -> bool:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from trainers.errors import InputError
-from trainers.huge_pages import allocate
 from trainers.partial_fc import hardware
 from trainers.partial_fc.checks import check_choice, check_number
 from trainers.partial_fc.hardware import Scratch
 from trainers.seeds import derive_seed
+from trainers.system.huge_pages import allocate
 
 #: The table that counts each row's updates. It has a number for each class, not a vector.
 UPDATES = "updates"

@@ -33,7 +33,7 @@ from trainers.data.generators import generator_state, held_generators, seed_gene
 from trainers.data.prefetch import begin_child, forking, read_ahead
 from trainers.data.protocols import SetsEpoch, Stateful, is_sharded
 from trainers.errors import InputError
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.seeds import derive_seed, globals_kept, seed_globals
 from trainers.world import World
 

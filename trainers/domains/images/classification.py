@@ -27,12 +27,10 @@ from trainers.domains.images.dataset import LabelledImages, Selection, class_nam
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.task import Batch, ImageTask, scaled
 from trainers.errors import InputError, nearest
-from trainers.graph import Graph
-from trainers.model_protocols import HasEmbeddingSize
 from trainers.monitor.plots import confusion
-from trainers.offers import offers
+from trainers.protocols import HasEmbeddingSize, offers
 from trainers.seeds import Keys
-from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import Graph, Infer, Row, Scores, Stream, fingerprint_of
 
 
 class Classification(ImageTask):

@@ -35,7 +35,7 @@ from trainers.data.protocols import (
 from trainers.domains.images.augment import Augment, RandomCrop, Transform
 from trainers.domains.images.decode import BILINEAR, Fit, Preprocessing, Shape
 from trainers.errors import DamagedSample, InputError
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.seeds import Keys, derive, globals_kept
 
 log = logging.getLogger(__name__)

@@ -38,11 +38,10 @@ from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.folder import ImageFolder, find_images, is_unread_photo
 from trainers.errors import InputError
 from trainers.evaluation import Evaluator
-from trainers.graph import Graph
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import globals_kept
-from trainers.task import Stream, classes_fingerprint, evaluating
+from trainers.task import Graph, Stream, classes_fingerprint, evaluating
 
 log = logging.getLogger(__name__)
 

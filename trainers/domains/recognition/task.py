@@ -52,12 +52,12 @@ from trainers.domains.recognition.verification_sets import (
     read_target,
 )
 from trainers.errors import InputError
-from trainers.graph import Graph
 from trainers.monitor.values import numbers_in
-from trainers.offers import offers
 from trainers.partial_fc.base import Head
+from trainers.protocols import offers
 from trainers.seeds import Keys, Purpose, derive
 from trainers.task import (
+    Graph,
     Infer,
     Row,
     Scores,

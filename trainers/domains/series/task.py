@@ -13,10 +13,9 @@ from torch.nn import functional as F
 from trainers.domains.series.data import Batch, SeriesDataset
 from trainers.domains.series.times import Step
 from trainers.errors import InputError
-from trainers.graph import Graph
 from trainers.monitor.plots import Floats, Plot, chart, one_line
 from trainers.scored_task import ScoredTask
-from trainers.task import Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import Graph, Infer, Row, Scores, Stream, fingerprint_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from trainers.atomic_write import replace_file
 from trainers.errors import InputError
+from trainers.system.atomic_write import replace_file
 
 _FILE = "tokenizer.model"
 

@@ -24,12 +24,10 @@ from trainers.domains.speech.data import Clips, SpeechDataset, find_clips
 from trainers.domains.speech.features import BANDS, LogMel, SpecAugment, Wave
 from trainers.domains.speech.model import Vocabulary
 from trainers.errors import InputError
-from trainers.graph import Graph
-from trainers.model_protocols import HasStride, HasVocabulary
-from trainers.offers import offers
+from trainers.protocols import HasStride, HasVocabulary, offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import Keys
-from trainers.task import BuildModel, Infer, Row, Scores, Stream, digest, fingerprint_of
+from trainers.task import BuildModel, Graph, Infer, Row, Scores, Stream, digest, fingerprint_of
 
 log = logging.getLogger(__name__)
 

@@ -21,11 +21,11 @@ from trainers.data.protocols import Indices
 from trainers.domains.text.data import LabelledTexts, Texts
 from trainers.domains.text.task import Batch, TextTask, Tokens, wrong_dataset
 from trainers.errors import InputError, nearest
-from trainers.graph import Graph
 from trainers.monitor.plots import confusion
 from trainers.seeds import Keys
 from trainers.task import (
     BuildModel,
+    Graph,
     Infer,
     Row,
     Scores,

@@ -18,10 +18,9 @@ from trainers.data.ragged import Ragged, Strings
 from trainers.domains.text.data import TextFiles
 from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent, wrong_dataset
 from trainers.errors import InputError
-from trainers.graph import Graph
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.seeds import Keys, Purpose, derive
-from trainers.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import BuildModel, Graph, Infer, Row, Scores, Stream, fingerprint_of
 
 IGNORED = -100
 

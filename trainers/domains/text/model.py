@@ -26,8 +26,8 @@ from tokenizers import (
 )
 from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
 
+from trainers.domains.text.hub import loading, quieten
 from trainers.errors import InputError, suggest
-from trainers.hub import loading, quieten
 
 log = logging.getLogger(__name__)
 

@@ -27,10 +27,9 @@ from trainers.data.ragged import Ragged
 from trainers.domains.text.squad import Questions, questions_to_answer
 from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent, wrong_dataset
 from trainers.errors import InputError
-from trainers.graph import Graph
-from trainers.offers import offers
+from trainers.protocols import offers
 from trainers.seeds import Keys
-from trainers.task import BuildModel, Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import BuildModel, Graph, Infer, Row, Scores, Stream, fingerprint_of
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")

@@ -19,9 +19,9 @@ from torch.nn import functional as F
 from trainers.data.protocols import Indices
 from trainers.data.ragged import Ragged
 from trainers.errors import InputError
-from trainers.graph import Graph
 from trainers.scored_task import ScoredTask
 from trainers.seeds import Keys
+from trainers.task import Graph
 
 Batch = dict[str, torch.Tensor]
 _TEXTS_AT_ONCE = 256

@@ -23,7 +23,7 @@ def sync(file_or_folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write. Whenever the process dies, `path` is the old content or the new."""
+    """Yield a file to write, which then replaces `path`. A crash leaves the old or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial

@@ -15,12 +15,12 @@ from typing import Any
 # The caller's import path comes first, since the working folder may have its own `trainers/`.
 _CHILD = (
     "import json, sys; sys.path[:], *call = json.loads(sys.argv[1]); "
-    "from trainers.isolation import _serve; _serve(*call)"
+    "from trainers.system.isolation import _serve; _serve(*call)"
 )
 
 
 class CallFailed(Exception):
-    """The message says in one line how the call ended."""
+    """An isolated call has raised, crashed or timed out. The message says how, in one line."""
 
 
 def call_isolated(function: str, *arguments: Any, timeout: float) -> Any:

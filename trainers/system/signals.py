@@ -1,6 +1,10 @@
-"""Signals that ask a run to save and stop."""
+"""How a process ends: on a signal that asks it to save and stop, or with its parent."""
 
+import multiprocessing
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +13,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def handled_signals() -> list[signal.Signals]:
-    """Under nohup, a run must outlive its terminal."""
+    """Return the stop signals to handle. Under nohup, SIGHUP is not one of them."""
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
 
@@ -40,3 +44,20 @@ def stop_signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def die_with_parent() -> None:
+    """Kill this process as soon as the one that started it is gone, even by SIGKILL."""
+    # After a bare os.fork(), multiprocessing knows of no parent, or only of the grandparent.
+    parent, forker = multiprocessing.parent_process(), os.getppid()
+
+    def watch() -> None:
+        # Siblings can keep the parent's pipe open, and a fork server can outlive its client.
+        while os.getppid() == forker and (parent is None or parent.is_alive()):
+            if parent:
+                parent.join(timeout=0.1)
+            else:
+                time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="die-with-parent", daemon=True).start()

@@ -15,7 +15,7 @@ _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised tensor. On Linux a large one gets huge pages, for faster random access."""
+    """Return an empty tensor. On Linux a large one gets huge pages, for faster random access."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < 8 * _HUGE_PAGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype, device=device)
@@ -28,7 +28,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 @contextlib.contextmanager
 def withheld_from_forks() -> Iterator[None]:
-    """Processes forked within this block get no large table, and must not touch a head.
+    """Hide the tensors in huge pages from processes that are forked within this block.
 
     Otherwise a loader's workers keep the old copy of every page that training changes, until the
     tables take twice their memory.

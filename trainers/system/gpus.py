@@ -12,8 +12,9 @@ _SET_BY_SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 
 def sign_of_a_gpu() -> str | None:
-    """What shows, without torch, that a GPU is present or reserved."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """Return evidence that a GPU is present or reserved, found without torch, or else None."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
         # An empty or invalid first entry hides all GPUs, which is a way to ask for the CPU.
         named = listed.strip()[:1].isdecimal() or listed.startswith(("GPU-", "MIG-"))
         return f"CUDA_VISIBLE_DEVICES={listed} reserves a GPU" if named else None
@@ -46,7 +47,7 @@ def driver_version() -> str:
 
 
 def why_no_gpu() -> str:
-    """The cause and its fix, given that `torch.cuda.is_available()` is false."""
+    """Return why `torch.cuda.is_available()` is false, and the fix."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA. Install a build that has it"
     try:

@@ -1,0 +1,1 @@
+"""What the trainer needs from the operating system: files, memory, processes and GPUs."""

@@ -348,7 +348,8 @@ class RunFolder:
 
 
 def _upgraded(config: Tree, record: Record) -> Tree:
-    return migrate.migrate_stored_config(config, record["format"], record.get("overrides", []))
+    written_in = record.get("format", migrate.FORMAT)  # a damaged run's stand-in record has none
+    return migrate.migrate_stored_config(config, written_in, record.get("overrides", []))
 
 
 def _config_in(record: Record) -> Tree | None:

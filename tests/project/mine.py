@@ -112,7 +112,7 @@ class Moody(nn.Linear):
         super().__init__(1, 1)
         if "CUDA_VISIBLE_DEVICES" in os.environ:
             assert not torch.cuda._is_in_bad_fork()
-        self.mood, self.delay = mood if os.environ.get("MOODS") != "off" else "calm", delay
+        self.mood, self.delay = ("calm", 0) if os.environ.get("MOODS") == "off" else (mood, delay)
         place = os.environ.get("CUDA_VISIBLE_DEVICES"), *sorted(os.sched_getaffinity(0))
         with open("built.txt", "a") as file:
             print(mood, *place, file=file)

@@ -120,9 +120,9 @@ def test_a_stopped_then_killed_sweep_ends_as_an_unbroken_one(launcher):
     assert len(finished) >= 3
 
     assert "would change its results" in launcher.refused("resume", "sweep", "optimizer.lr=1")
-    launcher(*sweep, "output_dir=unbroken", "sweep.parallel=2")
+    launcher(*sweep, "output_dir=unbroken", "sweep.parallel=2", MOODS="off")
     shutil.rmtree(launcher.cwd / "conf")  # the jobs are frozen
-    launcher("resume", "sweep")
+    launcher("resume", "sweep", MOODS="off")
     assert {name: records(folder)[name] for name in finished} == finished
     for name, expected in records(launcher.cwd / "unbroken").items():
         assert records(folder)[name]["objective"] == expected["objective"]

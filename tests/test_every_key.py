@@ -11,7 +11,7 @@ import torch
 from launcher.config.built_in import option_defaults
 from launcher.config.schema import COMPONENTS, OPTIONS, SETTINGS
 from launcher.config.tree import leaves, select
-from launcher.job import build, devices
+from launcher.job import build
 from tests.composing import COMPOSER, task_for
 from trainers.protocols import sharded_modules
 from trainers.world import World
@@ -170,8 +170,8 @@ def test_the_settings_for_cuda_reach_torch(on, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
     given = [f"trainer.channels_last={on}", f"trainer.deterministic={on}"]
     settings = COMPOSER.compose(given + ["trainer.memory_fraction=0.5"] * on)["trainer"]
-    devices._set_up_torch(settings, cuda)
-    devices.choose_memory_format(model, settings, cuda)
+    build._set_up_torch(settings, cuda)
+    build.choose_memory_format(model, settings, cuda)
     assert (calls, torch.backends.cudnn.benchmark) == ([True, (0.5, cuda)] * on, not on)
     assert model.weight.is_contiguous(memory_format=torch.channels_last) == on
 

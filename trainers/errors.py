@@ -26,3 +26,8 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     valid = list(valid)
     close = nearest(name, valid)
     return f"Did you mean {close}?" if close else f"Choose from: {', '.join(valid)}."
+
+
+def in_units(size: float) -> str:
+    """Return a number of bytes as text for a message."""
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

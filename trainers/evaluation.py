@@ -37,12 +37,6 @@ class HasFinalScores(Protocol):
     def evaluate_final(self, infer: Infer) -> Scores: ...
 
 
-class OmitsScores(Protocol):
-    """A task that leaves out a score which its data is too small for, unless told to keep it."""
-
-    def keep_reporting(self, name: str) -> None: ...
-
-
 @dataclass(frozen=True)
 class Evaluator:
     """Gives a task the `infer` and `stream` functions that it scores and predicts with."""

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from launcher.cli import show
+from launcher.config.built_in import built_in_option
 from launcher.config.compose import Composer
 from launcher.config.targets import targets_in, why_not_found
 from launcher.config.tree import Tree, select
@@ -17,9 +18,9 @@ from launcher.execution.process import run_in_process
 from launcher.execution.resume_check import check_resume
 from launcher.execution.runner import LocalRunner
 from launcher.job.job import Job, Outcome
-from launcher.job.memory import head_memory, in_units, rule_before_building
 from launcher.results.outcomes import check_junit_path, write_junit
 from launcher.sweeps.matrix import Matrix, Point
+from trainers.errors import in_units
 
 
 def define_check(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +116,11 @@ def _describe_head(config: Tree, built: bool) -> str:
     classes, width = select(config, "dataset.num_classes"), select(config, "model.embedding_size")
     if not (isinstance(classes, int) and isinstance(width, int)):
         return "" if built else "; to see the head's memory, give dataset.num_classes or --build"
+    from trainers.partial_fc.planning import HeadPlan, rule_before_building
+
+    option, rule = built_in_option("head", config["head"]), rule_before_building(config)
     device = "cuda" if config["trainer"]["device"] == "cuda" else "cpu"
-    size = head_memory(config, rule_before_building(config), classes, width, device)
+    size = HeadPlan(
+        option, config["head"], config["trainer"], rule, classes, width, device
+    ).peak_bytes()
     return f"; head memory: {in_units(size)} per device, for {classes:,} classes" if size else ""

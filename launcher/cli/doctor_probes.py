@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from launcher.config.built_in import option_defaults
-from launcher.job.devices import loader_workers
+from launcher.job.build import loader_workers
 from launcher.runs.provenance import cores, provenance
 from trainers.optim import precision as modes
 from trainers.partial_fc import trial

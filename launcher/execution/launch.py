@@ -10,11 +10,11 @@ from launcher.config.tree import Tree, unescape
 from launcher.errors import ConfigError
 from launcher.execution.process import run_here, run_in_process
 from launcher.job.job import Job, Outcome
-from launcher.job.memory import in_units
 from launcher.runs.folder import Record, RunFolder, new_run_path
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder
 from launcher.runs.provenance import host_memory
+from trainers.errors import in_units
 
 #: Lower bounds on the memory of a process that has imported torch and built a small model.
 _RANK_BYTES, _WORKER_BYTES = 256 * 2**20, 32 * 2**20

@@ -14,16 +14,13 @@ from launcher.errors import ConfigError
 from launcher.inference.model_file import CONFIG_ENTRY, ExportedConfig, ModelFile
 from launcher.inference.predictions import write_rows
 from launcher.inference.request import MODEL_GROUPS, Request, task_eval_of, task_schemas
-from launcher.job.build import build_loader
-from launcher.job.devices import choose_memory_format, compile_model, set_up
-from launcher.job.heads import build_head
-from launcher.job.holdouts import history_of
+from launcher.job.build import build_loader, choose_memory_format, compile_model, set_up
 from launcher.job.hydra_job import HydraJob
 from launcher.job.inputs import changed_training_files
 from launcher.job.job import Job, Outcome
 from launcher.job.optimizers import build_optimizer
 from launcher.job.targets import Target
-from launcher.job.tasks import build_task
+from launcher.job.tasks import build_head, build_task, history_of
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from launcher.runs.inputs import accepts_changes

@@ -1,29 +1,32 @@
-"""From a checked config to a trainer that is ready to run."""
+"""From a checked config to a trainer that is ready to run, on the job's device."""
 
+import logging
 import os
+import shutil
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch.utils.data import IterableDataset
 
-from launcher.config.built_in import built_in_option
-from launcher.config.tree import Tree
+from launcher.config.built_in import built_in_option, schema_of
+from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
-from launcher.job.devices import choose_memory_format, compile_model, loader_workers, set_up
-from launcher.job.heads import build_head
-from launcher.job.holdouts import history_for
 from launcher.job.optimizers import build_optimizer, build_scheduler
 from launcher.job.targets import Target
-from launcher.job.tasks import build_task
-from launcher.job.timeline import build_timeline
+from launcher.job.tasks import build_head, build_task, history_for
 from launcher.runs.folder import RunFolder
+from launcher.runs.provenance import cores
 from trainers.callbacks import EMA, Callback, CallbackRunner
 from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
-from trainers.data.protocols import damage_of
+from trainers.data.protocols import check_data_set, damage_of, length_of
 from trainers.data.splits import SplitDataset
-from trainers.duration import Timeline
+from trainers.data.streams import StreamState
+from trainers.duration import Duration, Timeline, check_batch
+from trainers.errors import InputError
 from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
 from trainers.monitor.recorder import Recorder
@@ -32,9 +35,19 @@ from trainers.optim.optimizers import OptimizerFactory, Optimizers
 from trainers.optim.precision import Precision
 from trainers.parallel import DDP, Parallel
 from trainers.progress import Objective
+from trainers.schema import components
+from trainers.seeds import Purpose, derive, seed_globals
 from trainers.step import Stepper
 from trainers.task import Task, enter_training_mode
 from trainers.world import World
+
+log = logging.getLogger(__name__)
+
+_MAX_AUTO_WORKERS = 16
+#: Workers pass their batches through it, and each may have three there.
+_SHARED_MEMORY, _SHARED_BYTES_PER_WORKER = "/dev/shm", 2**27
+#: The tokens of a step are counted as a mean over this many steps.
+_COUNTED_STEPS = 32
 
 
 def build_trainer(
@@ -44,9 +57,14 @@ def build_trainer(
     timeline: Timeline | None = None,
     scratch: Path | None = None,
 ) -> Trainer:
-    """`timeline` is that of the run being continued, whose schedule must not shift.
+    """Build all of a job's objects.
 
-    With `scratch`, callbacks write there and not to the run's `directory`.
+    Args:
+        config: The resolved config.
+        world: The job's ranks.
+        directory: The run's folder.
+        timeline: That of the run which the job continues, so that its schedule doesn't shift.
+        scratch: A folder for callbacks to write to, in place of the run's.
     """
     settings, seed = config["trainer"], config["seed"]
     optimizer = build_optimizer(config)
@@ -54,11 +72,15 @@ def build_trainer(
         name: Target.of(config, f"tracker.{name}").build() for name in config.get("tracker", {})
     }
     precision = set_up(config, world.device)
-    like = _kin(config, directory)
-    history = history_for(config, directory, like)
+    related = _related_run(config, directory)
+    history = history_for(config, directory, related)
     head = partial(build_head, config, world, optimizer)
     task = build_task(
-        config, head, like=like, history=history, model_from=_stand_in_for_model(config, directory)
+        config,
+        head,
+        related=related,
+        history=history,
+        model_from=_run_with_model_files(config, directory),
     )
     if isinstance(task.dataset, SplitDataset):
         world.on_main(task.dataset.check_unseen)
@@ -123,7 +145,7 @@ def _callbacks(config: Tree) -> dict[str, Callback]:
     return callbacks | ({"trainer.ema": EMA(decay)} if decay else {})
 
 
-def _stand_in_for_model(config: Tree, directory: Path) -> RunFolder | None:
+def _run_with_model_files(config: Tree, directory: Path) -> RunFolder | None:
     """Return the run itself, if it has a checkpoint and the folder of its model is gone."""
     paths = [x for x in config["model"].values() if isinstance(x, str) and os.path.isabs(x)]
     if not built_in_option("model", config["model"]) or all(map(os.path.exists, paths)):
@@ -131,9 +153,10 @@ def _stand_in_for_model(config: Tree, directory: Path) -> RunFolder | None:
     return RunFolder(directory) if saved_steps(directory / "checkpoints") else None
 
 
-def _kin(config: Tree, directory: Path) -> RunFolder | None:
-    """The run whose hold-out this one must share: itself, its source, or another of its sweep."""
-    if (own := RunFolder(directory)).holds_run:
+def _related_run(config: Tree, directory: Path) -> RunFolder | None:
+    """Return the run whose hold-out this job shares: its own, its source, or one of its sweep."""
+    own = RunFolder(directory)
+    if own.holds_run:
         return own
     if config["fork_from"] and (source := RunFolder.around(Path(config["fork_from"]))):
         return source
@@ -156,5 +179,119 @@ def build_loader(config: Tree, world: World, task: Task) -> Loader:
 
 
 def _objective(config: Tree, task: Task) -> Objective:
+    """Return the objective. Without validation, the default is the training loss."""
     unscored = config["eval"]["every"] is None and task.objective[0].startswith("val/")
     return Objective.choose(**config["objective"], default=(Task if unscored else task).objective)
+
+
+def set_up(config: Tree, device: torch.device) -> Precision:
+    """Apply torch's global settings, and seed the initial weights. Build the task right after."""
+    _set_up_torch(config["trainer"], device)
+    precision = Target.of(config, "amp").build(device=device)
+    seed_globals(derive(Purpose.WEIGHTS, config["seed"])[0], device)
+    return precision
+
+
+def _set_up_torch(settings: Tree, device: torch.device) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores() // settings["devices"])))
+    torch.backends.cudnn.benchmark = not settings["deterministic"]
+    torch.autograd.set_detect_anomaly(settings["detect_anomaly"])
+    if settings["tf32"] is not None:
+        # After torch's newer fp32_precision is set, any library that reads these flags raises.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings["tf32"]
+    if settings["deterministic"]:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if settings["memory_fraction"] and device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(settings["memory_fraction"], device)
+
+
+def choose_memory_format(model: torch.nn.Module, settings: Tree, device: torch.device) -> None:
+    if not settings["channels_last"] or device.type != "cuda":
+        return
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.to(memory_format=torch.channels_last)
+
+
+def compile_model(model: torch.nn.Module) -> None:
+    # Under torch 2.11, model.compile() skips a forward that is torch's own, as a Sequential's is.
+    model.forward = torch.compile(model.forward)
+
+
+def loader_workers(settings: Tree, device: torch.device) -> int:
+    """Return the number of workers for each rank. `auto` takes the cores that ranks leave free."""
+    if settings["workers"] != "auto":
+        return settings["workers"]
+    if device.type != "cuda":
+        return 0
+    # One worker pays even without a core of its own, since a rank mostly waits for its GPU.
+    wanted = max(1, min(_MAX_AUTO_WORKERS, cores() // settings["devices"] - 1))
+    if not os.path.isdir(_SHARED_MEMORY):
+        return wanted
+    shared = shutil.disk_usage(_SHARED_MEMORY).total
+    room = max(1, shared // settings["devices"] // _SHARED_BYTES_PER_WORKER)
+    if room < wanted:
+        log.warning(
+            "%s has only %d MiB, so trainer.workers=auto is %d instead of %d. "
+            "In Docker, enlarge it with --shm-size or --ipc=host.",
+            *(_SHARED_MEMORY, shared >> 20, room, wanted),
+        )
+    return min(wanted, room)
+
+
+def build_timeline(config: Tree, task: Task, loader: Loader, earlier: Timeline | None) -> Timeline:
+    """Return the run's length in steps. A run that continues keeps its `earlier` one."""
+    check_data_set(task.train_data)
+    step_tokens = earlier.step_tokens if earlier else 0
+    if not step_tokens and (key := _key_in_tokens(config)):
+        step_tokens = _count_tokens(key, task, loader)
+    duration, samples = config["trainer"]["duration"], length_of(task.train_data)
+    if duration == "auto":
+        duration = _auto_duration(config, samples, loader.global_batch)
+    own = Timeline.of(duration, samples, loader.global_batch, step_tokens)
+    return replace(earlier, step_tokens=step_tokens) if earlier else own
+
+
+def _auto_duration(config: Tree, samples: int | None, global_batch: int) -> str:
+    """Return what `trainer.duration=auto` stands for."""
+    dataset = schema_of(config, "dataset", components.Dataset)
+    if issubclass(dataset, components.Files):
+        return dataset.auto_duration
+    if built_in_option("dataset", config["dataset"]):
+        task = schema_of(config, "task", components.Task)
+        return task.generated_duration or dataset.auto_duration
+    if samples is None:
+        raise ConfigError(
+            "trainer.duration: the stream has no __len__, so give the run's length, as in "
+            "trainer.duration=10000steps, 1e6samples or 2e9tokens."
+        )
+    covers_data = Duration.parse(dataset.auto_duration).amount >= samples // global_batch
+    return dataset.auto_duration if covers_data else "1epochs"
+
+
+def _key_in_tokens(config: Tree) -> str | None:
+    """Return a key whose value is a number of tokens, if there is one."""
+    timed = {name: config[name] for name in ("trainer", "eval", "log", "checkpoint", "scheduler")}
+    for key, value in leaves(timed):
+        for each in value if isinstance(value, list) else [value]:
+            with suppress(InputError):
+                if Duration.parse(each).unit == "tokens":
+                    return key
+    return None
+
+
+def _count_tokens(key: str, task: Task, loader: Loader) -> int:
+    """Return how many tokens the task counts in a step, as a mean over the first ones."""
+    check_batch(length_of(task.train_data), loader.global_batch)
+    # This reads in a worker, since reading may change a data set, and a resume doesn't count again.
+    apart = replace(loader, workers=max(1, loader.workers), stream=StreamState(), unread={})
+    steps = apart.steps(task.train_data, 0, _COUNTED_STEPS)
+    (total,) = loader.world.sum([sum(task.count(batch) for step in steps for batch in step)])
+    if total in (0, _COUNTED_STEPS * loader.global_batch):
+        raise ConfigError(
+            f"{key}: {type(task).__name__} counts samples, not tokens. Give this in samples, or "
+            "let the task's count method return the number of tokens in a batch."
+        )
+    return max(1, round(total / _COUNTED_STEPS))

@@ -3,23 +3,21 @@
 import atexit
 import logging
 import os
+from collections.abc import Collection
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
-import torch
 from hydra.core.utils import JobReturn
 
-from launcher.config.tree import Tree, leaves, select
+from launcher.config.schema.conditions import metrics_in, no_such_metric
+from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
-from launcher.job.attributes import write_attributes
 from launcher.job.build import build_trainer
 from launcher.job.debugger import debugging_errors, raise_on_second_ctrl_c
-from launcher.job.expectations import ExpectedNames
-from launcher.job.holdouts import write_holdout
 from launcher.job.hydra_job import HydraJob
 from launcher.job.inputs import JobInputs
 from launcher.job.job import ATTRIBUTES_FILE, Job, Outcome
-from launcher.job.record import LiveRecord
+from launcher.job.record import LiveRecord, write_attributes
 from launcher.job.replay import run_replay
 from launcher.job.start import (
     check_nodes_agree,
@@ -29,21 +27,24 @@ from launcher.job.start import (
     start_run,
 )
 from launcher.job.summary import log_summary
+from launcher.job.tasks import write_holdout
 from launcher.runs.code import CodeImporter, module_name
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import FolderLock, lock_folder
 from launcher.secrets import redact, redact_record
 from trainers.duration import Timeline
-from trainers.errors import TrainingError
+from trainers.errors import TrainingError, nearest
 from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog, status_line
 from trainers.monitor.tracker import RunInfo
-from trainers.partial_fc.backends import triton_verdict
 from trainers.system.signals import StopRequest
 from trainers.world import World
 
 log = logging.getLogger(__name__)
+
+_SCORES = ("val/", "test/")
+_ALMOST_THE_SAME = 0.93
 
 
 def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Outcome:
@@ -72,14 +73,6 @@ def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Ou
     return replace(outcome, directory=rank.folder.path)
 
 
-def _try_kernels(config: Tree, local_rank: int) -> None:
-    """Make the trial that `head.backend=auto` will ask for, before this process takes its GPU."""
-    if select(config, "head.backend") != "auto" or config["trainer"]["device"] == "cpu":
-        return
-    if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
-        triton_verdict(torch.device("cuda", local_rank))
-
-
 class _Rank:
     """The state of one process of a job."""
 
@@ -97,7 +90,10 @@ class _Rank:
         modules = [module_name(file) for file in job.code]
         self._log = JobLog(config["log"]["level"], rank, config["log"]["ranks"], modules)
         self._log.addFilter(redact_record)
-        _try_kernels(config, local_rank=int(os.environ["LOCAL_RANK"]) if size > 1 else 0)
+        if "head" in config and settings["device"] != "cpu":
+            from trainers.partial_fc.building import try_kernels
+
+            try_kernels(config["head"], int(os.environ["LOCAL_RANK"]) if size > 1 else 0)
         world = World.join(settings["device"], size, settings["timeout"])
         if job.action:
             return job.action(job, world)
@@ -230,3 +226,45 @@ class _Rank:
         if ending.status == "finished":
             return trainer.world.on_main(lambda: Outcome.of_metrics(progress.metrics, self.config))
         return Outcome(ending.status, 128 + ending.signal if ending.signal else 0)
+
+
+class ExpectedNames:
+    """Finds a mistyped metric in `expect` early, so that no long run ends on one."""
+
+    def __init__(self, config: Tree, trainer: Trainer) -> None:
+        self._trainer, self._has_callbacks = trainer, bool(config.get("callbacks"))
+        self._waiting = metrics_in(config["expect"])
+
+    def check_at_start(self, checked: Collection[str]) -> None:
+        """Check the names of scores, which an evaluation shows. Other names need a logged step.
+
+        The conditions that an earlier launch has `checked` don't cost another evaluation.
+        """
+        scored = [name for name in metrics_in(checked) if name.startswith(_SCORES)]
+        self._waiting = [name for name in self._waiting if name not in scored]
+        if not self._waiting:
+            return
+        known = self._trainer.known_metrics(self._waiting)
+        scores = [x for x in self._waiting if x.startswith(_SCORES) or f"val/{x}" in known]
+        self._check(scores, known)
+
+    def check_logged(self) -> None:
+        """Check the other names after the first log line. Call this after each step."""
+        progress = self._trainer.progress
+        has_logged = not progress.totals
+        if self._waiting and has_logged and not self._trainer.done:
+            self._check(self._waiting, progress.metrics)
+
+    def _check(self, names: Collection[str], known: Collection[str]) -> None:
+        self._waiting = [name for name in self._waiting if name not in names]
+        problems = []
+        for name in (name for name in names if name not in known):
+            # A callback, or a task's training step, may log a name only now and then.
+            may_come = self._has_callbacks or name.startswith("train/")
+            is_typo = f"val/{name}" in known or nearest(name, known, _ALMOST_THE_SAME)
+            if may_come and not is_typo:
+                log.warning("expect: so far, %s", no_such_metric(name, known))
+            else:
+                problems.append(f"expect: {no_such_metric(name, known)}")
+        if problems:
+            raise ConfigError(*problems)

@@ -1,10 +1,13 @@
-"""Keeps `run.json` up to date while a job runs."""
+"""Keeps `run.json` up to date while a job runs, and lists attributes for `check --resume`."""
 
+import json
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from launcher.config.tree import META, Tree
@@ -106,3 +109,26 @@ def launch_provenance(trainer: Trainer) -> dict[str, Any]:
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def write_attributes(trainer: Trainer, path: Path) -> None:
+    """List the task's plain attributes, so that `check --resume` can name one that is lost."""
+    owners: dict[str, Any] = dict(trainer.task.named_modules(prefix="task"))
+    owners |= {"optimizer": trainer.stepper.optimizers.main, "dataset": trainer.task.dataset}
+    attributes = {
+        f"{name}.{attribute}": summary
+        for name, owner in owners.items()
+        for attribute, value in getattr(owner, "__dict__", {}).items()
+        if (summary := _summarize(value)) is not None
+    }
+    path.write_text(json.dumps(attributes))
+
+
+def _summarize(value: Any) -> str | None:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return repr(value.detach().sum().item())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return repr(value.sum())
+    if isinstance(value, list | tuple):
+        return repr([len(value), *map(_summarize, value[-3:])])
+    return repr(value) if isinstance(value, int | float | np.number) else None

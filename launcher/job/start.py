@@ -22,9 +22,7 @@ from launcher.runs.folder import Record, RunFolder
 from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
-from trainers.errors import InputError
 from trainers.loop import Trainer
-from trainers.partial_fc.backends import check_backend
 from trainers.schema.components import Dataset
 from trainers.system.gpus import device_name
 from trainers.world import World
@@ -64,28 +62,19 @@ def keep_global_batch(config: Tree, planned: int) -> Tree:
 
 
 def keep_autos(config: Tree, was: Tree | None, world: World) -> Tree:
-    """The config with the head's `auto` settings as they were, since they affect the last bits.
+    """Return the config with the head's `auto` settings as they were, to keep the same bits.
 
     `was` is the provenance of an earlier launch. On other hardware, or under another torch, they
     are chosen afresh. The run can't stay exact there, and the old choice may not fit or work.
     """
     if not was or "head" not in config:
         return config
-    head = config["head"]
-    kept = {
-        name: was["auto"][f"head.{name}"]
-        for name, value in head.items()
-        if value == "auto" and f"head.{name}" in was["auto"]
-    }
+    from trainers.partial_fc.building import with_earlier_choices
+
     before = was["hardware"]["device"], was["hardware"]["ranks"], was["versions"].get("torch")
-    alike = before == (device_name(world.device), world.size, metadata.version("torch"))
-    if alike and "backend" in kept:
-        try:
-            check_backend(str(kept["backend"]), world.device)
-        except InputError:  # such as without its compiler
-            del kept["backend"]
-    usable = world.gather(kept if alike else {})
-    return config | {"head": head | {k: v for k, v in kept.items() if all(k in x for x in usable)}}
+    is_alike = before == (device_name(world.device), world.size, metadata.version("torch"))
+    earlier = was["auto"] if is_alike else {}
+    return config | {"head": with_earlier_choices(config["head"], earlier, world)}
 
 
 def check_nodes_agree(config: Tree, world: World) -> None:

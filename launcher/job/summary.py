@@ -1,14 +1,12 @@
 """The summary that a run logs before its first step, and the warnings that follow it."""
 
 import logging
+import sys
 
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.tree import Tree, show
-from launcher.job.heads import rule_is_exact, rule_of
-from launcher.job.memory import head_memory, in_units
 from trainers.data.protocols import length_of
 from trainers.loop import Trainer
-from trainers.partial_fc.base import Head
 from trainers.scored_task import ScoredTask
 
 log = logging.getLogger(__name__)
@@ -21,10 +19,10 @@ def resolved_autos(trainer: Trainer) -> dict[str, str | float]:
         "trainer.device": trainer.world.device.type,
         "trainer.workers": trainer.loader.workers,
     }
-    for name, head in _heads(trainer).items():
-        autos[f"{name}.backend"] = head.backend
-        if head.workspace_mb is not None:
-            autos[f"{name}.workspace_mb"] = head.workspace_mb
+    if _may_have_heads():
+        from trainers.partial_fc import building
+
+        autos |= building.resolved_autos(trainer.task)
     return autos
 
 
@@ -43,24 +41,17 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
     rows["model"] = f"{_with_settings(config, 'model')}; {weights:,} parameters"
     if frozen := sum(p.numel() for p in trainer.task.model.parameters() if not p.requires_grad):
         rows["model"] += f", of which {weights - frozen:,} are trained"
-    for name, head in _heads(trainer).items():
-        rows[name] = head.describe()
-    if "head" in config and "head" in _heads(trainer):
-        head = _heads(trainer)["head"]
-        chosen = {"backend": head.backend, "workspace_mb": head.workspace_mb}
-        as_built = config | {"head": config["head"] | chosen}
-        rule = rule_of(stepper.optimizers.factory)
-        size = head_memory(
-            as_built, rule, head.num_classes, head.embedding_size, loader.world.device.type
-        )
-        rows["head"] += f"; {in_units(size)} per device" if size else ""
-    rows |= {
-        p: _with_settings(config, p) for p in ("loss", "optimizer", "scheduler") if p in config
-    }
-    optimizer = stepper.optimizers.factory
-    if any(head.sharded for head in _heads(trainer).values()) and not rule_is_exact(optimizer):
-        name = "SGD" if rule_of(optimizer)["rule"] == "sgd" else "Adam"
-        rows["optimizer"] += f"; the centers use the {name} rule"
+    rule_note = ""
+    if _may_have_heads():
+        from trainers.partial_fc import building
+
+        option, optimizer = built_in_option("head", config.get("head")), stepper.optimizers.factory
+        rows |= building.describe_heads(trainer.task, config, option, optimizer)
+        rule_note = building.describe_rule(trainer.task, optimizer)
+    for part in ("loss", "optimizer", "scheduler"):
+        if part in config:
+            rows[part] = _with_settings(config, part)
+    rows["optimizer"] += rule_note
     rows["precision"] = precision.name + (f", level {precision.level}" if precision.mixed else "")
     rows["batch"] = (
         f"{loader.global_batch} = {loader.batch_size} × {loader.accumulate} accumulated × "
@@ -115,5 +106,6 @@ def _with_settings(config: Tree, part: str) -> str:
     return " ".join([_option(config, part), *settings])
 
 
-def _heads(trainer: Trainer) -> dict[str, Head]:
-    return {name: part for name, part in trainer.task.named_modules() if isinstance(part, Head)}
+def _may_have_heads() -> bool:
+    """Return whether the job has imported a head's class, as a user's own task may have."""
+    return "trainers.partial_fc.base" in sys.modules

@@ -1,31 +1,45 @@
-"""Builds a config's task, with its data set and model."""
+"""Builds a config's task, with its data set, hold-out, model and head."""
 
+import io
 import json
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
 from launcher.config.built_in import built_in_option
-from launcher.config.tree import Tree
+from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
-from launcher.job.holdouts import history_of
 from launcher.job.targets import Target
+from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
+from launcher.runs.provenance import host_memory
+from trainers.data.holdout import NO_KEYS
 from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import first_samples
+from trainers.optim.optimizers import OptimizerFactory
 from trainers.protocols import offers
 from trainers.scored_task import ScoredTask
+from trainers.system.atomic_write import replace_file
 from trainers.task import Task
+from trainers.world import World
 
 #: The entry of data.json for what the model's constructor learnt from a user's own data set.
 MODEL_ARGUMENTS = "model_arguments"
+#: Who was held out, for people to read.
+_HOLDOUT_FILE = "holdout.json"
+#: The keys of the identities or samples that the run, or one that it started from, trained on.
+_TRAINED_FILE = "trained_on.npy"
 
 
 class SavedDataset(SplitDataset[Any]):
@@ -45,7 +59,7 @@ def build_task(
     config: Tree,
     head: Callable[..., nn.Module] | None,
     trained: RunFolder | None = None,
-    like: RunFolder | None = None,
+    related: RunFolder | None = None,
     dataset: Any = None,
     model: Any = None,
     model_from: RunFolder | None = None,
@@ -57,7 +71,7 @@ def build_task(
         config: The resolved config.
         head: What builds the head, for a task that takes one.
         trained: A trained run, whose saved files stand in for the training data.
-        like: A run whose choices, such as a table's columns, the data set must keep.
+        related: A run whose choices, such as a table's columns, the data set must keep.
         dataset: A data set to use in place of the config's.
         model: A model to use in place of the config's.
         model_from: A run from whose saved files the model is built.
@@ -80,7 +94,7 @@ def build_task(
         if trained and (metadata := trained.read_metadata()) is not None:
             dataset.metadata = metadata
         dataset.legacy = history.legacy_reader
-        dataset.keep_choices_of((like and like.read_metadata()) or {})
+        dataset.keep_choices_of((related and related.read_metadata()) or {})
     arguments = _model_arguments(dataset, model_target, built_in_option("model", config["model"]))
     model_files = {"run_folder": model_from.path} if model_from else saved
     build_model = partial(model_target.build, **model_files, **arguments)
@@ -101,6 +115,37 @@ def build_task(
             plain = json.loads(json.dumps(arguments, default=operator.index))
             task.data_metadata = {**task.data_metadata, MODEL_ARGUMENTS: plain}
     return task
+
+
+def build_head(
+    config: Tree, world: World, optimizer: OptimizerFactory, num_classes: int, embedding_size: int
+) -> nn.Module:
+    """Build the config's head, once its task knows these sizes."""
+    from trainers.partial_fc import building, planning  # a job without a head needs neither
+
+    option, rule = built_in_option("head", config["head"]), building.rule_of(optimizer)
+    sizes = num_classes, embedding_size, world.device.type
+    plan = planning.HeadPlan(option, config["head"], config["trainer"], rule, *sizes)
+    settings = building.fit_to_devices(plan, _device_memory(config["trainer"], world.device), world)
+    head = Target.of(config | {"head": settings}, "head", skip=("lr_scale",)).build(
+        num_classes=num_classes,
+        embedding_size=embedding_size,
+        margin=Target.of(config, "loss").build() if "loss" in config else None,
+        seed=config["seed"],
+        device=world.device,
+        **rule,
+    )
+    head.lr_scale = settings.get("lr_scale", 1.0)
+    return head
+
+
+def _device_memory(settings: Tree, device: torch.device) -> float:
+    """Return the bytes that this rank may use on its device."""
+    fraction = settings["memory_fraction"] or 1
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return min(free, total * fraction)
+    return host_memory() * fraction / settings["devices"]
 
 
 def _model_arguments(dataset: Any, model: Target, built_in: str | None) -> dict[str, Any]:
@@ -140,3 +185,63 @@ def _shape_of_first_input(dataset: Any, model: Target) -> tuple[int, ...]:
         f"dataset: {model.name} needs the shape of an input, but {name} gave {found}. Let it give "
         "(tensor, label), or give it an attribute `input_shape`, if the model takes such inputs."
     )
+
+
+def history_of(run: RunFolder) -> SplitHistory:
+    """Return how this run splits its data."""
+    metadata, file = run.read_metadata(), run.path / _TRAINED_FILE
+    if metadata is None:
+        history = SplitHistory.without_metadata(run.read_record()["format"])
+    else:
+        history = SplitHistory.of(metadata)
+    if not file.exists():
+        return history
+    try:
+        return replace(history, seen=np.load(file, mmap_mode="r"))
+    except (OSError, ValueError, EOFError) as error:
+        raise ConfigError(f"{file} is damaged. Restore it, or remove it.") from error
+
+
+def history_for(config: Tree, directory: Path, related: RunFolder | None) -> SplitHistory:
+    """Return how a training job splits its data.
+
+    Args:
+        config: The job's config.
+        directory: The job's folder.
+        related: The run whose way of splitting the job must share: its own, the one that it forks
+            from, or another of its sweep.
+    """
+    history = history_of(related) if related else SplitHistory()
+    if related and (related.path == directory or config["fork_from"]):
+        return history
+    source = RunFolder.around(Path(config["weights"])) if config["weights"] else None
+    if source is None:
+        return replace(history, seen=NO_KEYS)
+    theirs = history_of(source)
+    if not (theirs.legacy_holdout and holds_out(config) and holds_out(source.read_config())):
+        return replace(history, seen=theirs.seen)
+    before = source.read_config()
+    return history.starting_from_legacy(
+        theirs,
+        task=built_in_option("task", before["task"]),
+        metadata=source.read_metadata() or {},
+        fingerprint=source.read_record()["fingerprint"],
+        same_data=select(before, "dataset.path") == select(config, "dataset.path"),
+        is_alone=related is None,
+    )
+
+
+def write_holdout(folder: Path, task: Task) -> None:
+    """Record who was held out, and the keys of all that this run and its sources train on."""
+    if not isinstance(task, ScoredTask):
+        return
+    holdout = task.holdout
+    if holdout and holdout.names:
+        record = {"unit": holdout.unit, "samples": len(holdout.held), "held_out": holdout.names()}
+        text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        replace_file(folder / _HOLDOUT_FILE, text.encode(errors="backslashreplace"))
+    trained = holdout.trained if holdout else task.training_keys()
+    if trained is not None:
+        seen, content = task.split_history.seen, io.BytesIO()
+        np.save(content, np.union1d(trained, seen) if len(seen) else trained)
+        replace_file(folder / _TRAINED_FILE, content.getvalue())

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.command import TINY
 from tests.composing import COMPOSER
 from tests.training.building import trainer_of
 from trainers.duration import Duration, Interval, Timeline
@@ -52,3 +53,10 @@ def test_the_default_length_covers_a_users_own_data(own_modules, samples, steps)
     assert COMPOSER.compose([])["trainer"]["duration"] == "auto"
     trainer = trainer_of("trainer.duration=auto", f"+dataset.size={samples}")
     assert trainer.plan.timeline.total_steps == steps
+
+
+@pytest.mark.parametrize(("task", "steps"), [("classification", "2,400"), ("recognition", "600")])
+def test_a_task_may_state_its_length_on_generated_data(launcher, task, steps):
+    given = [text for text in TINY if not text.startswith("trainer.duration")]
+    run = launcher.train(f"task={task}", "trainer.stop_after=1", "eval.every=null", base=given)
+    assert f"{steps} steps" in run.result.err

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.job import devices
+from launcher.job import build
 from launcher.job.start import keep_autos
 from launcher.runs import provenance
 from tests.composing import COMPOSER
@@ -65,11 +65,11 @@ def test_memory_is_what_a_container_or_slurm_allows(own, files, tmp_path, monkey
     [(96, 8, 1e5, 11), (32, 8, 1e5, 3), (8, 8, 1e5, 1), (96, 1, 1e5, 16), (96, 1, 64, 1)],
 )
 def test_workers_take_the_spare_cores(cores, ranks, shared_mb, expected, monkeypatch, caplog):
-    monkeypatch.setattr(devices, "cores", lambda: cores)
-    monkeypatch.setattr(devices, "_SHARED_MEMORY", ".")
+    monkeypatch.setattr(build, "cores", lambda: cores)
+    monkeypatch.setattr(build, "_SHARED_MEMORY", ".")
     size = SimpleNamespace(total=int(shared_mb) << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: size)
-    assert devices.loader_workers({"workers": "auto", "devices": ranks}, CUDA) == expected
+    assert build.loader_workers({"workers": "auto", "devices": ranks}, CUDA) == expected
     assert ("--shm-size" in caplog.text) == (shared_mb == 64)
 
 
@@ -85,7 +85,7 @@ def test_tf32_is_as_in_torch_unless_it_is_set(given, expected):
     products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
     before = products.allow_tf32, convolutions.allow_tf32
     try:
-        devices.set_up(COMPOSER.compose(given.split()), torch.device("cpu"))
+        build.set_up(COMPOSER.compose(given.split()), torch.device("cpu"))
         assert (products.allow_tf32, convolutions.allow_tf32) == expected
     finally:
         products.allow_tf32, convolutions.allow_tf32 = before

@@ -30,6 +30,7 @@ ROUTINE = {"routine": True}
 FILE_ONLY = {"file_only": True}
 #: `extra` for the short form of a line that the file has in full.
 _CONSOLE_ONLY = {"console_only": True}
+#: The most scores in a line on the console, besides those that the task has chosen.
 _MAX_SHOWN_SCORES = 5
 
 
@@ -258,7 +259,7 @@ def training_line(step: int, timeline: Timeline, values: Mapping[str, float]) ->
     return "  ".join([*parts, f"eta {left}"])
 
 
-def scores_line(step: int, scores: Mapping[str, float]) -> str:
+def _scores_line(step: int, scores: Mapping[str, float]) -> str:
     return "  ".join([f"step {step}", *(f"{name} {value:.4f}" for name, value in scores.items())])
 
 
@@ -281,10 +282,10 @@ def log_scores(
         return not chosen or not is_of_the_task or score in chosen or name == objective
 
     names = sorted(filter(is_shown, scores), key=lambda name: name != objective)
-    shown = {name: scores[name] for name in names[:_MAX_SHOWN_SCORES]}
-    log.info(scores_line(step, scores), extra=FILE_ONLY)
+    shown = {name: scores[name] for name in names[: len(chosen) + _MAX_SHOWN_SCORES]}
+    log.info(_scores_line(step, scores), extra=FILE_ONLY)
     if shown:
-        log.info(scores_line(step, shown), extra=_CONSOLE_ONLY)
+        log.info(_scores_line(step, shown), extra=_CONSOLE_ONLY)
 
 
 def status_line(metrics: Mapping[str, float]) -> str:

@@ -111,6 +111,7 @@ class QuestionAnswering(TextTask):
     """
 
     headline = ("val/f1", "max")
+    shown_scores = ("exact_match",)
 
     def __init__(
         self,

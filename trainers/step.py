@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers.data.transfer import to_device
+from trainers.data.prefetch import to_device
 from trainers.errors import InputError
 from trainers.module_state import Backup, FlatCopy
 from trainers.optim.freezing import held_in_each_turn, requiring_grad
@@ -18,7 +18,7 @@ from trainers.optim.precision import Precision
 from trainers.optim.schedules import Scheduler
 from trainers.parallel import Parallel
 from trainers.protocols import recomputes_activations
-from trainers.seeds import Stream, derive_seed, seed_globals
+from trainers.seeds import Purpose, derive_seed, seed_globals
 from trainers.task import Task
 
 SyncFlags = Callable[[], Sequence[float]]
@@ -103,7 +103,7 @@ class Stepper:
             task.turn = task.alternates[number % len(task.alternates)]
         counts = [task.count(batch) for batch in batches]
         total = self.parallel.begin_step(sum(counts))
-        seed = derive_seed(Stream.FORWARD, self.seed, number, self.world.rank)
+        seed = derive_seed(Purpose.FORWARD, self.seed, number, self.world.rank)
         seed_globals(seed, self.world.device)
         task.begin_step(batches)
         self.optimizers.add_unfrozen()

@@ -12,16 +12,16 @@ from PIL.Image import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import IterableDataset, default_collate
 
-from trainers.data.checks import is_built_in
-from trainers.data.damage import Damage
 from trainers.data.loader import Request, problem_of, read_batch
 from trainers.data.protocols import (
+    Damage,
     Indices,
     Samples,
     check_data_set,
     damage_of,
+    is_built_in,
 )
-from trainers.data.splits import Splits, training_split
+from trainers.data.splits import SplitDataset, training_split
 from trainers.domains.images.audit import Findings, compare_with_classes
 from trainers.domains.images.dataset import (
     HasPreprocessing,
@@ -58,7 +58,7 @@ class ImageTask(ScoredTask):
     """
 
     def __init__(self, model: torch.nn.Module, dataset: Any) -> None:
-        if not isinstance(dataset, Splits):
+        if not isinstance(dataset, SplitDataset):
             check_data_set(dataset)
         super().__init__(model, dataset)
 
@@ -69,7 +69,7 @@ class ImageTask(ScoredTask):
 
     @cached_property
     def class_names(self) -> Sequence[str] | None:
-        if isinstance(self.dataset, Splits):
+        if isinstance(self.dataset, SplitDataset):
             return self.dataset.metadata["class_names"]
         names = class_names_of(self.dataset)
         if names is None or len(names) == self.num_classes:
@@ -84,14 +84,14 @@ class ImageTask(ScoredTask):
 
     @cached_property
     def num_classes(self) -> int:
-        if isinstance(self.dataset, Splits):
+        if isinstance(self.dataset, SplitDataset):
             return self.dataset.metadata["num_classes"]
         return num_classes_of(self.dataset)
 
     @cached_property
     def example(self) -> Any:
         """The inputs of a batch of two."""
-        if not isinstance(self.dataset, Splits):
+        if not isinstance(self.dataset, SplitDataset):
             return _example_of(self.dataset)
         shape = self.dataset.metadata["input_shape"]
         if shape is None:

@@ -24,6 +24,9 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 os.environ["XDG_CACHE_HOME"] = _cache.name
+# For tests/preloaded.py. The workers inherit it from pytest's main process, and so share it.
+_compositions = tempfile.TemporaryDirectory()
+os.environ.setdefault("TESTS_COMPOSITIONS", _compositions.name)
 
 
 def pytest_addoption(parser):

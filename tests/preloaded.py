@@ -1,28 +1,31 @@
 """What the tests' fork server imports once, so that no launch has to."""
 
-import copy
 import gc
+import hashlib
 import importlib
 import os
+import pickle
 import pkgutil
 from functools import partial
 from multiprocessing import util
+from pathlib import Path
 
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
+from omegaconf import DictConfig
 from PIL import Image
 
 import trainers
 from launcher.config.compose import Composer
 from launcher.config.schema import OPTIONS
 from launcher.config.search_path import SearchPath
-from launcher.source import Source
 from trainers.monitor.plots import Plot
 
 _LIBRARIES = (
     *(
         "torch._dynamo",
         "hydra.utils",
+        "tensorboard.plugins.hparams.metadata",
         "torchmetrics",
         "matplotlib.backends.backend_agg",
         "matplotlib.figure",
@@ -66,21 +69,41 @@ def draw_no_plots():
     Plot.render = property(lambda _: blank, lambda *_: None)
 
 
-def remember_the_default_composition():
-    """Most launches choose no option, and Hydra takes another quarter of them to say so."""
-    compose, known = SearchPath.compose, {}
+def remember_compositions():
+    """Hydra takes a third of a tiny launch, and most launches choose among the same few options.
 
-    def remembering(self, root, choices, edited=None, skip_missing=False):
-        if self.uris or self.replaced or edited or skip_missing or (root, *choices) not in known:
-            return compose(self, root, choices, edited, skip_missing)
-        config = copy.deepcopy(known[root, *choices])
-        config.hydra.runtime.cwd = os.getcwd()
-        return config
+    A launch leaves Hydra's answer for later ones, unless its project has files of its own.
+    """
+    folder = Path(os.environ["TESTS_COMPOSITIONS"])
+    usual = _project_files(Path(__file__).parent / "project")
 
-    composer = Source([]).composer()
-    for choices in ([], ["task='recognition'"], ["tracker='none'"]):
-        known[composer.root, *choices] = compose(composer.search_path, composer.root, choices)
-    SearchPath.compose = remembering
+    def remembering(method):
+        def call(self, *arguments, **keywords):
+            here = Path.cwd()
+            if self.uris not in ([], [f"folder://{here}/conf"]) or _project_files(here) != usual:
+                return method(self, *arguments, **keywords)
+            question = repr((method.__name__, len(self.uris), self.replaced, arguments, keywords))
+            file = folder / hashlib.sha256(question.encode()).hexdigest()
+            if not file.exists():
+                answer = method(self, *arguments, **keywords)
+                written = folder / str(os.getpid())
+                written.write_bytes(pickle.dumps(answer))
+                written.replace(file)
+                return answer
+            answer = pickle.loads(file.read_bytes())
+            if isinstance(answer, DictConfig):
+                answer.hydra.runtime.cwd = str(here)
+            return answer
+
+        return call
+
+    SearchPath.compose = remembering(SearchPath.compose)
+    SearchPath.defaults_list = remembering(SearchPath.defaults_list)
+
+
+def _project_files(folder):
+    files = (*folder.glob("conf/**/*.*"), *folder.glob("hydra_plugins/**/*.py"))
+    return {file.relative_to(folder): file.is_file() and file.read_bytes() for file in files}
 
 
 def import_all():
@@ -92,8 +115,7 @@ def import_all():
     # Hydra's parsers learn as they go. Each launch still looks for its own folder's plugins.
     overrides = ["optimizer=adam", "seed=1", "name=a${seed}", "+a=[0.5,{b:true}]"]
     Composer().compose([f"task={min(OPTIONS['task'])}", *overrides])
-    if "recognition" in OPTIONS["task"]:  # scripts/without_domain.py may have deleted it
-        remember_the_default_composition()
+    remember_compositions()
     del Singleton._instances[Plugins]
     gc.freeze()
     gc.enable()

@@ -17,15 +17,11 @@ from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from trainers.errors import InputError
-from trainers.protocols import HasShardedState, offers, sharded_modules
+from trainers.protocols import HasShardedState, offers
 
 State = dict[str, Any]
 Shape = tuple[int, ...]
 EXTRA_STATE = "_extra_state"  # where a state dict holds what `get_extra_state` returned
-
-
-def heads_in(module: nn.Module) -> dict[str, Any]:
-    return sharded_modules(module)
 
 
 def state_of(module: nn.Module) -> State:

@@ -123,3 +123,27 @@ class IdentifyByConfig(Identify):
     def __init__(self, model, dataset, head):
         Task.__init__(self, model, dataset)
         self.head = head(num_classes=5, embedding_size=4)
+
+
+class Counts(nn.Module):
+    """Holds sharded state, and is no head. Each row counts up by its own number."""
+
+    sharded, total_rows = True, 6
+
+    def __init__(self):
+        super().__init__()
+        rank, ranks = (int(os.environ.get(*x)) for x in (("RANK", 0), ("WORLD_SIZE", 1)))
+        self.numbers = torch.arange(self.total_rows).chunk(ranks)[rank]
+        self.first_row, self.counts = int(self.numbers[0]), torch.zeros(len(self.numbers))
+
+    def rows(self):
+        return {"counts": self.counts}
+
+
+class KeepsCounts(Fit):
+    def __init__(self, model, dataset):
+        super().__init__(model, dataset)
+        self.table = Counts()
+
+    def begin_step(self, batches):
+        self.table.counts += self.table.numbers

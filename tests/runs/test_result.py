@@ -64,6 +64,16 @@ def test_a_head_from_the_config_or_within_the_model_is_kept_too(launcher, settin
     assert tuned.record["metrics"]["val/centers"] == expected
 
 
+def test_any_module_with_sharded_state_resumes_on_other_ranks_and_is_kept(launcher):
+    base = (*IDENTIFY, "task._target_=own_tasks.KeepsCounts", "model.out_features=1")
+    paused = launcher.train("trainer.devices=2", "trainer.stop_after=2", base=base)
+    names = {file.stem for file in paused.checkpoint().glob("table-*")}
+    assert names == {"table-0-3", "table-3-6"}
+    launcher("resume", "run", "trainer.devices=1")
+    assert torch.equal(paused.weights["task.table.counts"], 4 * torch.arange(6.0))
+    launcher("eval", "run")
+
+
 def test_the_recognition_task_keeps_its_centers_in_checkpoints_alone(launcher):
     run = launcher.train("tracker=none")
     assert not [name for name in run.weights if "head" in name]

@@ -4,22 +4,16 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-_LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "wer", "cer", "perplexity", "std")
-
 
 @dataclass(frozen=True)
 class Objective:
+    """The metric that ranks a run's steps, and whether its "max" or its "min" is best."""
+
     name: str
     mode: str
 
-    @classmethod
-    def choose(cls, name: str | None, mode: str | None, default: tuple[str, str]) -> "Objective":
-        if name in (None, default[0]):
-            return cls(default[0], mode or default[1])
-        assert name is not None
-        return cls(name, mode or ("min" if name.endswith(_LOWER_IS_BETTER) else "max"))
-
     def beats(self, value: float, best: float | None) -> bool:
+        """Return whether a value is finite, and better than the best so far."""
         if not math.isfinite(value):
             return False
         return best is None or (value > best if self.mode == "max" else value < best)

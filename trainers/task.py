@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,8 @@ class Task(nn.Module):
         objective: The name of the score that ranks runs, and "max" or "min".
         shown_scores: The scores that the console shows beside the objective, named as `evaluate`
             names them. By default it shows the first few. The run's files have them all.
+        score_modes: "max" or "min" for other scores, by globs of the last part of their names, as
+            in `{"ppl": "min"}`. These can then be the objective without an `objective.mode`.
         alternates: Globs of modules that take turns, a step each, as a GAN's two do. The others
             get no gradient in that step.
         turn: The entry of `alternates` that this step trains.
@@ -89,6 +92,7 @@ class Task(nn.Module):
     #: The score that ranks runs, and whether its "max" or its "min" is best.
     objective: tuple[str, str] = ("train/loss", "min")
     shown_scores: Sequence[str] = ()
+    score_modes: Mapping[str, str] = {}
     alternates: Sequence[str] = ()
     turn: str
     max_eval_samples: int | None = None
@@ -235,6 +239,21 @@ class Task(nn.Module):
             else `forward`, gives the model.
         """
         return None
+
+
+def score_mode(task: Task, metric: str) -> str | None:
+    """Return whether the "max" or the "min" of a metric is best, or None if the task doesn't say.
+
+    Only the last part of the name counts, so `val/f1` and `test/hard/f1` have the same mode.
+    """
+    score = metric.rpartition("/")[2]
+    objective, objective_mode = task.objective
+    if score == objective.rpartition("/")[2]:
+        return objective_mode
+    for glob, mode in task.score_modes.items():
+        if fnmatchcase(score, glob):
+            return mode
+    return "min" if score == "loss" else None
 
 
 def names_in_eval_mode(module: nn.Module) -> list[str]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,19 +27,20 @@ from trainers.data.protocols import check_data_set, damage_of, length_of
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import StreamState
 from trainers.duration import Duration, Timeline, check_batch
-from trainers.errors import InputError
+from trainers.errors import InputError, nearest
 from trainers.lazy import initialize_lazy_modules
 from trainers.loop import LoopSettings, Trainer
 from trainers.monitor.recorder import Recorder
 from trainers.optim.freezing import freeze
 from trainers.optim.optimizers import OptimizerFactory, Optimizers
 from trainers.optim.precision import Precision
+from trainers.optim.schedules import Scheduler
 from trainers.parallel import DDP, Parallel
 from trainers.progress import Objective
 from trainers.schema import components
 from trainers.seeds import Purpose, derive, seed_globals
 from trainers.step import Stepper
-from trainers.task import Task, enter_training_mode
+from trainers.task import Task, enter_training_mode, score_mode
 from trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -92,7 +94,7 @@ def build_trainer(
     timeline = build_timeline(config, task, loader, timeline)
     plan = LoopSettings(
         timeline=timeline,
-        objective=_objective(config, task),
+        objective=_objective(config, task, directory, related),
         log_every=config["log"]["every"],
         eval_every=config["eval"]["every"],
         checkpoint_every=config["checkpoint"]["every"],
@@ -100,7 +102,9 @@ def build_trainer(
         patience=settings["patience"],
         log_memory=config["log"]["memory"],
     )
-    stepper = build_stepper(config, task, world, precision, optimizer, timeline, plan.objective)
+    resumes = bool(saved_steps(directory / "checkpoints"))
+    scheduler = partial(build_scheduler, config, task, timeline, plan.objective, resumes=resumes)
+    stepper = build_stepper(config, task, world, precision, optimizer, scheduler)
     store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
     output_dir = scratch or directory
     callbacks = CallbackRunner(_callbacks(config), stepper, output_dir, timeline.total_steps)
@@ -114,8 +118,7 @@ def build_stepper(
     world: World,
     precision: Precision,
     optimizer: OptimizerFactory,
-    timeline: Timeline,
-    objective: Objective,
+    make_scheduler: Callable[[Optimizers], Scheduler],
 ) -> Stepper:
     """Make a task ready to train. Each stage relies on those before it, so the order is fixed."""
     settings = config["trainer"]
@@ -128,7 +131,7 @@ def build_stepper(
     if settings["compile"]:
         compile_model(task.model)
     optimizers = Optimizers(task, optimizer, precision.masters)
-    scheduler = build_scheduler(config, optimizers, timeline, objective)
+    scheduler = make_scheduler(optimizers)
     seed, clip_norm = config["seed"], settings["clip_norm"]
     return Stepper(task, parallel, precision, optimizers, scheduler, seed, clip_norm)
 
@@ -178,10 +181,33 @@ def build_loader(config: Tree, world: World, task: Task) -> Loader:
     return loader
 
 
-def _objective(config: Tree, task: Task) -> Objective:
-    """Return the objective. Without validation, the default is the training loss."""
-    unscored = config["eval"]["every"] is None and task.objective[0].startswith("val/")
-    return Objective.choose(**config["objective"], default=(Task if unscored else task).objective)
+def _objective(config: Tree, task: Task, directory: Path, related: RunFolder | None) -> Objective:
+    """Return the run's objective, or refuse one of which nothing says whether high is good."""
+    default = task.objective
+    if config["eval"]["every"] is None and default[0].startswith("val/"):
+        default = Task.objective
+    name = config["objective"]["name"] or default[0]
+    mode = (
+        config["objective"]["mode"]
+        or _recorded_mode(RunFolder(directory), name)
+        or score_mode(task, name)
+        or _recorded_mode(related, name)
+    )
+    if mode is None:
+        known = [default[0], *(f"val/{score}" for score in task.score_modes)]
+        close = nearest(name, known, cutoff=0.85)
+        raise ConfigError(
+            f"objective.mode: the task doesn't say whether a high or a low {name} is better. "
+            "Add objective.mode=max or objective.mode=min."
+            + (f" Did you mean {close}?" if close else "")
+        )
+    return Objective(name, mode)
+
+
+def _recorded_mode(run: RunFolder | None, name: str) -> str | None:
+    """Return the mode of a run's objective, if that has this name."""
+    objective = run.read_record().get("objective") if run and run.holds_run else None
+    return objective["mode"] if objective and objective["name"] == name else None
 
 
 def set_up(config: Tree, device: torch.device) -> Precision:

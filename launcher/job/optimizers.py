@@ -19,6 +19,7 @@ from trainers.errors import InputError
 from trainers.optim.optimizers import OptimizerFactory, Optimizers
 from trainers.optim.schedules import Scheduler, TorchScheduler
 from trainers.progress import Objective
+from trainers.task import Task, score_mode
 
 #: What schedulers call the run's length: those of torch, and of transformers.
 _LENGTHS = ("total_steps", "T_max", "num_training_steps")
@@ -56,7 +57,12 @@ def _group(config: Tree, name: str) -> Tree:
 
 
 def build_scheduler(
-    config: Tree, optimizers: Optimizers, timeline: Timeline, objective: Objective
+    config: Tree,
+    task: Task,
+    timeline: Timeline,
+    objective: Objective,
+    optimizers: Optimizers,
+    resumes: bool = False,
 ) -> Scheduler:
     """Return what sets the optimizers' rates: one of our schedules, or torch's schedulers."""
     settings = dict(config["scheduler"])
@@ -70,15 +76,21 @@ def build_scheduler(
             "torch scheduler takes none of them. Add scheduler=custom."
         )
     if follows_scores(config["scheduler"]):
-        default = objective.name, objective.mode
         if not monitor and settings.get("mode", objective.mode) != objective.mode:
             raise ConfigError(
                 f"scheduler.mode: it follows the objective, {objective.name}, of which the "
                 f"{objective.mode} is best. Leave this out, or name a score in scheduler.monitor."
             )
         monitor = monitor or objective.name
-        if "mode" in _target(config, "scheduler", settings).parameters:
-            settings["mode"] = Objective.choose(monitor, None, default).mode
+        if "mode" not in settings and "mode" in _target(config, "scheduler", settings).parameters:
+            mode = objective.mode if monitor == objective.name else score_mode(task, monitor)
+            if mode:
+                settings["mode"] = mode
+            elif not resumes:  # a checkpoint holds the mode, with the scheduler's other state
+                raise ConfigError(
+                    f"scheduler.mode: the task doesn't say whether a high or a low {monitor} is "
+                    "better. Add +scheduler.mode=max or +scheduler.mode=min."
+                )
     steps = max(1, timeline.steps(interval))
     build = partial(_torch_scheduler, config, "scheduler", settings, timeline, steps)
     return TorchScheduler(optimizers, build, steps, monitor)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Muon, lr_scheduler
 from torch.testing import assert_close
 
 from launcher.job.build import build_stepper
-from launcher.job.optimizers import build_optimizer
+from launcher.job.optimizers import build_optimizer, build_scheduler
 from tests.composing import COMPOSER
 from trainers import PartialFC, Task
 from trainers.duration import Timeline
@@ -74,7 +75,8 @@ def stepper(*overrides, task=None):
     task, precision = task or Fit(Network(), []), Precision("fp32", WORLD.device)
     optimizer, timeline = build_optimizer(config), Timeline(10, 3, STEPS)
     objective = Objective("val/top1", "max")
-    return build_stepper(config, task, WORLD, precision, optimizer, timeline, objective)
+    scheduler = partial(build_scheduler, config, task, timeline, objective)
+    return build_stepper(config, task, WORLD, precision, optimizer, scheduler)
 
 
 def assert_trains_alike(subject, model, optimizers, after_step=lambda step: None):
@@ -220,6 +222,17 @@ def test_a_plateau_is_one_of_the_objective_or_of_the_named_score(monitor, mode):
         subject.scheduler.check_monitor({"val/top5": 1})
 
 
+def test_a_plateau_takes_the_mode_that_is_given():
+    subject = stepper(*custom("ReduceLROnPlateau", mode="min"), "scheduler.monitor=val/ppl")
+    assert subject.scheduler.state_dict()["of"]["optimizer"]["mode"] == "min"
+
+
+def test_muon_says_which_matrices_it_leaves_to_adamw(caplog):
+    with caplog.at_level("INFO", logger="trainers"):
+        stepper("optimizer=muon")
+    assert "Muon leaves embed.weight, out.weight to AdamW" in caplog.text
+
+
 class Recognize(Task):
     def __init__(self, head):
         super().__init__(Network(), [])
@@ -324,6 +337,7 @@ def test_what_arrives_in_eval_mode_is_trained_in_training_mode():
         ([*custom("ReduceLROnPlateau"), "eval.every=5min"], "give steps or epochs"),
         ([*custom("ReduceLROnPlateau"), "scheduler.interval=2"], "scheduler.interval: "),
         (custom("ReduceLROnPlateau", mode="min"), "val/top1, of which the max is best"),
+        ([*custom("ReduceLROnPlateau"), "scheduler.monitor=val/ppl"], "scheduler.mode: the task"),
         (["scheduler.interval=2"], "scheduler.interval: "),
     ],
 )

@@ -252,7 +252,7 @@ def test_a_micro_batch_a_rank_or_a_step_without_targets_weighs_nothing(launcher,
 
 def test_torchmetrics_counts_each_sample_once_and_outputs_may_differ_in_length(launcher):
     run = launcher.train(
-        *("objective.name=val/local", "trainer.devices=2"),
+        *("objective.name=val/local", "objective.mode=max", "trainer.devices=2"),
         base=command(["lazy"], "task._target_=own_tasks.Counting"),
     )
     counts = [

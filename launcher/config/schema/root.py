@@ -200,7 +200,7 @@ class ObjectiveSection(Section):
         "The metric that picks the best checkpoint and ranks runs. Default: the task's own."
     )
     mode: Literal["max", "min"] | None = setting(
-        "Whether a high or a low value is better. Default: min for losses and errors, else max."
+        "Whether a high or a low value is better. Default: what the task says of this score."
     )
 
 

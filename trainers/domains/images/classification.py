@@ -40,6 +40,7 @@ class Classification(ImageTask):
     """
 
     headline = ("val/top1", "max")
+    score_modes = dict.fromkeys(("top1", "top5"), "max")
 
     def __init__(self, model: nn.Module, dataset: Any, label_smoothing: float) -> None:
         super().__init__(model, dataset)

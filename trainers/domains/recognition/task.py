@@ -1,7 +1,7 @@
 """`task=recognition`: learns embeddings with a margin softmax, and verifies unseen identities."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -89,6 +89,11 @@ class Recognition(ImageTask):
         flip: The value of `eval.flip`.
         split_history: What the hold-out takes over from an earlier run.
     """
+
+    score_modes: Mapping[str, str] = {
+        **dict.fromkeys(("accuracy", "auc", "tar_at_far_*", "rank1", "rank5", "map_at_r"), "max"),
+        "accuracy_std": "min",
+    }
 
     keeps_heads = False  # it scores embeddings, and the centers may take many gigabytes
 

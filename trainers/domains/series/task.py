@@ -30,6 +30,7 @@ class Forecasting(ScoredTask):
     dataset: SeriesDataset
 
     headline = ("val/mse", "min")
+    score_modes = dict.fromkeys(("mse", "mae", "baseline_mse", "baseline_mae"), "min")
 
     def __init__(self, model: nn.Module, dataset: SeriesDataset) -> None:
         if not isinstance(dataset, SeriesDataset):

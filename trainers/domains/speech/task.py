@@ -129,6 +129,7 @@ class Speech(ScoredTask):
     """
 
     headline = ("val/wer", "min")
+    score_modes = dict.fromkeys(("wer", "cer"), "min")
 
     def __init__(self, build_model: BuildModel, dataset: Any, run_folder: Path | None) -> None:
         if not isinstance(dataset, SpeechDataset):

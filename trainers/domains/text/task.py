@@ -117,6 +117,10 @@ class TextTask(ScoredTask):
     `model` is the Hugging Face model itself, so a run's folder opens with `from_pretrained`.
     """
 
+    score_modes = dict.fromkeys(
+        ("accuracy", "f1", "exact_match", "matthews", "pearson", "spearman"), "max"
+    )
+
     model: Any
 
     def __init__(self, built: tuple[Any, Any], dataset: Any, max_tokens: int) -> None:

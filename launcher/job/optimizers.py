@@ -10,7 +10,7 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from launcher.config.built_in import option_defaults
-from launcher.config.schema.optimization import follows_scores
+from launcher.config.schema.root import follows_scores
 from launcher.config.tree import META, Tree, assign, map_text
 from launcher.errors import ConfigError
 from launcher.job.targets import Target

@@ -93,9 +93,11 @@ class Forecasting(ScoredTask):
 
     def describe_data(self) -> dict[str, str]:
         _, val, test = self.dataset.metadata["rows"]
-        if not val and not test:
+        uses = {"validate": val, "test": test}
+        parts = [f"{rows:,} to {use} on" for use, rows in uses.items() if rows]
+        if not parts:
             return super().describe_data()
-        return {"held out": f"the last rows: {val:,} to validate on, and {test:,} to test on"}
+        return {"held out": f"the last rows: {' and '.join(parts)}"}
 
     def fingerprint(self) -> dict[str, str]:
         val = self.dataset.val

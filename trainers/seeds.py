@@ -74,6 +74,3 @@ def globals_kept() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
-
-
-Stream = Purpose  # about to go

@@ -172,6 +172,3 @@ def refuse_shared(
     repeats = [index for index, sample in enumerate(scored) if sample in shared]
     if repeats:
         refuse_repeats(key, len(repeats) / len(scored), unit, place(repeats[0]))
-
-
-Splits = SplitDataset  # about to go

@@ -195,7 +195,8 @@ def in_fork(action: Callable[[], T]) -> T:
 
 def digest(sample: Any) -> str:
     """Return a hash of a sample's content."""
-    pickler = _ContentPickler(content := io.BytesIO())
+    content = io.BytesIO()
+    pickler = _ContentPickler(content)
     pickler.fast = True  # or the bytes would show which of two equal objects are the same one
     try:
         pickler.dump(sample)
@@ -431,7 +432,9 @@ class StreamState:
         self.positions = {reader: Position(**each) for reader, each in saved["positions"].items()}
 
 
-class _ReadBatch(NamedTuple):
+class _PlacedBatch(NamedTuple):
+    """A batch, after the three fields that give its place in the order of a rank's batches."""
+
     epoch: int
     progress: float  # within the epoch
     worker: int
@@ -458,18 +461,19 @@ class StreamReader(IterableDataset[Any]):
         except InputError as error:
             yield error
 
-    def in_order(self, results: Iterator[_ReadBatch | None]) -> Generator[Any]:
+    def in_order(self, results: Iterator[_PlacedBatch | None]) -> Generator[Any]:
         """Yield the workers' batches in a fixed order, and note their positions.
 
         A worker with a shorter part waits for the others, or it would repeat its samples.
         """
         groups = enumerate(self.state.groups[self.rank])
-        queues = {worker: deque[_ReadBatch]() for worker, group in groups if group is not None}
+        queues = {worker: deque[_PlacedBatch]() for worker, group in groups if group is not None}
 
-        def batches_of(worker: int) -> Iterator[_ReadBatch]:
+        def batches_of(worker: int) -> Iterator[_PlacedBatch]:
             while True:
                 while not queues[worker]:
-                    if read := next(results):
+                    read = next(results)
+                    if read is not None:
                         queues[read.worker].append(read)
                 yield queues[worker].popleft()
 
@@ -478,7 +482,7 @@ class StreamReader(IterableDataset[Any]):
             self.state.positions[self.rank, read.worker] = read.position
             yield read.batch
 
-    def _batches(self, worker: int) -> Iterator[_ReadBatch | None]:
+    def _batches(self, worker: int) -> Iterator[_PlacedBatch | None]:
         groups, positions = self.state.groups, self.state.positions
         group = groups[self.rank][worker]
         if group is None:
@@ -497,7 +501,7 @@ class StreamReader(IterableDataset[Any]):
             samples, position = cursor.take(self.batch_size)
             batches_to_skip = len(members) - 1
             progress = cursor.read / len(members)
-            yield _ReadBatch(cursor.epoch, progress, worker, position, self.collate(samples))
+            yield _PlacedBatch(cursor.epoch, progress, worker, position, self.collate(samples))
             while cursor.epoch > self._epoch.value:  # Wait for the rank's other workers.
                 yield None
 

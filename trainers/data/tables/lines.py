@@ -1,2 +1,0 @@
-# About to go: run python3 /tmp/team/data_renames.py on the file that imports this.
-from trainers.data.delimited import *  # noqa: F403

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainers.errors import InputError
-from trainers.partial_fc import backends, checks, hardware
+from trainers.partial_fc import MAX_SUB_CENTERS, backends, checks, hardware
 from trainers.partial_fc.base import Head
 from trainers.partial_fc.margin import Margin
-from trainers.partial_fc.memory import MAX_SUB_CENTERS, auto_workspace_mb, plan_workspace
+from trainers.partial_fc.memory import auto_workspace_mb, plan_workspace
 from trainers.partial_fc.ranks import BatchExchange, Ranks
 from trainers.partial_fc.sampler import SampledClasses
 from trainers.partial_fc.softmax import MicroBatch, Softmax, normalize_score_grads

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-MAX_SUB_CENTERS = 32
 # From this many multiplications, a CPU's product goes to oneDNN, which compiles for each shape.
 LARGE_PRODUCT = 2**24
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from trainers.partial_fc.memory import MAX_SUB_CENTERS
+from trainers.partial_fc import MAX_SUB_CENTERS
 from trainers.schema.base import Section, option, rule, setting
 from trainers.schema.components import Head, Loss
 

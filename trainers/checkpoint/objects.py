@@ -12,9 +12,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
+from itertools import chain
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -34,11 +36,11 @@ Group = dict[str, Any]
 # loggers belong to the whole process, and lead to everything else in it.
 _NEVER_SEARCHED = (
     *(IterableDataset, type, ModuleType, logging.Logger),
-    *(torch.Tensor, str, bytes, int, float, type(None)),
+    *(torch.Tensor, np.ndarray, np.generic, str, bytes, int, float, type(None)),
 )
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # Within a data set, a longer list or dict holds its samples, of which there may be millions.
-_MAX_ITEMS_IN_DATA = 1000
+_MANY_ITEMS = 1000
 
 # These settings of an optimizer follow from the model and the device, and never from a checkpoint.
 _LOCAL_SETTINGS = ("params", "fused", "foreach", "capturable")
@@ -117,11 +119,7 @@ def _items(owner: object, in_data: bool) -> list[tuple[object, Any]]:
     """Return a container's items, each under a key that is the same in every launch."""
     if not isinstance(owner, dict | list | tuple | deque):
         return []
-    if in_data and len(owner) > _MAX_ITEMS_IN_DATA:
-        return []
-    values: Collection[Any] = owner.values() if isinstance(owner, dict) else owner
-    # This passes over a vocabulary or a list of names without a step in Python for each item.
-    if all(issubclass(kind, _NEVER_SEARCHED) for kind in set(map(type, values))):
+    if len(owner) > _MANY_ITEMS and (in_data or _is_table_of_values(_values(owner))):
         return []
     if not isinstance(owner, dict):
         return list(enumerate(owner))
@@ -131,6 +129,21 @@ def _items(owner: object, in_data: bool) -> list[tuple[object, Any]]:
         # An optimizer's state by parameter is in its own `state_dict`.
         if not isinstance(key, torch.Tensor)
     ]
+
+
+def _is_table_of_values(rows: Collection[Any]) -> bool:
+    """Return whether these are plain values, or tuples, lists or dicts of them.
+
+    This passes over a vocabulary or a list of file names much faster than the search would.
+    """
+    kinds = set(map(type, rows))
+    if kinds <= {tuple, list, dict}:
+        kinds = set(map(type, chain.from_iterable(map(_values, rows))))
+    return all(issubclass(kind, _NEVER_SEARCHED) for kind in kinds)
+
+
+def _values(container: Collection[Any]) -> Collection[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
 @dataclass

@@ -44,15 +44,14 @@ def test_a_series_does_not_forecast_a_counter(launcher):
     assert "its column id may hold identifiers" in launcher.refused(*SERIES)
 
 
-@pytest.mark.parametrize("header", ["n,year,load", "year,load,n"])
-def test_a_counter_is_known_by_its_values_wherever_it_stands(tmp_path, header):
-    def read(step):
-        cells = ({"n": 1000 + step * n, "year": 2000 + n, "load": n * 7 % 11} for n in range(40))
-        rows = (",".join(str(row[name]) for name in header.split(",")) for row in cells)
+def test_a_columns_name_or_place_never_leaves_it_out(tmp_path):
+    def columns(header, row):
+        rows = (row.format(meter=1000 + n, year=2000 + n, load=n * 7 % 11) for n in range(40))
         write_rows(tmp_path / "a.csv", header, rows)
-        return read_series(tmp_path / "a.csv").columns
+        return read_series(tmp_path / "a.csv", "year").columns
 
-    assert read(step=1) == ["load"]
-    if header.startswith("n,"):
-        with pytest.raises(InputError, match="its column n may hold identifiers"):
-            read(step=5)
+    assert columns("year,load,n", "{year},{load},{meter}") == ["load", "n"]
+    with pytest.raises(InputError, match="its column n may hold identifiers"):
+        columns("n,year,load", "{meter},{year},{load}")
+    with pytest.raises(InputError, match="its column step may hold identifiers"):
+        columns("year,load,step", "{year},{load},{meter}")

@@ -133,17 +133,16 @@ class Layout:
         return [self.table.names[at] for at in measured]
 
     def _is_counter(self, column: int) -> bool:
-        """Return whether the column is evenly spaced, and starts at 0 or 1 or has a step of 1."""
-        spacing = self._even_spacing(column)
-        return spacing is not None and (spacing[0] in (0, 1) or spacing[1] == 1)
+        """Return whether the column has evenly spaced whole numbers from 0 or 1, in any order."""
+        return self._start_of_even_steps(column) in (0, 1)
 
     def _may_identify_rows(self, column: int, time_column: int) -> bool:
         """Return whether the column may be an index or a second time, or else a steady meter."""
         is_suspect = column < time_column or folded(self.table.names[column]) in _TIME_NAMES
-        return is_suspect and self._even_spacing(column) is not None
+        return is_suspect and self._start_of_even_steps(column) is not None
 
-    def _even_spacing(self, column: int) -> tuple[float, float] | None:
-        """Return the lowest value and the step, if the sorted whole numbers are evenly spaced."""
+    def _start_of_even_steps(self, column: int) -> float | None:
+        """Return the lowest value, if the sorted whole numbers are evenly spaced."""
         if not self._holds(column, _WHOLE):
             return None
         try:
@@ -153,7 +152,7 @@ class Layout:
         steps = np.diff(values)
         if len(steps) < 2 or not steps[0] or (steps != steps[0]).any():
             return None
-        return values[0], steps[0]
+        return values[0]
 
     def _finer_parts(self, column: int) -> Iterator[tuple[int, str, pd.Series]]:
         """Yield columns such as month or hour, each with the mark that goes before it."""

@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,14 +96,13 @@ def bare_default_job(trainer: Trainer, config: Tree) -> Iterator[None]:
         yield
 
 
-def bare_new_project(trainer: Trainer, config: Tree) -> Iterator[None]:
+def bare_new_project(trainer: Trainer, config: Tree, fused: bool | None = None) -> Iterator[None]:
     """Train as a PyTorch tutorial would. Only the model and the data set come from `trainer`."""
     model, device = trainer.task.model, trainer.world.device
     data: Any = trainer.task.dataset
     steps = trainer.plan.timeline.total_steps
     loader = DataLoader(data, config["trainer"]["batch_size"], shuffle=True, drop_last=True)
-    # Fused, as ours is, or the faster kernel would hide some of our loop's cost.
-    optimizer = torch.optim.AdamW(model.parameters(), config["optimizer"]["lr"], fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), config["optimizer"]["lr"], fused=fused)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: warmup_and_cosine(t, steps))
     while True:
         for points, labels in loader:
@@ -131,7 +131,10 @@ def compare_new_project() -> None:
         )
         sys.path.insert(0, project)
         composer = Composer(SearchPath([f"file://{project}/conf"]), root="train")
-        compare("new project", composer.compose(SETTINGS), bare_new_project)
+        config = composer.compose(SETTINGS)
+        compare("new project", config, bare_new_project)
+        # We choose AdamW's fused kernel, which hides some of our own cost in the case above.
+        compare("new project, both fused", config, partial(bare_new_project, fused=True))
 
 
 def main() -> None:

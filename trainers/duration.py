@@ -19,6 +19,8 @@ _SECONDS = {"s": 1, "min": 60, "h": 3600}
 
 @dataclass(frozen=True)
 class Duration:
+    """A length as a user gives it, such as `500steps`, `10%` or `2h`."""
+
     amount: Fraction
     unit: str  # steps, epochs, samples, tokens, % or seconds
 
@@ -39,6 +41,7 @@ class Duration:
 
 
 def check_batch(samples: int | None, global_batch: int) -> None:
+    """Refuse a global batch that is larger than the data."""
     if samples is not None and samples < global_batch:
         raise InputError(
             f"trainer.batch_size: the global batch is {global_batch}, but there are only "
@@ -74,6 +77,7 @@ class Timeline:
 
     @cache  # noqa: B019 (a schedule asks in every step, and a process has few timelines)
     def steps(self, length: str | int) -> int:
+        """Convert a duration to a number of steps."""
         duration = Duration.parse(length)
         if duration.unit in ("samples", "tokens"):
             per_step = self.global_batch if duration.unit == "samples" else self.step_tokens
@@ -88,7 +92,7 @@ class Timeline:
         return math.floor(duration.amount * {"steps": 1, "epochs": self.epoch_steps}[duration.unit])
 
     def position(self, step: int, tokens: int) -> int:
-        """The step of the schedule that a run has reached. At `total_steps` it is over."""
+        """Return the step of the schedule that a run has reached. At `total_steps` it is over."""
         if not self.total_tokens:
             return step
         if tokens >= self.total_tokens:
@@ -112,7 +116,7 @@ class Interval:
             self._steps = max(1, timeline.steps(every))
 
     def due(self, step: int, elapsed: float, tokens: range = range(0)) -> bool:
-        """`tokens` runs from the count before the step to the count after it."""
+        """Return whether it recurs at this step, which took the run through the range `tokens`."""
         if elapsed - self._last_time >= self._seconds:
             self._last_time = elapsed
             return True
@@ -121,8 +125,10 @@ class Interval:
         return self._steps > 0 and step % self._steps == 0
 
     def past(self, step: int, tokens: int = 0) -> bool:
+        """Return whether the run has already reached the end of the first interval."""
         return 0 < self._steps <= step or 0 < self._tokens <= tokens
 
     def first_reached(self, step: int, elapsed: float, tokens: range = range(0)) -> bool:
+        """Return whether the first interval ends with this step."""
         by_tokens = tokens.start < self._tokens <= tokens.stop
         return step == self._steps or by_tokens or elapsed >= self._seconds

@@ -193,20 +193,21 @@ class Trainer:
                 tokens = progress.tokens
                 elapsed, signal = self._step(steps, stop, began)
                 now = progress.step, elapsed, range(tokens, progress.tokens)
-                if logs.due(*now) or self.done:
+                done, improved = self.done, False
+                if logs.due(*now) or done:
                     self._log()
-                improved = False
-                if self._validates and (evaluations.due(*now) or self.done):
+                if self._validates and (evaluations.due(*now) or done):
                     improved = self.validate()
-                if self.done and progress.totals:  # the validation has ended the run
+                    done = self.done
+                if done and progress.totals:  # the validation has ended the run
                     self._log()
 
                 halts = signal or pause.first_reached(*now)
                 # While steps keep failing, a routine save could push out the last healthy one.
-                if (saves.due(*now) and not progress.failures) or improved or halts or self.done:
+                if (saves.due(*now) and not progress.failures) or improved or halts or done:
                     save()
                 after_step()
-                if halts and not self.done:
+                if halts and not done:
                     return Ending("interrupted" if signal else "paused", signal)
         return None
 

@@ -157,8 +157,7 @@ class Stepper:
             torch._foreach_mul_(gradients, 1 / self.precision.scale)
         norms_on_device = torch._foreach_norm(gradients) if gradients else ()
 
-        # This is the step's only read from the device.
-        read = torch.stack([*means.values(), *norms_on_device]).tolist()
+        read = _to_floats([*means.values(), *norms_on_device])
         own_means, norms = read[: len(means)], read[len(means) :]
         # One rank can overflow alone. All must skip together, or their weights drift apart.
         overflow = 0.0 if math.isfinite(sum(norms)) else 1.0
@@ -171,6 +170,12 @@ class Stepper:
     def _clip_gradients(self, norm: float) -> None:
         if self._clip_norm is not None and norm > self._clip_norm:
             torch._foreach_mul_(_gradients(self.optimizers.clipped), self._clip_norm / norm)
+
+
+def _to_floats(scalars: list[Tensor]) -> list[float]:
+    if scalars[0].is_cpu:
+        return [scalar.item() for scalar in scalars]  # quicker than stacking them
+    return torch.stack(scalars).tolist()  # the step's only wait for the device
 
 
 def _add_share(means: dict[str, Tensor], values: Mapping[str, Tensor], share: float) -> None:

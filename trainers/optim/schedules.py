@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch.optim import Optimizer
@@ -153,10 +154,18 @@ class Schedule:
         """Return the rate of update number `step`, counted from 0, given the optimizer's `lr`."""
         if self.reference_batch:
             lr *= self.timeline.global_batch / self.reference_batch
-        return self._rate(step + self.start_step, lr, self.timeline.steps(self.warmup))
+        return self._rate(step + self.start_step, lr, self._warmup_steps)
+
+    @cached_property
+    def _warmup_steps(self) -> int:
+        return self.timeline.steps(self.warmup)
+
+    @cached_property
+    def _hold_steps(self) -> int:
+        return self.timeline.steps(self.hold)
 
     def _rate(self, t: int, peak: float, warmup: int) -> float:
-        start = warmup + self.timeline.steps(self.hold)
+        start = warmup + self._hold_steps
         if t < warmup:
             return peak * (t + 1) / (warmup + 1)
         if t > self.timeline.total_steps:

@@ -299,6 +299,9 @@ def _old_defaults_of(trials: list[Tree], typed: list[str], axes: list[str]) -> l
         is_shared = all(select(trial, key) == value for trial in trials)
         if is_shared and value in old_defaults and key not in map(key_of, typed):
             overrides.append(f"{key}={show(value)}")
+    for key, _, node in components(trials[0]):
+        if node.get("_convert_") == "all":
+            overrides.append(f"++{key}._convert_=all")
     return overrides
 
 

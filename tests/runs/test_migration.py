@@ -38,6 +38,9 @@ def test_a_grid_is_extended_without_repeating_its_jobs(project):
 
 def test_a_search_is_extended_but_not_changed(project):
     assert "other settings" in project.refused("resume", "search", "sweep.trials=2", "seed=1")
+    module, signature = project.cwd / "own.py", "def net(widths, folder):"
+    check = f"{signature}\n    assert type(widths) is list"
+    module.write_text(module.read_text().replace(signature, check))
     project("resume", "search", "sweep.trials=2")
     assert len(list(project.cwd.glob("search/trial-*/model.safetensors"))) == 2
 

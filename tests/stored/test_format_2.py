@@ -1,12 +1,15 @@
 """What release 369f5bd wrote still resumes, with the hold-out and the rates that it began with."""
 
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
 
 import pytest
+import yaml
 
+from launcher import load_run
 from tests.command import Run
 from tests.stored.inputs import ENVIRONMENT, ORIGIN, RUNS, SHORT, SWEEPS, write_data
 
@@ -92,3 +95,22 @@ def test_a_grid_resumes_and_is_extended(project, tmp_path):
 def test_a_search_is_extended(project, tmp_path):
     project("resume", "search", "sweep.trials=2")
     assert len([*tmp_path.glob("search/trial-*/run.json")]) == 2
+
+
+def test_a_search_that_left_the_rate_to_its_default_keeps_that_rate(project, tmp_path):
+    for file in (tmp_path / "search/sweep.json", *tmp_path.glob("search/trial-*/config.yaml")):
+        text = file.read_text().replace("optimizer.lr=", "optimizer.weight_decay=")
+        text = re.sub(r'(weight_decay"?: )0.01\b', r"\g<1>0.0593932", text)
+        file.write_text(re.sub(r'(lr"?: )0.0593932', r"\g<1>0.005", text))
+    project("resume", "search", "sweep.trials=2")
+    configs = tmp_path.glob("search/trial-*/config.yaml")
+    assert [yaml.safe_load(file.read_text())["optimizer"]["lr"] for file in configs] == [0.005] * 2
+
+
+def test_classification_on_generated_data_keeps_its_old_default_length(project, tmp_path):
+    file = tmp_path / "paused/glyphs/config.yaml"
+    config = yaml.safe_load(file.read_text())
+    config["trainer"]["duration"] = "auto"
+    config["task"] = {"_target_": "trainers.tasks.classification.Classification"}
+    file.write_text(yaml.safe_dump(config))
+    assert load_run(file.parent).config.trainer.duration == "600steps"

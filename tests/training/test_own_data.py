@@ -24,7 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 NOTES = (*REGRESSION, "task._target_=own_data.Notes", "trainer.batch_size=4")
 SHUFFLED = (*REGRESSION, "task._target_=hooks.Witness", "dataset._target_=own_data.Shuffled")
-SHUFFLED += ("trainer.batch_size=4", "trainer.duration=6steps", "trainer.devices=2")
+SHUFFLED += (
+    "trainer.batch_size=4",
+    "trainer.duration=6steps",
+    "trainer.devices=2",
+    "eval.every=null",
+)
 
 
 def seen(launcher, name="seen"):

@@ -85,7 +85,7 @@ def test_a_stream_that_does_not_start_again_is_refused():
 
 
 def test_two_ranks_share_a_stream_and_one_device_continues_it(launcher):
-    base = (*REGRESSION, *STREAM, "trainer.batch_size=4", "trainer.duration=5steps")
+    base = (*REGRESSION, *STREAM, "trainer.batch_size=4", "trainer.duration=5steps", "eval.every=5")
     run = launcher.train(
         "trainer.devices=2", "trainer.workers=2", "trainer.stop_after=3", base=base, SEEN="seen"
     )
@@ -96,7 +96,7 @@ def test_two_ranks_share_a_stream_and_one_device_continues_it(launcher):
 
 def test_a_stream_that_splits_itself_is_not_split_again(launcher):
     base = (*REGRESSION, *STREAM, "+dataset.split=rank", "trainer.batch_size=4")
-    base += ("trainer.duration=5steps", "trainer.devices=2", "trainer.workers=2")
+    base += ("trainer.duration=5steps", "trainer.devices=2", "trainer.workers=2", "eval.every=5")
     whole = launcher.train(base=base, into="whole", SEEN="seen")
     assert Counter((launcher.cwd / "seen").read_text().split()) == Counter(map(str, range(40)))
     assert set(whole.series("val/sum").values()) == {sum(range(23))}

@@ -246,9 +246,10 @@ class Speech(ScoredTask):
         if history.legacy_holdout:
             return history.legacy_clips(clips.speakers(), share)
         speakers = map(_speaker_key, map(clips.speaker, range(len(clips))))
-        if by_speaker := hold_out_groups(
+        by_speaker = hold_out_groups(
             speakers, clips.speaker, share, history.seen, "speakers", _ENOUGH_CLIPS
-        ):
+        )
+        if by_speaker:
             return by_speaker
         names = clips.clip_names()
         keys = None if names is None else keys_of(names)

@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests.command import Command
+from tests.huge_pages import move_to_huge_pages
 from tests.references import reference_cases
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -43,6 +44,7 @@ def pytest_collection_finish():
     # Or the many small objects of each composition would have the collector walk all of torch.
     gc.freeze()
     gc.set_threshold(20_000)
+    move_to_huge_pages()
 
 
 def pytest_generate_tests(metafunc):

@@ -19,12 +19,14 @@ import trainers
 from launcher.config.compose import Composer
 from launcher.config.schema import OPTIONS
 from launcher.config.search_path import SearchPath
+from tests.huge_pages import move_to_huge_pages
 from trainers.monitor.plots import Plot
 
 _LIBRARIES = (
     *(
         "torch._dynamo",
         "hydra.utils",
+        "optuna",
         "tensorboard.plugins.hparams.metadata",
         "torchmetrics",
         "matplotlib.backends.backend_agg",
@@ -116,9 +118,11 @@ def import_all():
     overrides = ["optimizer=adam", "seed=1", "name=a${seed}", "+a=[0.5,{b:true}]"]
     Composer().compose([f"task={min(OPTIONS['task'])}", *overrides])
     remember_compositions()
+    os.fsync = lambda _: None  # It guards against a power cut, which no launch here meets.
     del Singleton._instances[Plugins]
     gc.freeze()
     gc.enable()
+    move_to_huge_pages()
 
 
 import_all()

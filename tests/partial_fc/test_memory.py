@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 from benchmarks.head.contenders import CONTENDERS, Case, predicted_bytes
 from tests.partial_fc.reference import make_batch
-from trainers import PartialFC, huge_pages
+from trainers import PartialFC
 from trainers.partial_fc.memory import head_bytes
+from trainers.system import huge_pages
 
 
 def peak_bytes(action):

@@ -13,7 +13,7 @@ from tests.command import TINY, Run, all_gone, assert_same_run, wait_until
 from tests.examples import small_gpt
 from tests.lora import lora_project
 
-ANY_TASK = ("trainer.accumulate=2", "checkpoint.every=3", "eval.every=10", "log.every=2")
+ANY_TASK = ("trainer.accumulate=2", "checkpoint.every=3", "eval.every=20", "log.every=2")
 EVERYTHING = (
     *TINY,
     "amp=fp16",

@@ -321,7 +321,7 @@ def test_moved_data_resumes_and_changed_data_is_refused(launcher, folder):
     image = moved / "n3" / "n3_0002.png"
     original, before = image.read_bytes(), run.snapshot()
     image.write_bytes(original[:-1] + b"x")
-    assert "its data has changed" in launcher.refused("resume", "run", "dataset.path=moved")
+    assert "its inputs have changed" in launcher.refused("resume", "run", "dataset.path=moved")
     assert run.snapshot() == before
     image.write_bytes(original)
     result = launcher("resume", "run", "dataset.path=moved")
@@ -330,7 +330,7 @@ def test_moved_data_resumes_and_changed_data_is_refused(launcher, folder):
     moved = moved.rename(launcher.cwd / "again")
     assert launcher("resume", "run", "dataset.path=again").out == result.out
     (moved / "n3" / "n3_0002.png").unlink()
-    assert "its data has changed" in launcher.refused("resume", "run", "dataset.path=again")
+    assert "its inputs have changed" in launcher.refused("resume", "run", "dataset.path=again")
 
 
 def test_weights_bring_a_users_classifier_only_for_the_same_classes(launcher):

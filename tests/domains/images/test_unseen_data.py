@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.domains.images.formats import noise, write_files, write_people, write_rec
-from tests.unseen import SHORT, assert_same_scores, trained_on, write_rows
+from tests.unseen import SHORT, assert_same_scores, held_out, trained_on, write_rows
 from trainers.data.ragged import ByteStrings
 from trainers.domains.images.files import keys_of_paths
 
@@ -32,6 +32,21 @@ def test_a_paths_key_depends_on_nothing_but_the_path():
 def test_listed_images_follow_their_split_column(launcher):
     rows = [f"{name},{i % 2}" for i, name in enumerate(write_people(launcher.cwd, 6))]
     assert_same_scores(launcher, LIST, "path,label", rows, "a.csv")
+
+
+def test_an_image_that_is_listed_in_two_spellings_is_held_out_in_both(launcher):
+    names = write_people(launcher.cwd, 12)
+    rows = [f"{start}{name},{name[:3]}" for name in names for start in ("", "./")]
+    write_rows(launcher.cwd / "a.csv", "path,label", rows)
+    held = held_out(launcher.train("dataset.path=a.csv", "dataset.holdout=0.4", base=LIST))
+    assert held
+    assert held[1::2] == [f"./{name}" for name in held[::2]]
+
+
+def test_a_split_beside_the_classes_is_not_trained_on_as_a_class(launcher):
+    write_people(launcher.cwd / "people", 8)
+    write_people(launcher.cwd / "people/val", 2)
+    assert "people/val has folders of the classes beside it" in launcher.refused(*FOLDER)
 
 
 def test_training_images_are_refused_under_any_path(launcher):

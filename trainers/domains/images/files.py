@@ -7,6 +7,7 @@ import hashlib
 import logging
 import math
 import os
+import re
 import time
 import unicodedata
 import uuid
@@ -183,7 +184,11 @@ class ImageFiles(EncodedImages):
         return os.fsdecode(self._names[index])
 
     def name_keys(self) -> Keys:
-        return keys_of_paths(self._names)
+        names = self._names
+        # A list may spell one path as both a/1.jpg and ./a/1.jpg.
+        if re.search(rb"[./]/", names.data.data):
+            names = ByteStrings.of(os.path.normpath(names[index]) for index in range(len(names)))
+        return keys_of_paths(names)
 
     def storage(self) -> NDArray[np.int64]:
         root, found = os.fsencode(os.path.join(self.root, "")), array("q")

@@ -58,6 +58,8 @@ class ImageFolder(ImageSplits):
         is_confirmed = self.stated_classes(TRAINING) is not None
         if not self.legacy and (is_nested or not is_confirmed):
             _refuse_splits(key, path, classes, is_nested)
+        if key == TRAINING and not self.legacy:
+            _refuse_split_among_classes(path, classes)
         if len(classes) < (2 if key == TRAINING else 1):
             inner = f" Did you mean {path.joinpath(*classes)}?" if classes else ""
             raise InputError(
@@ -206,6 +208,16 @@ def _refuse_splits(key: str, path: Path, folders: list[str], is_nested: bool) ->
             f"each one: {' '.join(sorted(shlex.quote(f'{k}={x}') for k, x in keys.items()))}. "
             f"If they are classes, {confirm}."
         )
+
+
+def _refuse_split_among_classes(path: Path, classes: list[str]) -> None:
+    """Refuse a folder such as `val` that lies beside the classes, and holds them again."""
+    for name in classes:
+        if name.lower() in _SPLIT_NAMES and set(os.listdir(path / name)).intersection(classes):
+            raise InputError(
+                f"{TRAINING}: {path / name} has folders of the classes beside it, so it is a "
+                f"split, and would be trained on as one more class. Move it out of {path}."
+            )
 
 
 def _pack_names(names: Iterable[str]) -> NDArray[np.uint8]:

@@ -6,14 +6,21 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from trainers.checkpoint.objects import stateful_in
 from trainers.data.loader import Request, read_batch
 from trainers.data.prefetch import to_device
 from trainers.data.protocols import length_of
 from trainers.errors import InputError
-from trainers.module_state import Backup, State, copy_of, state_of, update_state
+from trainers.module_state import (
+    Backup,
+    State,
+    copy_of,
+    forward_undone,
+    has_lazy_tensors,
+    state_of,
+    update_state,
+)
 from trainers.protocols import self_updating_modules
 from trainers.seeds import Purpose, derive, seed_globals
 from trainers.task import Task, enter_training_mode
@@ -36,7 +43,7 @@ def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
     objects = [(each, copy.deepcopy(each.state_dict())) for each in stateful_in(task).values()]
     batch = _example_batch(task)
     seed_globals(derive(Purpose.WEIGHTS, seed, 1)[0], world.device)
-    with ExitStack() as hooks:
+    with forward_undone(task.model), ExitStack() as hooks:
         for module in lazy.values():
             # This runs after the module's own hook has initialised it.
             hooks.enter_context(module.register_forward_pre_hook(keep_first_state))
@@ -60,11 +67,7 @@ def initialize_lazy_modules(task: Task, world: World, seed: int) -> None:
 
 
 def _lazy_modules(task: Task) -> dict[str, nn.Module]:
-    return {
-        name: module
-        for name, module in task.named_modules()
-        if any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
-    }
+    return {name: module for name, module in task.named_modules() if has_lazy_tensors(module)}
 
 
 def _example_batch(task: Task) -> Any:

@@ -19,6 +19,7 @@ from trainers.data.loader import Loader
 from trainers.duration import Interval, Timeline
 from trainers.errors import InputError, TrainingError, suggest
 from trainers.evaluation import Evaluator
+from trainers.module_state import forward_undone
 from trainers.monitor.console import ROUTINE, log_scores, training_line
 from trainers.monitor.meters import Timings, peak_memory
 from trainers.monitor.plots import Plot
@@ -103,7 +104,8 @@ class Trainer:
         self.loader.prepare(self.task.train_data)
         self._baseline = self.callbacks.start()
         if self._validates:
-            self._baseline = {**self._baseline, **self._evaluate("val")}
+            with forward_undone(self.task.model):
+                self._baseline = {**self._baseline, **self._evaluate("val")}
         self.stepper.scheduler.check_monitor(numbers_in(self._baseline))
         self._check_objective()
         self.state.check()
@@ -170,7 +172,8 @@ class Trainer:
         if self._validates:
             known += self._evaluator.final_names
         if any(name.startswith("test/") for name in wanted):
-            known += numbers_in(self._evaluate("test"))
+            with forward_undone(self.task.model):
+                known += numbers_in(self._evaluate("test"))
         return list(dict.fromkeys(known))
 
     def _train(

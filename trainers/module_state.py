@@ -94,6 +94,10 @@ def load_state(
             saved = local.get(name)
             if not isinstance(saved, Tensor) or is_lazy(saved):
                 continue
+            if key in buffers and own is not None and not torch.can_cast(saved.dtype, own.dtype):
+                # A buffer that began as `tensor(0)` may hold fractions by now.
+                own = own.to(saved.dtype)
+                setattr(part, key, own)
             if skip(name):
                 del local[name]
             elif own is None:
@@ -196,6 +200,56 @@ def state_replaced(module: nn.Module, entries: Mapping[str, Any]) -> Iterator[No
         yield
     finally:
         update_state(module, before)
+
+
+@contextmanager
+def forward_undone(module: nn.Module) -> Iterator[None]:
+    """Undo what the block's forward passes change in a module, other than in frozen parameters.
+
+    A layer such as ActNorm initialises itself from the first batch that it sees, in any mode. That
+    must be the first training batch, as in a plain loop.
+    """
+
+    def changeable_state() -> State:
+        return {
+            name: x
+            for name, x in state_of(module).items()
+            if not is_lazy(x) and (not isinstance(x, nn.Parameter) or x.requires_grad)
+        }
+
+    before = copy_of(changeable_state())
+    # Such a layer may note that it is initialised in any attribute. A lazy one stays initialised.
+    parts = [
+        (part, dict(vars(part)), dict(part._buffers.items()))
+        for part in module.modules()
+        if not has_lazy_tensors(part)
+    ]
+    yield
+    after = changeable_state()
+    if before.keys() == after.keys() and all(_equal(x, after[k]) for k, x in before.items()):
+        return
+    for part, attributes, buffers in parts:
+        vars(part).update(attributes)
+        for name, buffer in buffers.items():
+            part._buffers[name] = buffer
+    update_state(module, before)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    """Return whether these are equal dense tensors. Other state may not be comparable."""
+    return is_dense(first) and is_dense(second) and torch.equal(first, second)
+
+
+def has_lazy_tensors(module: nn.Module) -> bool:
+    """Return whether any of the module's own parameters and buffers is still to be initialised."""
+    return any(map(is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False))))
+
+
+def make_buffers_writable(module: nn.Module) -> None:
+    """Give each entry of an expanded buffer its own memory, so that it can be loaded into."""
+    for buffer in module.buffers():
+        if is_dense(buffer) and 0 in buffer.stride():
+            buffer.data = buffer.contiguous()
 
 
 def copy_of(state: Mapping[str, Any]) -> State:

@@ -241,6 +241,15 @@ class Task(nn.Module):
         return None
 
 
+def check_model(model: object) -> None:
+    """Refuse a model that is no module, such as a pair of a network and its transform."""
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"model: expected an nn.Module, but got a {type(model).__name__}. Let model._target_ "
+            "name a class or a function that returns only the network."
+        )
+
+
 def score_mode(task: Task, metric: str) -> str | None:
     """Return whether the "max" or the "min" of a metric is best, or None if the task doesn't say.
 
@@ -298,6 +307,10 @@ def evaluating(task: Task) -> Iterator[None]:
     """Put the task in eval mode, without gradients, for the length of the block."""
     before = names_in_eval_mode(task)
     task.eval()
+    # A plain loop calls `model.eval()`, whereas `task.eval()` only reaches the model's `train`.
+    for part in task.children():
+        if type(part).eval is not nn.Module.eval:
+            part.eval()
     try:
         with torch.no_grad():
             yield

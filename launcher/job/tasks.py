@@ -27,11 +27,12 @@ from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import HasInputShape, HasNumClasses, check_data_set, gets_items
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import first_samples
+from trainers.module_state import make_buffers_writable
 from trainers.optim.optimizers import OptimizerFactory
 from trainers.protocols import offers
 from trainers.scored_task import ScoredTask
 from trainers.system.atomic_write import replace_file
-from trainers.task import Task
+from trainers.task import Task, check_model
 from trainers.world import World
 
 #: The entry of data.json for what the model's constructor learnt from a user's own data set.
@@ -107,6 +108,8 @@ def build_task(
     task = task_target.build(dataset=dataset, split_history=history, **offered, **saved)
     if not isinstance(task, Task):
         raise ConfigError(f"task._target_: {task_target.name} must subclass trainers.Task.")
+    check_model(task.model)
+    make_buffers_writable(task)
     if isinstance(task, ScoredTask):
         history = vars(task).setdefault("split_history", history)  # its constructor may have set it
     task.data_metadata = {**task.data_metadata, **history.metadata}

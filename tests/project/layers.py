@@ -192,6 +192,46 @@ def network(layers):
     return nn.Sequential(nn.Linear(4, 4), *(LAYERS[name]() for name in layers), nn.Linear(4, 1))
 
 
+class ActNorm(nn.Module):
+    """Takes its shift from the first batch that it sees, in any mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(4))
+        self.register_buffer("initialised", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.initialised:
+            self.shift.data.copy_(x.mean(0))
+            self.initialised.fill_(True)
+        return x - self.shift
+
+
+class Unusual(nn.Sequential):
+    """Has its own `eval`, an expanded buffer, and a buffer of integers that becomes a float."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(ActNorm(), LazyConstant(4), nn.Linear(4, 1))
+        self.register_buffer("mask", torch.ones(1).expand(4))
+        self.register_buffer("drift", torch.tensor(0))
+        self.gain = 1
+
+    def train(self, mode=True):
+        if mode:
+            self.gain = 1
+        return super().train(mode)
+
+    def eval(self):
+        self.gain = 2
+        return super().eval()
+
+    def forward(self, x):
+        if self.training:
+            self.drift = self.drift + 0.1
+        return self.gain * super().forward(x * self.mask) + self.drift
+
+
 class Rows(torch.utils.data.TensorDataset):
     def __init__(self, size=32):
         inputs = torch.randn(size, 4, generator=torch.Generator().manual_seed(size))

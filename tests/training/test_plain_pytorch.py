@@ -107,6 +107,32 @@ def test_training_resume_eval_and_load_model_equal_a_plain_loop(
     assert_close(load_model("run")(inputs), expected(inputs), atol=1e-4, rtol=1e-4)
 
 
+def test_a_model_that_initialises_itself_and_has_its_own_eval_trains_as_in_a_plain_loop(launcher):
+    model = layers.Unusual()
+    optimizer = torch.optim.SGD(model.parameters(), 0.02, 0.5)
+    for (batch,) in batches(0, 1):
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+    base = (*BASE, "model=identity", "model._target_=layers.Unusual")
+    launcher.train("trainer.stop_after=3", base=base)
+    assert launcher.train(base=base).record["metrics"]["val/mse"] == score(model)
+
+
+def test_recognition_tries_a_model_without_initialising_it_and_refuses_a_tuple(launcher):
+    (launcher.cwd / "nets.py").write_text(
+        "from torch import nn\n"
+        "from layers import ActNorm\n"
+        "def net(): return nn.Sequential(nn.Flatten(), nn.LazyLinear(4), ActNorm())\n"
+        "def with_transform(): return net(), None\n"
+    )
+    base = ("-cd", "conf", "model=identity", "dataset.image_size=8", "trainer.duration=0steps")
+    assert "but got a tuple" in launcher.refused(*base, "model._target_=nets.with_transform")
+    weights = launcher.train("model._target_=nets.net", base=base).weights
+    assert not weights["2.initialised"]
+    assert not weights["2.shift"].any()
+
+
 def test_three_ranks_resume_a_reentrant_checkpoint_bit_for_bit(launcher):
     base = command(
         ["reentrant", "sometimes", "sparse"], "trainer.devices=3", "trainer.accumulate=2"

@@ -38,10 +38,11 @@ from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.folder import ImageFolder, find_images, is_unread_photo
 from trainers.errors import InputError
 from trainers.evaluation import Evaluator
+from trainers.module_state import forward_undone
 from trainers.protocols import offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import globals_kept
-from trainers.task import Graph, Stream, classes_fingerprint, evaluating
+from trainers.task import Graph, Stream, check_model, classes_fingerprint, evaluating
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class ImageTask(ScoredTask):
     def __init__(self, model: torch.nn.Module, dataset: Any) -> None:
         if not isinstance(dataset, SplitDataset):
             check_data_set(dataset)
+        check_model(model)  # already here, since a subclass's constructor tries the model
         super().__init__(model, dataset)
 
     @cached_property
@@ -132,7 +134,7 @@ class ImageTask(ScoredTask):
     def output_width(self) -> int:
         """Return the length of the model's vector for one input, by trying the model."""
         inputs = scaled(self.example)
-        with evaluating(self):
+        with forward_undone(self.model), evaluating(self):
             try:
                 shape = self.run_model(inputs).shape
             except InputError:

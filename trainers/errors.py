@@ -24,6 +24,8 @@ def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 def suggest(name: str, valid: Iterable[str]) -> str:
     valid = list(valid)
+    if not valid:
+        return "There are none to choose from."
     close = nearest(name, valid)
     return f"Did you mean {close}?" if close else f"Choose from: {', '.join(valid)}."
 

@@ -116,13 +116,15 @@ def _find_command(arguments: list[str]) -> tuple[str, list[str]]:
 def _is_key(word: str, arguments: list[str]) -> bool:
     """Return whether the word begins an override that lacks its =, or has a space before it."""
     following = arguments[arguments.index(word) + 1 :]
-    is_known = word.lstrip("+").partition(".")[0] in members_of(Config)
+    is_known = word != "sweep" and word.lstrip("+").partition(".")[0] in members_of(Config)
     return is_known or any(other.startswith("=") for other in following[:1])
 
 
 def _unknown_command(word: str) -> ConfigError:
     if word == "train":
         return ConfigError("train: no such command. To train, give launcher only the overrides.")
+    if word == "sweep":
+        return ConfigError("sweep: no such command. To sweep, add -m to the overrides.")
     if close := nearest(word, COMMANDS):
         return ConfigError(f"{word}: no such command. Did you mean {close}?")
     return ConfigError(

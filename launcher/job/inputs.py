@@ -1,16 +1,22 @@
 """Finds a job's input files, and compares them with those that its run has recorded."""
 
+import fnmatch
+import functools
 import logging
 import os
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import psutil
+import safetensors.torch
+import torch
 from platformdirs import user_cache_path
 
 from launcher.config.built_in import CONF, built_in_option
@@ -58,6 +64,7 @@ log = logging.getLogger(__name__)
 
 #: The fingerprint that covers what a split's tables say, however they are laid out or saved.
 _COVERED_BY = {"train": "training data", "val": "validation data"}
+_WILDCARD = re.compile(r"[*?\[{]")
 
 
 class JobInputs:
@@ -154,11 +161,15 @@ class JobInputs:
         self._accepted.append(acceptance(step, changes, before if self._is_trained else None))
 
     def _starting_files(self) -> dict[str, list[FileSet]]:
-        """Return the files of the starting weights, unless the run goes on from a checkpoint."""
-        sets = {}
+        """Return the files of the starting weights.
+
+        A run that goes on from a checkpoint needs them only to check that they have just moved.
+        """
+        sets, goes_on = {}, self._is_trained and not self._is_finished
+        recorded = self._folder.recorded_config(self._earlier, to_show=True) if goes_on else {}
         for key in STARTING_POINTS:
             source = self._config[key]
-            if not source or (self._is_trained and not self._is_finished):
+            if not source or (goes_on and (source == recorded[key] or "://" in source)):
                 continue
             if "://" not in source:
                 sets[key] = starting_files(key, Path(source))
@@ -238,11 +249,12 @@ class NamedFiles:
         # are the files that are opened for reading while the objects are built.
         self._read: dict[tuple[str, str], set[str]] = {}
         for key, path in _named_paths(config):
-            real = os.path.realpath(path)
+            real = os.path.realpath(_fixed_part(path))
             if not is_users_own(config, key):
                 self._declared_paths.append((key, path))
             elif _is_in(self._run, real) or _is_in(os.getcwd(), real):
-                self._read[key, real] = set()
+                if os.path.exists(path):  # text such as "[CLS]" or ".*" is seldom meant for files
+                    self._read[key, real] = set()
             elif not _is_in(real, self._run):
                 self._users_paths.append((key, path))
         self._watched: list[tuple[str, str]] = []
@@ -251,19 +263,19 @@ class NamedFiles:
         self._listed: tuple[str, ...] = ()
         self._is_built, self._began = False, time.time()
         if self._read:
-            sys.addaudithook(self._on_event)
+            self._listen()
 
     def watch_training(self, listed: tuple[str, ...]) -> None:
         """Start to note the job's writes. The sections in `listed` list their files themselves."""
         self._is_built, self._listed = True, listed
         self._watched = [
-            (key, os.path.realpath(path))
+            (key, os.path.realpath(_fixed_part(path)))
             for key, path in self._users_paths
-            if os.path.exists(path) and not key.startswith(listed)
+            if os.path.exists(_fixed_part(path)) and not key.startswith(listed)
         ]
         # A hook can't be removed, and so is added only where there is something to watch.
         if self._watched and not self._read:
-            sys.addaudithook(self._on_event)
+            self._listen()
         self.note_open_files()
 
     def file_sets(self) -> dict[str, list[FileSet]]:
@@ -280,13 +292,18 @@ class NamedFiles:
             self._written.add(key, ((file, state_of(file)) for file in changed))
             if not self._written.leave_out(key, after).present.any():
                 self._without_input.append((key, path))
-            if os.path.exists(path):
+            if os.path.exists(_fixed_part(path)):
                 sets.setdefault(key, []).append(after.files)
         self._before = []
+        earlier = read_input_files(Path(self._run)) if self._read else None
         for (key, folder), files in self._read.items():
             if not key.startswith(self._listed):
-                names = (os.path.relpath(file, folder) for file in sorted(files))
-                sets.setdefault(key, []).append(FileSet.of(folder, names))
+                names = {os.path.relpath(file, folder) for file in files}
+                # A job that finds a cache no longer opens the files that it was made from.
+                found, was = sets.setdefault(key, []), (earlier or {}).get(key, [])
+                if len(found) < len(was):
+                    names.update(map(os.fsdecode, was[len(found)].files))
+                found.append(FileSet.of(folder, sorted(names)))
         return sets
 
     def note_open_files(self) -> None:
@@ -311,6 +328,25 @@ class NamedFiles:
             stamps = _times(path)
             files = real_paths(stamps.files.root, compress(stamps.files, stamps.present))
             self._written.add(key, ((file, state_of(file)) for file in files))
+
+    def _listen(self) -> None:
+        """Hear of each file that Python opens, and of each that tensors are saved to."""
+        sys.addaudithook(self._on_event)
+        # These two open their files in compiled code, which the audit hook doesn't see.
+        torch.save = self._noting_writes(torch.save, "f")
+        safetensors.torch.save_file = self._noting_writes(safetensors.torch.save_file, "filename")
+
+    def _noting_writes(self, save: Callable[..., None], parameter: str) -> Any:
+        """Wrap a function whose second parameter, of that name, is the file to write."""
+
+        @functools.wraps(save)
+        def noting(*arguments: Any, **keywords: Any) -> None:
+            file = arguments[1] if len(arguments) > 1 else keywords.get(parameter)
+            if isinstance(file, str | os.PathLike):
+                self._on_event("open", (file, "w", os.O_WRONLY))
+            save(*arguments, **keywords)
+
+        return noting
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Note an opened or renamed file. This audit hook also runs in the forked workers."""
@@ -354,9 +390,27 @@ def _named_paths(config: Tree) -> Iterator[tuple[str, str]]:
                 yield key, os.path.abspath(os.path.expanduser(text))
 
 
+def _fixed_part(path: str) -> str:
+    """Return the folder in which a pattern such as shards/*.tar begins, or else the path itself."""
+    for part in (*reversed(Path(path).parents), Path(path)):
+        if _WILDCARD.search(part.name) and not os.path.exists(part):
+            return str(part.parent)
+    return path
+
+
+def _files_at(path: str) -> FileSet:
+    """Return the files at a path, or those that match a pattern. Braces match any text."""
+    root = _fixed_part(path)
+    if root == path:
+        return FileSet.at(Path(path))
+    glob = re.sub(r"\{[^{}]*\}|\*\*/", "*", os.path.relpath(path, root))
+    pattern = "|".join(fnmatch.translate(each) for each in (glob, f"{glob}/*"))
+    return replace(FileSet.of(root, []), pattern=pattern).with_new_files()
+
+
 def _times(path: str) -> Stamps:
     try:
-        return Stamps.of_times(FileSet.at(Path(path)))
+        return Stamps.of_times(_files_at(path))
     except OSError:  # text that is too long for a path, or a folder that can't be listed
         return Stamps.of_times(FileSet.of(path, []))
 

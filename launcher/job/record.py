@@ -21,6 +21,7 @@ from launcher.runs.provenance import provenance
 from trainers.errors import TrainingError
 from trainers.loop import Trainer
 from trainers.monitor.recorder import finite_or_none
+from trainers.scored_task import ScoredTask
 from trainers.system.gpus import device_name
 
 _SECONDS_BETWEEN_UPDATES = 5
@@ -62,6 +63,8 @@ class LiveRecord:
             "provenance": made_with,
             "launches": [*(earlier["launches"] if earlier else ()), self._launch],
         }
+        if isinstance(task := trainer.task, ScoredTask) and task.holdout:
+            self._record["holdout_format"] = task.split_history.holdout_format
 
     def write(
         self, status: str = "running", objective: float | None = None, error: str | None = None

@@ -1,8 +1,10 @@
 """How two configs differ, and which differences change a run's results."""
 
+import glob
 import hashlib
 import json
 import math
+import os
 from collections.abc import Collection
 from typing import Any
 
@@ -11,7 +13,7 @@ from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import SETTINGS
 from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.schema.root import Config, follows_scores
-from launcher.config.tree import Tree, select, show
+from launcher.config.tree import Tree, select, show, unescape
 from trainers.schema.base import Resume, members_of
 
 #: Data may move while a run is under way. Its fingerprint says whether it is still the same.
@@ -43,8 +45,23 @@ def differences(before: Tree, after: Tree) -> Differences:
     return {key: values for key, values in changed.items() if not key.startswith(replaced)}
 
 
-def data_moved(before: Tree, after: Tree) -> bool:
-    return any(select(before, key) != select(after, key) for key in DATA_PATHS)
+def data_moved(before: Tree, after: Tree, hashed: Collection[str]) -> bool:
+    """Return whether the inputs are at other paths. See `result_changing` for `hashed`."""
+    return any(select(before, key) != select(after, key) for key in DATA_PATHS) or any(
+        _names_other_files(*values)
+        for key, values in differences(before, after).items()
+        if key in hashed
+    )
+
+
+def _names_other_files(old: Any, new: Any) -> bool:
+    """Return whether two values differ only in texts, of which the new ones name files."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(a == b or _names_other_files(a, b) for a, b in zip(old, new, strict=True))
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    path = os.path.expanduser(unescape(new))
+    return os.path.exists(path) or any(glob.iglob(path))
 
 
 def holds_out(config: Tree) -> bool:
@@ -57,10 +74,24 @@ def _counts_evaluations(config: Tree) -> bool:
     return bool(config["trainer"]["patience"]) or follows_scores(config["scheduler"])
 
 
-def result_changing(before: Tree, after: Tree, planned_batch: int | None = None) -> Differences:
-    """Return the differences that a resume refuses. The run's `planned_batch` is accepted."""
+def result_changing(
+    before: Tree, after: Tree, planned_batch: int | None = None, hashed: Collection[str] = ()
+) -> Differences:
+    """Return the differences that a resume refuses.
+
+    Args:
+        before: The run's config.
+        after: Today's config.
+        planned_batch: The run's global batch, which is accepted.
+        hashed: The keys whose files the run has hashed. They may name other paths, since the job
+            compares the files there.
+    """
     changed = differences(before, after)
     fixed = {key for key in changed if resume_rule(key) == "fixed"}
+    paths = {key for key in fixed if _names_other_files(*changed[key])}
+    if moved := paths.intersection(hashed):
+        # A top-level key, such as paths.data, acts only through the keys that refer to it.
+        fixed -= moved | {key for key in paths if key.partition(".")[0] not in members_of(Config)}
     if global_batch(after) not in (global_batch(before), planned_batch):
         fixed |= {"trainer.batch_size", "trainer.accumulate"}
     if not _counts_evaluations(after) and None not in changed.get("eval.every", ()):

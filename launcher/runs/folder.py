@@ -115,6 +115,12 @@ def config_for_record(config: Tree) -> Tree | str:
     return to_yaml(stored)
 
 
+def hashed_keys(record: Record) -> set[str]:
+    """Return the keys whose files the run has hashed, such as `weights` or `dataset.root`."""
+    labels = select(record, "inputs.files", {})
+    return {label for label in labels if "." in label or label in ("weights", "fork_from")}
+
+
 def comparable_configs(configs: Sequence[Tree]) -> list[Tree]:
     """Return the recorded configs of several runs, in a form in which they can be compared."""
     return migrate.complete_configs(configs)
@@ -143,6 +149,8 @@ class RunFolder:
             raise ConfigError(f"{path} is a sweep. Name one of its runs; launcher runs lists them.")
         if not os.path.exists(path):
             raise ConfigError(f"{path} is not a run folder, since it does not exist.")
+        if (run := cls.around(path)) and run.owns(path):
+            raise ConfigError(f"{path} is a part of a run. Name the run's folder, {run.path}.")
         raise ConfigError(
             f"{path} is not a run folder, since it has no run.json. "
             "To list the runs below a folder, use: launcher runs DIR"
@@ -313,7 +321,7 @@ class RunFolder:
         asked = config["trainer"]["accumulate"]
         if asked == record.get("asked_accumulate"):  # the job changed it, to keep the global batch
             stored["trainer"]["accumulate"] = asked
-        if changes := result_changing(stored, config, planned_batch):
+        if changes := result_changing(stored, config, planned_batch, hashed_keys(record)):
             raise self.refusal("these settings would change its results", changes)
         return record
 

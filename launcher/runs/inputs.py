@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.config.tree import META, Tree, select, unescape
 from launcher.errors import ConfigError
 from launcher.runs.differences import data_moved
-from launcher.runs.folder import Record, RunFolder
+from launcher.runs.folder import Record, RunFolder, hashed_keys
 from launcher.runs.lock import lock_folder
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ def versions(record: Record) -> dict[tuple[str, str], list[str]]:
     stages += [
         {"data": record.get("fingerprint", {}), "files": inputs.get("files", {}), "code": code}
     ]
+    if "holdout_format" in record:  # each format holds out other samples of the same data
+        stages.append({"data": {"hold-out": f"format {record['holdout_format']}"}})
     found: dict[tuple[str, str], list[str]] = {}
     for stage in stages:
         for kind, values in stage.items():
@@ -82,7 +84,7 @@ def is_done(folder: RunFolder, record: Record | None, config: Tree) -> bool:
     """Return whether it is certain, without starting a job, that nothing is left to do."""
     if record is None or record["status"] != "finished":
         return False
-    if data_moved(folder.recorded_config(record), config):
+    if data_moved(folder.recorded_config(record), config, hashed_keys(record)):
         return False
     try:
         InputCheck().check(folder, record, config, accepts_changes(config))

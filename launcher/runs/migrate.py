@@ -5,7 +5,7 @@ Only the readers of those files import this module, so all other code knows only
 - Format 1 is that of release bff139a.
 - Format 2, of release 369f5bd, added the `META` section and the user's own top-level keys to a
   config. It added the copy of the user's code and the list of launches to a record.
-- Format 3 added the config and the hashes of the input files to a record.
+- Format 3 added the config, the hashes of the input files and the hold-out's format to a record.
 """
 
 import re
@@ -171,6 +171,8 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """Upgrade the content of run.json, in place."""
     if record["format"] == 1 and "provenance" in record:  # which is that of the last launch
         record.setdefault("launches", [record["provenance"]])
+    if record["format"] < 3 and "fingerprint" in record:  # which describes its data
+        record["holdout_format"] = 2
     return record
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import check_junit_path, print_training_outcome, write_junit
 from launcher.results.rows import find_rows
 from launcher.runs.differences import describe, identity, result_changing
-from launcher.runs.folder import RunFolder, new_run_path
+from launcher.runs.folder import RunFolder, Unreadable, hashed_keys, new_run_path
 from launcher.runs.lock import lock_folder
 from launcher.secrets import redact_override
 from launcher.source import Source
@@ -100,10 +101,15 @@ def resume_sweep(
     with lock_folder(path) as lock:
         configs, parallel = {}, folder.command["parallel"]
         search_path = Source(config_dirs, BUILT_IN_ROOT).composer(overrides).search_path
+        hashed = set()
+        for name in folder.command["jobs"]:
+            with suppress(Unreadable):  # the job has not begun
+                hashed |= hashed_keys(RunFolder(path / name).read_record())
         for name in folder.command["jobs"]:
             frozen = folder.jobs[name]["config"]
             config = Composer(search_path, BUILT_IN_ROOT, frozen).compose(overrides, complete=False)
-            if changes := result_changing(folder.comparable_config(name, config), config):
+            stored = folder.comparable_config(name, config)
+            if changes := result_changing(stored, config, hashed=hashed):
                 raise ConfigError(
                     f"Can't continue {path}: these settings would change its results.\n"
                     f"{describe(changes)}\nTo add jobs, run the -m command with this output_dir."

@@ -174,7 +174,8 @@ class Dispatcher:
         # A search doesn't offer the trials of earlier commands again, but they are part of it.
         if "search" in self._folder.command:
             for name, row in zip(self._folder.jobs, rows, strict=True):
-                self._outcomes.setdefault(name, Outcome.of_record(row.record, row.config))
+                if row.record["status"] != "pending":  # or else its folder has been deleted
+                    self._outcomes.setdefault(name, Outcome.of_record(row.record, row.config))
         replace_file(self._folder.path / "results.csv", csv_text(rows).encode())
         print_table(rows)
 

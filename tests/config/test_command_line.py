@@ -107,6 +107,7 @@ def test_check_build_takes_a_step_and_leaves_nothing(launcher):
         (["status", "outputs"], "status: no such command. The commands are check, resume"),
         (["list-runs"], "list-runs: no such command."),
         (["train", "seed=1"], "To train, give launcher only the overrides."),
+        (["sweep", "seed=0,1"], "To sweep, add -m"),
         (["trainer.batch_size", "8"], "trainer.batch_size: expected KEY=VALUE"),
         (["width", "=", "8"], "width: expected KEY=VALUE"),
     ],

@@ -18,7 +18,7 @@ from tests.command import Run, assert_same_run, wait_until
 BRIEF = ("-cd", "conf", "task=regression", "trainer.duration=4steps", "tracker=none")
 PAUSE = "trainer.stop_after=2"
 OWN = '''
-import os, mine, torch
+import os, mine, safetensors.torch, torch
 
 def line(**paths):
     return mine.Line()
@@ -26,16 +26,21 @@ def line(**paths):
 def model(**paths):
     return torch.nn.Linear(1, 1)
 
+def splits():
+    return mine.Line(), mine.Line()
+
 def reader(root):
-    with open(f"{root}/rows.txt") as file:
-        return mine.Line(int(file.read()))
+    if not os.path.exists(cache := f"{root}/cache.pt"):
+        with open(f"{root}/rows.txt") as file:
+            torch.save(int(file.read()), cache)
+    return mine.Line(torch.load(cache))
 
 class Writer(mine.Line):
-    """Writes a lock file as it is built, a cache once, and a log as it is read."""
+    """Writes a lock file as it is built, a cache once, and a log and samples as it is read."""
 
     def __init__(self, path, log_file):
         super().__init__()
-        self.log_file = log_file
+        self.path, self.log_file = path, log_file
         torch.save(os.getpid(), f"{path}/lock.mdb")
         if not os.path.exists(f"{path}/cache.pt"):
             torch.save(1, f"{path}/cache.pt")
@@ -43,6 +48,8 @@ class Writer(mine.Line):
     def __getitem__(self, index):
         with open(self.log_file, "a") as file:
             print(index, file=file)
+        torch.save(index, f"{self.path}/{index}.pt")
+        safetensors.torch.save_file({"x": self.x}, filename=f"{self.path}/{index}.safetensors")
         return super().__getitem__(index)
 '''
 
@@ -116,11 +123,57 @@ def test_a_local_models_files_are_inputs_until_they_are_gone(launcher):
 )
 def test_a_file_that_any_setting_names_is_an_input(own, setting):
     (file := own.cwd / "rows.txt").write_text("64")
-    own.train(*setting.split(), base=BRIEF)
+    own.train(PAUSE, *setting.split(), base=BRIEF)
     (own.cwd / "notes.txt").write_text("no input")
     own("resume", "run")
     file.write_text("63")
     assert str(file) in own.refused("resume", "run")
+
+
+@pytest.mark.parametrize("pattern", ["shards/*.tar", "shards/{0..9}.tar"])
+def test_the_files_that_match_a_pattern_are_inputs(own, pattern):
+    (folder := own.cwd / "shards").mkdir()
+    (folder / "0.tar").write_text("1")
+    own.train(PAUSE, "dataset._target_=own.line", f"+dataset.urls='{pattern}'", base=BRIEF)
+    (folder / "notes.txt").write_text("no input")
+    own("resume", "run")
+    for file in (folder / "0.tar", folder / "1.tar"):
+        file.write_text("2")
+        assert str(file) in own.refused("resume", "run")
+
+
+def test_a_users_data_and_the_starting_weights_may_move(own):
+    for name, value in (("old", 1.0), ("other", 2.0)):
+        (own.cwd / name).mkdir()
+        (own.cwd / name / "rows.txt").write_text(name)
+        write_weights(own.cwd / f"{name}.safetensors", value)
+    command = (*BRIEF, "dataset._target_=own.line", "+paths.data=old", "weights=old.safetensors")
+    command += ("+dataset.mix=[[${paths.data},0.5]]",)
+    unbroken, run = own.train(base=command, into="a"), own.train(PAUSE, base=command)
+    own(*command, PAUSE, "-m", "output_dir=sweep")
+    for name in ("old", "old.safetensors"):
+        (own.cwd / name).rename(own.cwd / name.replace("old", "new"))
+    moved = (*command, "paths.data=new", "weights=new.safetensors")
+    for other in ("paths.data=other", "weights=other.safetensors"):
+        for folder in ("a", "run"):
+            assert "inputs have changed" in own.refused(*moved, other, f"output_dir={folder}")
+    assert "dataset.mix: was" in own.refused("resume", "run", "dataset.mix=[[new,0.7]]")
+    own.train(base=moved)
+    assert_same_run(run, unbroken)
+    own("resume", "sweep", "dataset.mix=[[new,0.5]]")
+
+
+def test_a_wrong_data_set_or_a_part_of_a_run_is_explained(own):
+    assert "returns the training split" in own.refused(*BRIEF, "dataset._target_=own.splits")
+    run = own.train(PAUSE, base=BRIEF)
+    assert f"Name the run's folder, {run.dir}" in own.refused("resume", run.checkpoint())
+
+
+def test_a_search_goes_on_without_a_deleted_trial(launcher):
+    search = ("-m", "sweep.trials=1", "optimizer.lr=interval(0.01,0.1)", "output_dir=search")
+    launcher(*BRIEF, *search)
+    shutil.rmtree(next(launcher.cwd.glob("search/trial-*")))
+    assert "finished" in launcher("resume", "search", "sweep.trials=2").out
 
 
 def test_what_jobs_write_is_no_input(own):

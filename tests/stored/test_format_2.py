@@ -92,6 +92,15 @@ def test_a_grid_resumes_and_is_extended(project, tmp_path):
     assert len({Run(folder).series("train/loss")[1] for folder in after}) == 3
 
 
+def test_a_new_seed_with_todays_hold_out_is_not_averaged_with_it(project, tmp_path):
+    shutil.copytree(tmp_path / "paused/classification", tmp_path / "seeds/old")
+    project("resume", "seeds/old")
+    project("--from", "seeds/old", "seed=1", "output_dir=seeds/new")
+    out = project("runs", "seeds").out
+    assert "different inputs (hold-out)" in out
+    assert "Over seeds" not in out
+
+
 def test_a_search_is_extended(project, tmp_path):
     project("resume", "search", "sweep.trials=2")
     assert len([*tmp_path.glob("search/trial-*/run.json")]) == 2

@@ -20,7 +20,7 @@ from typing import Any, Literal, Protocol, TypeGuard, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from trainers.data.file_sets import FileSet
 from trainers.errors import InputError
@@ -302,7 +302,8 @@ def check_data_set(data: object) -> None:
     """Refuse what is neither a map-style data set nor a stream, and say what to give instead."""
     if isinstance(data, IterableDataset):
         return
-    if is_map_style(data):
+    is_splits = isinstance(data, list | tuple) and any(isinstance(x, Dataset) for x in data[:1])
+    if is_map_style(data) and not is_splits:
         if length_of(data) == 0:
             raise InputError(f"dataset: {type(data).__name__} has no samples.")
         return
@@ -313,7 +314,7 @@ def check_data_set(data: object) -> None:
             "For a DataModule, let _target_ name a function that calls its setup and returns its "
             "training set, with the validation set as the attribute `val`."
         )
-    elif isinstance(data, Mapping | str):
+    elif is_splits or isinstance(data, Mapping | str):
         remedy = "Let _target_ name a function that returns the training split."
     elif isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         remedy = "For a stream, subclass torch.utils.data.IterableDataset."

@@ -285,3 +285,8 @@ def test_torchmetrics_counts_each_sample_once_and_outputs_may_differ_in_length(l
         run.record["metrics"][f"val/{x}"] for x in ("predicted", "joined", "local", "trained")
     ]
     assert counts == [13, 13, 13, 2 * BATCH * STEPS]
+
+
+def test_a_file_of_another_model_is_described_by_its_own_names(launcher):
+    torch.save({"fc.weight": torch.zeros(3, 3)}, launcher.cwd / "other.pt")
+    assert "It has fc.weight, and" in launcher.refused(*command([], "weights=other.pt"))

@@ -166,7 +166,7 @@ def _start_model(
             f"weights_skip: {glob} names nothing in the model or in {origin}. "
             f"{suggest(glob, dict.fromkeys(name.partition('.')[0] for name in own))}"
         )
-    _refuse_poor_fit(task, match, origin, skip)
+    _refuse_poor_fit(task, saved, match, origin, skip)
     _refuse_second_copy(match, origin)
 
     fit, where = match.fit, f"{match.prefix}* in {origin}" if match.prefix else origin
@@ -241,7 +241,9 @@ def _load_outside_model(
     )
 
 
-def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[str]) -> None:
+def _refuse_poor_fit(
+    task: Task, saved: StateDict, match: Match, origin: Origin, skip: Sequence[str]
+) -> None:
     """Refuse a file that lacks much of the model, or that holds a deeper one.
 
     The output layer may differ, and so may a few small layers, such as a pooler or a first layer
@@ -250,7 +252,7 @@ def _refuse_poor_fit(task: Task, match: Match, origin: Origin, skip: Sequence[st
     fit, own = match.fit, task.model.state_dict()
     if not any(x.ndim for name, x in fit.loaded.items() if name in own):
         raise InputError(
-            f"weights: nothing in {origin} fits this model. It has {first_names(match.state)}, "
+            f"weights: nothing in {origin} fits this model. It has {first_names(saved)}, "
             f"and the model has {first_names(own)}. {origin.advice}"
         )
     outputs = _output_tensors(task, fit)

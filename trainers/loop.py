@@ -280,7 +280,11 @@ class Trainer:
             self.recorder.record(0, {"train/inputs": picture})
         precision = self.stepper.precision
         if precision.mixed and (unused := precision.forced.never_called()):
-            log.warning("amp force lists: the model never calls %s.", ", ".join(unused))
+            log.warning(
+                "amp.force_half or amp.force_fp32 names %s, which the model never calls. Remove "
+                "it from the list, or name the module that should have that dtype.",
+                ", ".join(unused),
+            )
 
     def _log(self) -> None:
         progress, precision = self.progress, self.stepper.precision

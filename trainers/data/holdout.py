@@ -76,7 +76,11 @@ def hold_out_samples(
         np.maximum.at(highest, labels, keys)
         eligible = keys < highest[labels]
         if not eligible.any() and np.bincount(labels).max() > 1:  # as in a file made for a trial
-            log.warning("Each class only repeats one sample, so validation is on seen %s.", unit)
+            log.warning(
+                "dataset.holdout: the %s of each class are all the same, so validation scores "
+                "copies of the training data. Add distinct ones, or give dataset.val_path.",
+                unit,
+            )
             keys = None
     if keys is None:
         share = min(USUAL_SHARE, enough / len(labels)) if asked == "auto" else asked

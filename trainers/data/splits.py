@@ -157,7 +157,7 @@ def refuse_repeats(key: str, share: float, unit: str, example: str) -> None:
     evidence = f"{share:.1%} of its {unit} are also in training, such as {example}."
     if share > _TOLERATED_SHARE:
         raise overlap_error(key, evidence)
-    log.warning("%s: %s", key, evidence)
+    log.warning("%s: %s Its scores are a little too good, unless you remove those.", key, evidence)
 
 
 def refuse_shared(

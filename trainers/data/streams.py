@@ -322,7 +322,11 @@ def plan_readers(probe: Probe, world: World, workers: int, saved: Groups) -> tup
         )
     if len(saved[0]) == max(1, workers):
         return saved, workers
-    log.warning("The stream splits itself, so it keeps its %d worker(s).", len(saved[0]))
+    log.warning(
+        "trainer.workers: the stream has split itself among %d worker(s), so the run keeps that "
+        "number. To use another, start a new run.",
+        len(saved[0]),
+    )
     return saved, len(saved[0])
 
 

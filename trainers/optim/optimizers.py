@@ -384,7 +384,11 @@ class Optimizers:
                     "Give this group another name."
                 )
             if not any(parameter.requires_grad for parameter in members):
-                log.warning("%s: all of these parameters are frozen.", key)
+                log.warning(
+                    "%s: all of these parameters are frozen, so the group has no effect until they "
+                    "are unfrozen. Check trainer.freeze, or remove the group.",
+                    key,
+                )
             group_of |= dict.fromkeys(members, label)
         return group_of
 

@@ -117,7 +117,11 @@ class Findings:
         self._suspects = cosines.suspects().tolist()
         self.summary = {"rows": len(self._suspects), "images": len(images)}
         if alone := int(np.isnan(cosines.own).sum()):
-            log.warning("Not judged: %d image(s) that are alone in their class.", alone)
+            log.warning(
+                "%d image(s) are alone in their class, so the audit can't judge them. Check those "
+                "by eye.",
+                alone,
+            )
 
     def rows(self) -> Iterator[Row]:
         return map(self._row, self._suspects)

@@ -329,7 +329,8 @@ class ImageSplits(SplitDataset[EncodedImages]):
         if copies:
             log.warning(
                 f"{key}: at least {len(copies)} of its {len(scored)} images are copies of training "
-                f"images, such as {scored.place(copies[0])}."
+                f"images, such as {scored.place(copies[0])}. Its scores are too good, unless you "
+                "remove those."
             )
 
     def describe_inputs(

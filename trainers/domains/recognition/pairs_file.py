@@ -115,7 +115,13 @@ def parse_pairs(path: Path) -> dict[int, Pair]:
             "Restore the file, or correct its header."
         )
     if promised not in (None, len(pairs)):
-        log.warning("%s: the header promises %d pairs, but %d follow.", path, promised, len(pairs))
+        log.warning(
+            "%s: the header promises %d pairs, but %d follow. All of them are scored. Correct the "
+            "header, or remove the extra pairs.",
+            path,
+            promised,
+            len(pairs),
+        )
     return pairs
 
 

@@ -283,7 +283,8 @@ class Recognition(ImageTask):
                 pairs.name += f"_{number}"
             if pairs.same.all() or not pairs.same.any():
                 log.warning(
-                    "%s has only %s pairs, so it gives no AUC, TAR or threshold.",
+                    "%s has only %s pairs, so it gives no AUC, TAR or threshold. To get those, add "
+                    "pairs of the other kind.",
                     self._targets[number - 1],
                     "matching" if pairs.same.all() else "mismatching",
                 )

@@ -117,14 +117,14 @@ class Layout:
             if has_digits and not (self._holds(at, _DATE) or self._holds(at, _CLOCK)):
                 found.append(at)
             else:
-                log.warning("%s: left out the column %s, which holds no numbers.", path, name)
+                _warn_left_out(path, name, "holds no numbers")
         if not found:
             raise InputError(f"{path} has no column of numbers beside its time column.")
         measured = [at for at in found if not self._is_counter(at)] or found
         for at in found:
             name = self.table.names[at]
             if at not in measured:
-                log.warning("%s: left out the column %s, which only counts the rows.", path, name)
+                _warn_left_out(path, name, "only counts the rows")
             elif _ID.fullmatch(name) or (len(found) > 1 and self._may_identify_rows(at, times[0])):
                 raise InputError(
                     f"{path}: its column {name} may hold identifiers, or values to forecast. Name "
@@ -179,6 +179,15 @@ class Layout:
         """Return whether most of three cells match. They avoid units above and totals below."""
         cells = (self.cells[column][len(self.lines) * quarter // 4] for quarter in (1, 2, 3))
         return sum(bool(kind.fullmatch(cell.as_py())) for cell in cells) > 1
+
+
+def _warn_left_out(path: Path, column: str, reason: str) -> None:
+    log.warning(
+        "%s: left out the column %s, which %s. To choose the columns, set dataset.columns.",
+        path,
+        column,
+        reason,
+    )
 
 
 def _two_digits_each(cells: pd.Series) -> pd.Series:

@@ -107,7 +107,9 @@ class Utterances:
             log.warning(
                 "model.tokenizer can't spell %d of %d transcripts, first that of %s. "
                 "If capitals are the cause, set model.lower_case=true.",
-                *(len(unknown), len(self), self.clips.where(unknown[0])),
+                len(unknown),
+                len(self),
+                self.clips.where(unknown[0]),
             )
         return self._without(problems, damage)
 

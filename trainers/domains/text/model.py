@@ -172,7 +172,12 @@ def _match_tokenizer(model: Any, tokenizer: Any) -> None:
         raise InputError("model: this one needs padding on the left, and ours is on the right.")
     known = model.get_input_embeddings().num_embeddings
     if len(tokenizer) > known:
-        log.warning("The model knows %d of the tokenizer's %d tokens.", known, len(tokenizer))
+        log.warning(
+            "The model knows %d of the tokenizer's %d tokens, so the others get new embeddings. "
+            "Check that model.tokenizer belongs to this model.",
+            known,
+            len(tokenizer),
+        )
         model.resize_token_embeddings(len(tokenizer))
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
     if not takes_types or getattr(model.config, "type_vocab_size", 2) < 2:

@@ -32,11 +32,11 @@ _CHUNK_BYTES = 2**20
 MAX_HASHED_FILES, MAX_HASHED_BYTES = 200_000, 8 * 2**30
 #: The checksums of a smaller set are not worth a file in the user's cache.
 _MIN_CACHED_FILES, _MIN_CACHED_BYTES = 5000, 64 * 2**20
-_READ_BYTES = 2**20
 UNKNOWN = -1
+#: The columns of `Stamps.table`.
 SIZE, MTIME, CTIME, CHECKSUM = range(4)
 
-Table = NDArray[np.int64]
+StampTable = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 
@@ -74,7 +74,16 @@ class Listing:
 
 @dataclass(frozen=True)
 class FileSet:
-    """The names of some files, packed so that millions of them take little memory."""
+    """Files that a run's data comes from. A run notices when one of them changes.
+
+    Make one with `FileSet.of`, and return a list of them from a method `file_sets` of your data set
+    or task. The names are packed, so that millions of them take little memory.
+
+    Example::
+
+        def file_sets(self):
+            return [FileSet.of(self.root, self.names)]
+    """
 
     root: str
     #: Paths that are absolute or start from the root, each followed by a NUL.
@@ -86,6 +95,13 @@ class FileSet:
 
     @classmethod
     def of(cls, root: Path | str, names: Iterable[str], parsed: bool = False) -> "FileSet":
+        """Return the set of these files.
+
+        Args:
+            root: The folder that the names start from.
+            names: The files' paths as text, either absolute or relative to `root`.
+            parsed: Set this only if the task's fingerprint covers all that the files say.
+        """
         joined = bytearray()
         for name in names:
             joined += os.fsencode(name) + b"\0"
@@ -135,8 +151,8 @@ class Stamps:
     """The state of a set of files at one time."""
 
     files: FileSet
-    #: A row for each file, with the four columns above. An absent file's row is all `UNKNOWN`.
-    table: Table
+    #: A row for each file: its size, two times and checksum. An absent file's is all `UNKNOWN`.
+    table: StampTable
 
     @classmethod
     def of_times(cls, files: FileSet) -> "Stamps":
@@ -161,7 +177,7 @@ class Stamps:
         """
         table, present = self.table.copy(), self.present
         count, size = int(present.sum()), int(table[present, SIZE].sum())
-        # A table is read whole for training anyway.
+        # Training reads a parsed file whole anyway, so the limits don't apply to it.
         if not self.files.parsed and (count > MAX_HASHED_FILES or size > MAX_HASHED_BYTES):
             return self
         if earlier and earlier.files == self.files:
@@ -219,13 +235,14 @@ class Stamps:
         paths = map(self.files.path, compress(names, differs))
         return dict(zip(paths, changed[differs].tolist(), strict=True))
 
-    def _in_rows(self, rows: dict[bytes, int]) -> Table:
+    def _in_rows(self, rows: dict[bytes, int]) -> StampTable:
         table = np.full((len(rows), 4), UNKNOWN)
         table[[rows[name] for name in self.files]] = self.table
         return table
 
 
-def _copy_checksums(known: Table, table: Table) -> None:
+def _copy_checksums(known: StampTable, table: StampTable) -> None:
+    """Copy the known checksums into `table`, for the files whose size and times are the same."""
     same = (known[:, :CHECKSUM] == table[:, :CHECKSUM]).all(axis=1)
     table[same, CHECKSUM] = np.maximum(known[same, CHECKSUM], table[same, CHECKSUM])
 
@@ -235,7 +252,7 @@ def _cache_file(files: FileSet) -> Path:
     return user_cache_path("launcher") / "checksums" / f"{name}.npy"
 
 
-def _save_in_cache(files: FileSet, table: Table) -> None:
+def _save_in_cache(files: FileSet, table: StampTable) -> None:
     file = _cache_file(files)
     partial = file.with_suffix(f".{uuid.uuid4().hex}.npy")  # other jobs may be at it too
     with suppress(OSError):
@@ -246,6 +263,7 @@ def _save_in_cache(files: FileSet, table: Table) -> None:
 
 @contextmanager
 def _opened(folder: str) -> Iterator[int | None]:
+    """Yield a descriptor of the folder, or None if it can't be opened."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
@@ -261,7 +279,7 @@ def _checksum(root: int | None, name: bytes) -> int:
     checksum = 0
     try:
         with open(os.open(name, os.O_RDONLY, dir_fd=root), "rb", buffering=0) as file:
-            while block := file.read(_READ_BYTES):
+            while block := file.read(_CHUNK_BYTES):
                 checksum = zlib.crc32(block, checksum)
     except OSError:
         return UNKNOWN

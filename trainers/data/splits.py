@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 
 Split = TypeVar("Split", bound=Samples)
 TRAINING = "dataset.path"
-_KEYS = {"train": TRAINING, "val": "dataset.val_path", "test": "dataset.test_path"}
-SPLIT_OF = {key: split for split, key in _KEYS.items()}
+#: The setting that gives each split's path.
+KEY_OF = {"train": TRAINING, "val": "dataset.val_path", "test": "dataset.test_path"}
+SPLIT_OF = {key: split for split, key in KEY_OF.items()}
 #: The words by which a table's column or a folder's name says that it is a split.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -43,7 +44,7 @@ class SplitDataset(Generic[Split]):
     legacy = False
 
     def __init__(self, paths: Sequence[str | None] = (None,) * 3, max_damaged: int = 0) -> None:
-        self.paths = dict(zip(_KEYS, paths, strict=True))
+        self.paths = dict(zip(KEY_OF, paths, strict=True))
         self.damage = Damage(max_damaged)
 
     def open(self, key: str, path: Path) -> Split:
@@ -53,7 +54,7 @@ class SplitDataset(Generic[Split]):
     def path(self, split: str) -> Path | None:
         """Return the path that is set for this split, if any, and check that it exists."""
         path = self.paths[split]
-        return existing(_KEYS[split], path) if path else None
+        return existing(KEY_OF[split], path) if path else None
 
     def source(self, split: str) -> Path | None:
         """Return the split's own file, or else the training table if that has rows for it."""
@@ -75,7 +76,7 @@ class SplitDataset(Generic[Split]):
             return
         for split in ("val", "test"):
             if self.source(split):
-                key = _KEYS[split] if self.paths[split] else f"{TRAINING} (its split {split})"
+                key = KEY_OF[split] if self.paths[split] else f"{TRAINING} (its split {split})"
                 self.refuse_overlap(key, split)
 
     def refuse_overlap(self, key: str, split: str) -> None:
@@ -111,12 +112,12 @@ class SplitDataset(Generic[Split]):
     @cached_property
     def val(self) -> Split | None:
         path = self.source("val")
-        return self.open(_KEYS["val"], path) if path else None
+        return self.open(KEY_OF["val"], path) if path else None
 
     @cached_property
     def test(self) -> Split | None:
         path = self.source("test")
-        return self.open(_KEYS["test"], path) if path else None
+        return self.open(KEY_OF["test"], path) if path else None
 
     @cached_property
     def _splits_in_training_table(self) -> Collection[str]:

@@ -6,7 +6,7 @@ import pytest
 
 from trainers.domains.series import reading
 from trainers.domains.series.reading import read_series
-from trainers.domains.series.times import Step
+from trainers.domains.series.times import TimeStep
 from trainers.errors import InputError
 
 DAYS = pd.date_range("2024-01-10", periods=6)
@@ -250,8 +250,8 @@ def test_settings_settle_what_is_ambiguous(read):
         ({"columns": ["date"]}, "date is the time column"),
         ({"time_column": "when"}, "has no column when (dataset.time_column)"),
         ({"date_format": "%Q"}, "dataset.date_format: can't read"),
-        ({"step": Step(3600, "second")}, "step of 1 day, and the training data one of 1 hour"),
-        ({"step": Step(1, "number")}, "step of 1 day, and the training data one of 1."),
+        ({"step": TimeStep(3600, "second")}, "step of 1 day, and the training data one of 1 hour"),
+        ({"step": TimeStep(1, "number")}, "step of 1 day, and the training data one of 1."),
     ],
 )
 def test_settings_that_miss_the_file_are_named(read, settings, message):

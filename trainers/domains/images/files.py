@@ -1,6 +1,8 @@
 """What the data sets that read image files share: folders, lists and RecordIO.
 
 `ImageSplits` is the base of each such data set, and `EncodedImages` that of each of its splits.
+`Numbering` turns a file's integer labels into classes, and `cached_scan` keeps the result of a long
+scan in the user's cache.
 """
 
 import hashlib
@@ -423,7 +425,7 @@ class Numbering:
     def check_for_training(self, stated: int | None, place: Callable[[int], str]) -> None:
         """Refuse a single class, or a number of classes other than the `stated` one.
 
-        That may count the classes that have images, or all numbers up to the highest label.
+        `stated` may count the classes that have images, or all numbers up to the highest label.
         """
         if stated is not None:
             self.check_within(stated, f"dataset.num_classes={stated}", place)
@@ -457,7 +459,7 @@ class Numbering:
 # Long scans of the data: their progress, and their results in the user's cache folder.
 
 
-class Progress:
+class ScanProgress:
     """Logs how far a scan has come, every few seconds."""
 
     def __init__(self, source: Path) -> None:
@@ -480,7 +482,7 @@ def cached_scan(
     is_current: Callable[[Arrays], bool],
     settings: object = None,
 ) -> Arrays:
-    """Return the result of a scan, from the cache if it is there. No fault of that stops a run.
+    """Return the result of a scan, from the cache if it is there. A faulty cache stops no run.
 
     Args:
         source: The file or folder that is scanned.

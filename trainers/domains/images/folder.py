@@ -17,13 +17,13 @@ from PIL import Image
 from trainers.data.file_sets import Listing
 from trainers.data.labels import merge_labels
 from trainers.data.ragged import ByteStrings
-from trainers.data.splits import SPLIT_NAMES, SPLIT_OF, TRAINING
+from trainers.data.splits import KEY_OF, SPLIT_NAMES, TRAINING
 from trainers.domains.images.decode import FORMATS, IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing
 from trainers.domains.images.files import (
     Arrays,
     ImageFiles,
     ImageSplits,
-    Progress,
+    ScanProgress,
     cached_scan,
     unchanged,
 )
@@ -40,7 +40,7 @@ _SPLIT_FOLDER = re.compile(
 
 
 class ImageFolder(ImageSplits):
-    """The classes are numbered in the order of their folders' names."""
+    """Images in a folder for each class. The classes are numbered in the order of their names."""
 
     def __init__(self, extensions: list[str] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
@@ -114,7 +114,7 @@ class _Scan:
         self.settings = (self.suffix, exact)
         self._exact, self._takes_all = exact, not chosen
         self._is_image = re.compile(rf"(?i){self.suffix}\Z").search
-        self._root, self._progress = root, Progress(root)
+        self._root, self._progress = root, ScanProgress(root)
         self._listing, self._looked_at = Listing(root), Counter[str]()
 
     def classes(self) -> Arrays:
@@ -200,8 +200,7 @@ def _refuse_splits(key: str, path: Path, folders: list[str], is_nested: bool) ->
     found = [(_SPLIT_FOLDER.fullmatch(name.lower()), name) for name in folders[:_MOST_SPLITS]]
     splits = [(_SPLIT_NAMES[match[1]], name) for match, name in found if match]
     if len(splits) > 1 and len(folders) <= _MOST_SPLITS:
-        key_of = {split: key for key, split in SPLIT_OF.items()}
-        keys = {key_of[split]: path / name for split, name in splits}
+        keys = {KEY_OF[split]: path / name for split, name in splits}
         confirm = "rename them" if is_nested else f"add dataset.num_classes={len(folders)}"
         raise InputError(
             f"{key}: the folders in {path} are splits ({', '.join(folders)}), not classes. Name "

@@ -24,14 +24,14 @@ from trainers.data.ragged import ByteStrings
 from trainers.data.splits import SPLIT_OF, TRAINING, existing
 from trainers.data.tables import Row, Table, folded, lines_by_split, lines_of_others
 from trainers.domains.images.decode import IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing, Unreadable
-from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, Progress
+from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, ScanProgress
 from trainers.domains.images.pickles import as_bytes, load_plain
 from trainers.errors import InputError
 
 _FILES_TO_FIND_THE_FOLDER = 32
 _FILES_LOOKED_FOR = 1024
 
-Purpose = Literal["train", "score", "predict"]
+ListPurpose = Literal["train", "score", "predict"]
 _EXPECTED = "expected a path and then a label, which is a whole number from 0 or a name"
 
 SEPARATORS = "\t;|, "
@@ -80,7 +80,7 @@ class ListedImages(ImageFiles):
 
 
 class ImageList(ImageSplits):
-    """Each split is a list, the folder that has it, or some rows of the training list."""
+    """Images that lists name. A split is a list, its folder, or some rows of the training list."""
 
     def __init__(
         self, label_file: str | None = None, packed: bool = False, **settings: Any
@@ -88,7 +88,7 @@ class ImageList(ImageSplits):
         super().__init__(**settings)
         self._label_file, self._packed = label_file, packed
 
-    def open(self, key: str, path: Path, purpose: Purpose = "score") -> ListedImages:
+    def open(self, key: str, path: Path, purpose: ListPurpose = "score") -> ListedImages:
         has_own_list = purpose == "predict" or self.paths[SPLIT_OF[key]]
         file = self._list_for(key if has_own_list else TRAINING, path)
         split = None if purpose == "predict" else self.rows_for(key)
@@ -153,7 +153,7 @@ def _unpack(data: bytes) -> bytes:
 
 
 def parse_list(
-    path: Path, purpose: Purpose = "train", exact_labels: bool = False, split: str | None = None
+    path: Path, purpose: ListPurpose = "train", exact_labels: bool = False, split: str | None = None
 ) -> Listed:
     """Read a list of images.
 
@@ -176,7 +176,7 @@ def parse_list(
     # These grow in place, where joining blocks at the end would need twice the memory.
     names, bounds, labels, lines = bytearray(), array("q", [0]), array("q"), array("i")
     words: dict[str, int] = {}
-    progress, size = Progress(path), path.stat().st_size >> 20
+    progress, size = ScanProgress(path), path.stat().st_size >> 20
     blocks = table.blocks(columns) if columns else ()
     for numbers, (paths, *label_column) in blocks:
         cells = label_column[0] if label_column else pa.repeat("0", len(paths))

@@ -28,7 +28,7 @@ from trainers.domains.images.files import (
     EncodedImages,
     ImageSplits,
     Numbering,
-    Progress,
+    ScanProgress,
     cached_scan,
     unchanged,
 )
@@ -215,7 +215,7 @@ class _Scan:
     """Finds each record's key, offset and label, reading as few headers as the layout allows."""
 
     def __init__(self, file: RecordFile, damage: Damage) -> None:
-        self._file, self._damage, self._progress = file, damage, Progress(file.path)
+        self._file, self._damage, self._progress = file, damage, ScanProgress(file.path)
         self._ranges = [np.zeros((0, 2), np.float32)]
 
     def without_index(self) -> Arrays:
@@ -395,7 +395,7 @@ class Records(EncodedImages):
 
 
 class RecordIO(ImageSplits):
-    """Each split is a `.rec` file, or the folder that has it."""
+    """Images in RecordIO files. A split's path is a `.rec` file, or the folder that has it."""
 
     def open(self, key: str, path: Path) -> Records:
         try:

@@ -16,10 +16,10 @@ import torch
 
 from trainers.data.file_sets import FileSet
 from trainers.data.protocols import Indices
-from trainers.data.splits import SplitDataset, existing, overlap_error
+from trainers.data.splits import KEY_OF, SplitDataset, existing, overlap_error
 from trainers.data.tables import split_named, unknown_split
 from trainers.domains.series.reading import Series, Values, read_series
-from trainers.domains.series.times import Step
+from trainers.domains.series.times import TimeStep
 from trainers.errors import InputError
 from trainers.seeds import Keys, Purpose, derive, signed_uniform
 
@@ -29,7 +29,6 @@ Batch = Mapping[str, torch.Tensor]
 
 _PARTS = ("training", "validation", "test")
 _SPLITS = ("train", "val", "test")
-_KEYS = ("dataset.path", "dataset.val_path", "dataset.test_path")
 
 _SCORED_WINDOWS = 336
 # A column's level, its daily and its weekly swing, and its noise.
@@ -132,14 +131,15 @@ class SeriesDataset(SplitDataset[Windows]):
 
     @cached_property
     def val(self) -> Windows | None:
-        return self.part(1)
+        return self.scored_windows("val")
 
     @cached_property
     def test(self) -> Windows | None:
-        return self.part(2)
+        return self.scored_windows("test")
 
-    def part(self, number: int) -> Windows | None:
-        """Return the validation (1) or test (2) windows, which may look back on earlier rows."""
+    def scored_windows(self, split: str) -> Windows | None:
+        """Return the windows of "val" or "test", which may look back on earlier rows."""
+        number = _SPLITS.index(split)
         start, count = sum(self.metadata["rows"][:number]), self.metadata["rows"][number]
         if not count:
             return None
@@ -169,7 +169,7 @@ class SeriesDataset(SplitDataset[Windows]):
             metadata["columns"],
             self._date_format,
             self._decimal,
-            Step(**metadata["time_step"]),
+            TimeStep(**metadata["time_step"]),
             newest=0 if to_score else needed,
         )
         if len(series.values) < needed:
@@ -200,13 +200,14 @@ class TimeSeries(SeriesDataset):
         run_folder: Path | None,
     ) -> None:
         super().__init__(lookback, horizon, stride, date_format, decimal)
-        self._paths, self._sizes = (path, val_path, test_path), splits
+        self._path, self._sizes = path, splits
+        self._own_paths = {"val": val_path, "test": test_path}
         self._time_column, self._columns, self._trained = time_column, columns, bool(run_folder)
-        self._others: dict[int, Series] = {}
+        self._others: dict[str, Series] = {}
 
     @cached_property
     def series(self) -> Series:
-        path = existing("dataset.path", self._paths[0])
+        path = existing("dataset.path", self._path)
         if self._trained:
             return self.read(path, to_score=True)
         found = read_series(
@@ -220,24 +221,23 @@ class TimeSeries(SeriesDataset):
         self._columns = self._columns or metadata.get("columns", [])
 
     def files_of(self, split: str) -> list[FileSet]:
-        own = self._paths[_SPLITS.index(split)]
-        return [FileSet.table(own or self._paths[0])]
+        return [FileSet.table(self._own_paths.get(split) or self._path)]
 
     def row_counts(self) -> list[int]:
         if marked := self._marked_counts():
             return marked
         total, sizes = len(self.series.values), list(self._sizes)
-        for number in (1, 2):
-            if self._paths[number]:  # That split has a file of its own.
+        for number, split in enumerate(_SPLITS):
+            if self._own_paths.get(split):
                 sizes[number] = 0
-        if sum(self._sizes) < 2:
+        if sum(self._sizes) < 2:  # they are shares, and not numbers of rows
             held_out = [round(share * total) for share in sizes[1:]]
             counts = [total - sum(held_out), *held_out]
         else:
             counts = [int(size) for size in sizes]
         if sum(counts) > total:
             raise InputError(
-                f"dataset.splits: these are {sum(counts):,} rows, and {self._paths[0]} has "
+                f"dataset.splits: these are {sum(counts):,} rows, and {self._path} has "
                 f"{total:,}. Give smaller counts, or shares such as [0.7,0.1,0.2]."
             )
         needs = (self.lookback + self.horizon, self.horizon, self.horizon)
@@ -248,50 +248,47 @@ class TimeSeries(SeriesDataset):
                     keys = f"dataset.lookback or {keys}"
                 raise InputError(
                     f"dataset.splits: {part} gets {count:,} of the {total:,} rows of "
-                    f"{self._paths[0]}, and one window takes {needed:,}. "
+                    f"{self._path}, and one window takes {needed:,}. "
                     f"Give it more, or lower {keys}."
                 )
         return counts
 
-    def part(self, number: int) -> Windows | None:
-        return (
-            self.windows(self._own_series(number).values)
-            if self._paths[number]
-            else super().part(number)
-        )
+    def scored_windows(self, split: str) -> Windows | None:
+        if self._own_paths[split]:
+            return self.windows(self._own_series(split).values)
+        return super().scored_windows(split)
 
     def check_unseen(self) -> None:
         """Refuse a file that scores training rows. It may look back on them."""
         trained = slice(self.metadata["rows"][0])
-        for number in (1, 2):
-            if self.legacy or not self._paths[number]:
+        for split, path in self._own_paths.items():
+            if self.legacy or not path:
                 continue
-            other, scored = self._own_series(number), slice(self.lookback, None)
+            other, scored = self._own_series(split), slice(self.lookback, None)
             _, ours, theirs = np.intersect1d(
                 self.series.times[trained], other.times[scored], return_indices=True
             )
             if len(ours) and np.allclose(self.series.values[ours], other.values[scored][theirs]):
                 evidence = f"{len(ours):,} of its rows have the times and values of training rows."
-                raise overlap_error(_KEYS[number], evidence)
+                raise overlap_error(KEY_OF[split], evidence)
 
-    def _own_series(self, number: int) -> Series:
-        if number not in self._others:
-            path = existing(_KEYS[number], self._paths[number] or "")
-            self._others[number] = self.read(path, to_score=True)
-        return self._others[number]
+    def _own_series(self, split: str) -> Series:
+        """Return the series in the file that is given for "val" or "test"."""
+        if split not in self._others:
+            path = existing(KEY_OF[split], self._own_paths[split] or "")
+            self._others[split] = self.read(path, to_score=True)
+        return self._others[split]
 
     def _marked_counts(self) -> list[int] | None:
         """Return the sizes of the parts, if the file's column `split` marks several."""
-        cells = (
-            []
-            if self.legacy or self.series.split_cells is None
-            else self.series.split_cells.to_pylist()
-        )
+        if self.legacy or self.series.split_cells is None:
+            return None
+        cells = self.series.split_cells.to_pylist()
         named = {cell: split_named(cell) for cell in cells}
         # Without a split's name in it, the column holds something else, such as a stock's splits.
         if len(set(named.values())) < 2:
             return None
-        path = self._paths[0]
+        path = self._path
         if unknown := [cell for cell, split in named.items() if not split]:
             raise InputError(f"{path} has a row where {unknown_split(unknown[0])}")
         runs = [(split, len(list(rows))) for split, rows in groupby(map(named.get, cells))]
@@ -343,4 +340,6 @@ class SyntheticSeries(SeriesDataset):
         )
         # Rounded, since the last bit of a sine differs between machines.
         end = pd.Timestamp("2024-12-31 23:00")
-        return Series("date", list(_SYNTHETIC_COLUMNS), values.round(2), Step(3600, "second"), end)
+        return Series(
+            "date", list(_SYNTHETIC_COLUMNS), values.round(2), TimeStep(3600, "second"), end
+        )

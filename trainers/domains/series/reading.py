@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from trainers.data.delimited import quoted
 from trainers.data.tables import SPLIT_COLUMN, Row, Table, folded
-from trainers.domains.series.times import Step, find_step, following, in_order, read_times
+from trainers.domains.series.times import TimeStep, find_step, in_order, read_times, times_after
 from trainers.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -84,6 +84,7 @@ class Layout:
         return column
 
     def time_column(self) -> int:
+        """Return the first column of dates, or else one that is named like a time, or else 0."""
         names = list(map(folded, self.table.names))
         dated = [at for at in range(len(names)) if self._holds(at, _DATE)]
         dated.sort(key=lambda at: self._holds(at, _CLOCK))  # 18.00.00 looks like a date too
@@ -176,7 +177,7 @@ class Layout:
         return pd.Series(pd.arrays.ArrowExtensionArray(self.cells[column]), self.lines)
 
     def _holds(self, column: int, kind: re.Pattern[str]) -> bool:
-        """Return whether most of three cells match. They avoid units above and totals below."""
+        """Return whether two of three cells match. They skip units on top, and totals below."""
         cells = (self.cells[column][len(self.lines) * quarter // 4] for quarter in (1, 2, 3))
         return sum(bool(kind.fullmatch(cell.as_py())) for cell in cells) > 1
 
@@ -234,7 +235,8 @@ def read_numbers(
         problem = f"{name} has no value{more}. Fill it in"
     else:
         problem = f"{name} is {quoted(cell)}{more}. Write a plain number within ±1e30"
-        problem += ", with the file's own decimal mark" if re.search("[.,]", cell) else ""
+        if re.search("[.,]", cell):
+            problem += ", with the file's own decimal mark"
     raise table.error(lines[row], f"{problem}, or leave the column out of dataset.columns.")
 
 
@@ -280,7 +282,7 @@ class Series:
     time_column: str
     columns: list[str]
     values: Values  # a row per time, oldest first
-    step: Step
+    step: TimeStep
     last_time: Any
     last_offset: Any = None  # from UTC
     #: For a series from a file: each row's time, and its cell in the column `split`, if any.
@@ -288,7 +290,7 @@ class Series:
     split_cells: pa.ChunkedArray | None = None
 
     def next_times(self, count: int) -> list[float | str]:
-        return following(self.last_time, self.last_offset, self.step, count)
+        return times_after(self.last_time, self.last_offset, self.step, count)
 
 
 def read_series(
@@ -297,7 +299,7 @@ def read_series(
     columns: Sequence[str] = (),
     date_format: str | None = None,
     decimal: str | None = None,
-    step: Step | None = None,
+    step: TimeStep | None = None,
     newest: int = 0,
 ) -> Series:
     """Read a series, and find in the file whatever is not given.

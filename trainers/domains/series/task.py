@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from trainers.domains.series.data import Batch, SeriesDataset
-from trainers.domains.series.times import Step
+from trainers.domains.series.times import TimeStep
 from trainers.errors import InputError
 from trainers.monitor.plots import Floats, Plot, chart, one_line
 from trainers.scored_task import ScoredTask
@@ -88,7 +88,7 @@ class Forecasting(ScoredTask):
         shape = (2, metadata["lookback"], len(mean))
         example = mean + std * torch.randn(shape, generator=torch.Generator())
         about = {name: metadata[name] for name in ("columns", "lookback", "horizon")}
-        about["time_step"] = str(Step(**metadata["time_step"]))
+        about["time_step"] = str(TimeStep(**metadata["time_step"]))
         return Graph(in_original_units, {"past": example}, ["forecast"], about)
 
     def describe_data(self) -> dict[str, str]:

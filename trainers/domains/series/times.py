@@ -153,7 +153,7 @@ def _require(table: Table, cells: pd.Series, fine: pd.Series, problem: str) -> N
         raise table.error(row, f"{what} Correct the line, or delete it if it isn't data.")
 
 
-class Step(NamedTuple):
+class TimeStep(NamedTuple):
     """The time from one row to the next."""
 
     size: float
@@ -184,7 +184,9 @@ def in_order(times: Times) -> pd.Series:
     return instants.sort_values(kind="stable")
 
 
-def find_step(table: Table, times: Times, instants: pd.Series, expected: Step | None) -> Step:
+def find_step(
+    table: Table, times: Times, instants: pd.Series, expected: TimeStep | None
+) -> TimeStep:
     """Return the step from each of `instants` to the next, or raise at the first gap."""
     rows, local = instants.index, times.local[instants.index]
     repeated = instants.duplicated()
@@ -223,7 +225,9 @@ def find_step(table: Table, times: Times, instants: pd.Series, expected: Step | 
     return step
 
 
-def following(last: Any, offset: pd.Timedelta | None, step: Step, count: int) -> list[float | str]:
+def times_after(
+    last: Any, offset: pd.Timedelta | None, step: TimeStep, count: int
+) -> list[float | str]:
     """Return the next times, with dates in ISO 8601."""
     if step.unit == "number":
         times = [last.item() + step.size * ahead for ahead in range(1, count + 1)]
@@ -237,7 +241,7 @@ def following(last: Any, offset: pd.Timedelta | None, step: Step, count: int) ->
     return [date.isoformat(" ", "microseconds" if fractions else "seconds") for date in dates]
 
 
-def _candidates(clock: pd.Series) -> list[Step]:
+def _candidates(clock: pd.Series) -> list[TimeStep]:
     """Return the steps that the usual gap between these times may stand for."""
     gaps, counts = np.unique(np.diff(clock), return_counts=True)
     usual: Any = gaps[counts.argmax()] if len(gaps) else 0
@@ -247,16 +251,18 @@ def _candidates(clock: pd.Series) -> list[Step]:
         middle = gaps.repeat(counts)[counts.sum() // 2]
         usual = gaps.repeat(np.where(abs(gaps - middle) <= middle / 2, counts, 0)).mean()
     if clock.dtype.kind != "M":
-        return [Step(int(usual) if clock.dtype.kind == "i" else float(f"{usual:.6g}"), "number")]
+        return [
+            TimeStep(int(usual) if clock.dtype.kind == "i" else float(f"{usual:.6g}"), "number")
+        ]
     seconds = float(usual / np.timedelta64(1, "s"))
-    steps = [Step(seconds, "second")]
+    steps = [TimeStep(seconds, "second")]
     if seconds >= 28 * _DAY:
         months = round(seconds / _DAY / (365.25 / 12))
-        return [Step(months, unit) for unit in _MONTHLY] + steps
-    return [*steps, Step(1, "business day")] if seconds >= _DAY else steps
+        return [TimeStep(months, unit) for unit in _MONTHLY] + steps
+    return [*steps, TimeStep(1, "business day")] if seconds >= _DAY else steps
 
 
-def _breaks(step: Step, clock: pd.Series) -> Any:
+def _breaks(step: TimeStep, clock: pd.Series) -> Any:
     """Return the rows after which the next time is not one step later."""
     with warnings.catch_warnings(action="ignore"):  # that an offset isn't vectorised
         due = clock.iloc[:-1] + step.offset

@@ -248,6 +248,7 @@ class EMA(Callback):
     def __init__(self, decay: float) -> None:
         self._decay = decay
         self._averages: dict[str, Tensor] = {}
+        # False if a checkpoint says that only the buffers which have an average may get one.
         self._adds_buffers = True
 
     def on_start(self, context: Context) -> None:
@@ -260,13 +261,15 @@ class EMA(Callback):
             return
         parameters, buffers = self._current()
         self._update(parameters)
-        if kept := self._update(buffers):
-            # Averaging an infinity, such as a mask's, gives NaN.
+        kept = self._update(buffers)
+        if kept:
+            # Averaging an infinity, such as a mask's, gives NaN. Take the buffer's value there.
             averages = [self._averages[name] for name in kept]
-            mended, current = FlatCopy(averages), FlatCopy([buffers[name] for name in kept])
-            for average, value in zip(mended.flat, current.flat, strict=True):
+            flat_averages = FlatCopy(averages)
+            current = FlatCopy([buffers[name] for name in kept])
+            for average, value in zip(flat_averages.flat, current.flat, strict=True):
                 average.copy_(average.where(average.isfinite(), value))
-            mended.copy_to(averages)
+            flat_averages.copy_to(averages)
         for name in self._averages.keys() - parameters.keys() - buffers.keys():
             del self._averages[name]  # a buffer that is None again
 

@@ -1,4 +1,4 @@
-"""Lengths of training, such as `20epochs`, and their conversion to steps."""
+"""Lengths of training, such as `20epochs`: their conversion to steps, and recurring intervals."""
 
 import math
 import re
@@ -67,6 +67,7 @@ class Timeline:
     def of(
         cls, duration: str, samples: int | None, global_batch: int, step_tokens: int = 0
     ) -> "Timeline":
+        """Return the timeline of a run of this length. `samples` is None for an unsized stream."""
         check_batch(samples, global_batch)
         sizes = cls(global_batch, (samples or 0) // global_batch, 0, step_tokens)
         length, total_steps = Duration.parse(duration), sizes.steps(duration)

@@ -22,7 +22,7 @@ from trainers.parallel import state_of_main_rank
 from trainers.protocols import offers
 from trainers.task import Infer, Row, Scores, Task, evaluating
 
-_ONLY_THE_FIRST = (
+_MAX_SAMPLES_NOTE = (
     "Under eval.max_samples, which debug=fast sets, infer gives the outputs of the first samples "
     "only. If evaluate needs them all, add eval.max_samples=null."
 )
@@ -69,7 +69,7 @@ class Evaluator:
                 scores = _counting_once(evaluate, infer) if world.size > 1 else evaluate(infer)
         except Exception as error:
             if self.task.max_eval_samples:
-                error.add_note(_ONLY_THE_FIRST)
+                error.add_note(_MAX_SAMPLES_NOTE)
             raise
         return convert({f"{split}/{name}": value for name, value in scores.items()})
 
@@ -86,8 +86,9 @@ class Evaluator:
             yield tree_map_only(torch.Tensor, torch.Tensor.cpu, output)
 
     def _infer(self, data: Samples) -> Any:
+        """Return the joined outputs of all ranks, in the order of the data."""
         world, limit = self.loader.world, self.task.max_eval_samples
-        batches = limit and math.ceil(limit / (self.loader.batch_size * world.size))
+        batches = math.ceil(limit / (self.loader.batch_size * world.size)) if limit else None
         shares = world.together(lambda: [*islice(self.outputs(data, self.task.predict), batches)])
         return _join([x for x in chain.from_iterable(zip_longest(*shares)) if x is not None])
 
@@ -128,10 +129,10 @@ def _counting_once(evaluate: Callable[[Infer], Scores], infer: Infer) -> Scores:
     `predict` updates with a rank's own samples. But `infer` gives every rank the outputs of all
     samples, so a metric that `evaluate` updates after it must not be synchronised.
     """
-    # Importing it takes seconds, so that is left to the tasks that use it.
+    # Importing torchmetrics takes seconds, so only the tasks that use it do so.
     if "torchmetrics" not in sys.modules:
         result = evaluate(infer)
-        if "torchmetrics" not in sys.modules:  # or else `evaluate` has only now imported it
+        if "torchmetrics" not in sys.modules:  # if `evaluate` has imported it, score again
             return result
     has_all_outputs = False
 

@@ -40,6 +40,7 @@ class Progress:
     def count_step(
         self, samples: int, values: Mapping[str, float], weight: float, applied: bool
     ) -> None:
+        """Add a step. `values` are its means, and `weight` is its sum of `Task.count`."""
         self.step += 1
         self.samples += samples
         self.tokens += round(weight)

@@ -30,12 +30,12 @@ def replay(trainer: Trainer, step: int) -> dict[str, Any]:
         batches = next(steps)
     # This comes before the step, since a task may change its batch in place.
     bad_rows = [_non_finite_rows(_tensors_in(batch), loader.batch_size) for batch in batches]
-    watch = Watch(loader.batch_size)
-    with watch.over(trainer.task), torch.compiler.set_stance("force_eager"):
+    finder = NonFiniteFinder(loader.batch_size)
+    with finder.watching(trainer.task), torch.compiler.set_stance("force_eager"):
         result = trainer.take_step(batches)
 
-    found = None if result.applied else watch.forward or watch.backward
-    # A batch norm spreads one sample's fault over all, which then says nothing.
+    found = None if result.applied else finder.forward or finder.backward
+    # A batch norm spreads one sample's fault over the batch. If all rows are bad, none is blamed.
     if found and not any(bad_rows) and len(found.rows) < max(2, loader.batch_size):
         bad_rows[found.micro_batch] = found.rows
     names = _names(trainer, step, len(batches))
@@ -44,11 +44,11 @@ def replay(trainer: Trainer, step: int) -> dict[str, Any]:
         for number, rows in enumerate(bad_rows if found else [])
         for row in rows[:_MAX_SUSPECTS]
     ]
-    origin = found and {"module": found.module, "class": found.kind, "in": found.what}
+    origin = {"module": found.module, "class": found.kind, "in": found.what} if found else None
     # A fault in one rank's forward pass reaches the others only in their backward pass. So we
     # prefer a rank with a finding, then one that made it in the forward pass, then one with
     # suspects.
-    preference = origin is not None, watch.forward is not None, len(suspects) > 0
+    preference = origin is not None, finder.forward is not None, len(suspects) > 0
     origins = trainer.world.gather((preference, origin))
     return {
         "step": step,
@@ -103,7 +103,7 @@ class Finding:
 
 
 @dataclass
-class Watch:
+class NonFiniteFinder:
     """Finds where the forward and the backward passes of a step stop being finite."""
 
     batch_size: int
@@ -113,7 +113,8 @@ class Watch:
     _blamed_output: Tensor | None = None
 
     @contextmanager
-    def over(self, task: nn.Module) -> Iterator[None]:
+    def watching(self, task: nn.Module) -> Iterator[None]:
+        """Check every module's outputs and gradients for the length of the block."""
         with ExitStack() as hooks:
             hooks.enter_context(task.register_forward_pre_hook(self._next_micro_batch))
             for name, module in task.named_modules(prefix="task"):
@@ -136,8 +137,9 @@ class Watch:
         if not all(map(_is_finite, outputs)):
             self.forward = found or self._finding(name, module, "output", outputs)
         elif found and found.micro_batch == self._micro_batch and _holds(name, found.module):
-            self.forward = None  # it was meant, as the −inf of an attention mask is
-        inputs = [x for x in inputs if all(x is not other for other in outputs)]  # as in Identity
+            self.forward = None  # the outer module absorbed it, as with a mask's −inf
+        # A module such as Identity returns its input, which then counts only as an output.
+        inputs = [x for x in inputs if all(x is not other for other in outputs)]
         for what, tensors in (("input's gradient", inputs), ("output's gradient", outputs)):
             for tensor in (x for x in tensors if x.grad_fn):
                 tensor.register_hook(partial(self._check_gradient, name, module, what))
@@ -175,4 +177,5 @@ def _non_finite_rows(tensors: list[Tensor], batch_size: int) -> list[int]:
 
 
 def _holds(outer: str, inner: str) -> bool:
+    """Return whether the module `inner` lies in `outer`, whose name begins with `task`."""
     return f"task.{inner}".startswith(f"{outer}.")

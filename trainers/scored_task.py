@@ -10,11 +10,14 @@ from trainers.task import Task
 
 
 class ScoredTask(Task):
-    """Opens the data to score on first use, so `predict` and `export` need none."""
+    """A task with validation and test data, and perhaps a hold-out.
+
+    That data is opened on first use, so `predict` and `export` need none.
+    """
 
     #: The objective, if there is validation data.
     headline: tuple[str, str]
-    #: The launcher assigns that of the run, before the hold-out is chosen.
+    #: What the hold-out takes over from earlier runs. The launcher assigns it beforehand.
     split_history = SplitHistory()
 
     @cached_property
@@ -31,7 +34,8 @@ class ScoredTask(Task):
 
     @cached_property
     def objective(self) -> tuple[str, str]:  # type: ignore[override]
-        """Only training asks, before it starts. That is the time to refuse bad test data too."""
+        """The `headline` if there is validation data, and otherwise the training loss."""
+        # Only training asks, before it starts. Opening the test data now refuses bad data early.
         val, _ = self._val, self._test
         return self.headline if val else Task.objective
 

@@ -1,4 +1,8 @@
-"""What the training loop needs to know about a problem."""
+"""`Task`: what the training loop needs to know about a problem.
+
+Below the class are the functions that switch a task between training and eval mode, and those that
+describe data for its `fingerprint`.
+"""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -98,7 +102,7 @@ class Task(nn.Module):
     max_eval_samples: int | None = None
     samples_per_batch: int = 1
     keeps_heads: bool = True
-    #: Prefixes of the saved weights that suit only these classes. For the built-in tasks.
+    #: Prefixes of the weights that `weights=` skips if the data's classes differ. Not public.
     class_weights: tuple[str, ...] = ("task.classifier.",)
 
     def __init__(self, model: nn.Module, dataset: Any) -> None:
@@ -319,11 +323,13 @@ def evaluating(task: Task) -> Iterator[None]:
 
 
 def fingerprint_of(data: Samples) -> str:
+    """Return the data's size as text, with a hash of its content if it offers one."""
     content = f", hash {data.fingerprint()[:16]}" if offers(data, HasFingerprint) else ""
     return f"{'a stream of' if (size := length_of(data)) is None else size} samples{content}"
 
 
 def classes_fingerprint(count: int, names: object) -> str:
+    """Return the number of classes as text, with a hash of their names."""
     return f"{count}, hash {digest(ascii(names).encode())}"
 
 

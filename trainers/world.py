@@ -1,4 +1,4 @@
-"""The processes that train one model, and how they agree."""
+"""The processes that train one model: the device of each, how they connect, and how they agree."""
 
 import ipaddress
 import os
@@ -55,6 +55,7 @@ class World:
         return self.rank == 0
 
     def sum(self, values: list[float]) -> list[float]:
+        """Return each value's sum over the ranks."""
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
@@ -62,6 +63,7 @@ class World:
         return tensor.tolist()
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
+        """Overwrite the tensor with that of rank 0."""
         if self.size > 1:
             dist.broadcast(tensor, src=0)
 

@@ -20,9 +20,9 @@ from trainers.checkpoint.migrations import migrate_result
 from trainers.checkpoint.state_file import (
     CHECKSUM,
     DamagedCheckpoint,
-    digest,
     read_state_file,
     serialise,
+    tensor_digest,
 )
 from trainers.checkpoint.store import MANIFEST, Checkpoint, load_from, saved_steps
 from trainers.errors import InputError
@@ -228,7 +228,7 @@ def _name_in_file(name: str) -> str:
 
 
 def _digests(state: State) -> dict[str, object]:
-    return {name: digest(value) for name, value in state.items() if is_dense(value)}
+    return {name: tensor_digest(value) for name, value in state.items() if is_dense(value)}
 
 
 def _checkpoints_with_final_scores(path: Path) -> Iterator[Checkpoint]:

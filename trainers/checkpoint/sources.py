@@ -92,6 +92,8 @@ def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ())
         skip: Globs of the modules or tensors to leave out, by the model's names or the file's.
     """
     world, path, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
+    # A finished run's result comes before its checkpoints, since it may be of the best step.
+    is_finished = not is_url and has_result(path)
 
     def from_checkpoint(checkpoint: Checkpoint) -> None:
         classes = checkpoint.read_state(tensors=False)["fingerprint"].get("classes")
@@ -113,8 +115,6 @@ def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ())
         _start_model(state, saved, origin, same_classes, skip)
         _start_heads(state.stepper.task, result, origin, same_classes)
 
-    # A finished run's result comes before its checkpoints, since it may be of the best step.
-    is_finished = not is_url and has_result(path)
     if is_url or is_finished or not load_from(path, world, from_checkpoint):
         # Rank 0 goes first, so that the others find the download in the cache.
         world.on_main(from_file)
@@ -155,7 +155,11 @@ def _start_model(
     globs = _Globs(skip)
     stale: set[str] = set()  # the weights that suit only other classes
     if not same_classes and not sharded_modules(task):
-        log.warning("%s was trained for other classes than this run's.", origin)
+        log.warning(
+            "%s was trained for other classes than this run's. If they should be the same, check "
+            "the data.",
+            origin,
+        )
         stale = {name for name in own if name.startswith(task.class_weights)}
     origin = replace(origin, same_model=origin.same_model and same_classes)
     with state.stepper.precision.masters.in_model():
@@ -173,9 +177,15 @@ def _start_model(
     log.info("Loaded %d of the model's %d tensors from %s.", len(fit.loaded), len(own), where)
     fresh = [*fit.misshapen, *fit.missing, *(name for name in own if name in stale)]
     if fresh:
-        log.warning("Not loaded, as they are absent or of another shape: %s.", first_names(fresh))
+        log.warning(
+            "Not loaded, as they are absent or of another shape: %s. They are trained anew.",
+            first_names(fresh),
+        )
     if unused := _unused_weights(match):
-        log.warning("In the file but not in the model: %s.", first_names(unused))
+        log.warning(
+            "In the file but not in the model: %s. If it should have them, check its settings.",
+            first_names(unused),
+        )
 
 
 def _start_heads(task: Task, result: Result, origin: Origin, same_classes: bool) -> None:

@@ -94,7 +94,7 @@ def damaged(path: Path, reason: str) -> InputError:
     return InputError(f"{path} is damaged: {reason}. Restore it{remedy}.")
 
 
-def digest(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
+def tensor_digest(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
     """Return a tensor's dtype, its shape, and a checksum of its values."""
     values = tensor.detach().resolve_conj().cpu().contiguous().reshape(-1)
     content = values.view(torch.uint8).numpy().data if len(values) else b""
@@ -118,7 +118,9 @@ def _with_sorted_metadata(data: bytes) -> bytes:
 
 def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
     texts = {name: text for name, text in metadata.items() if name != CHECKSUM}
-    contents = json.dumps([{name: digest(x) for name, x in tensors.items()}, texts], sort_keys=True)
+    contents = json.dumps(
+        [{name: tensor_digest(x) for name, x in tensors.items()}, texts], sort_keys=True
+    )
     return str(zlib.crc32(contents.encode()))  # a number, since an export's entries are all JSON
 
 

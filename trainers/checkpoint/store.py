@@ -28,8 +28,8 @@ from trainers.checkpoint.state_file import (
     DamagedCheckpoint,
     Packer,
     deserialise,
-    digest,
     serialise,
+    tensor_digest,
     unpack,
 )
 from trainers.errors import InputError, TrainingError
@@ -297,7 +297,7 @@ class FrozenWeights:
             writer.write_model(model)
             return
         # Compared by content, since a moving average changes weights that have no gradient.
-        digests = {name: digest(model[name]) for name in frozen}
+        digests = {name: tensor_digest(model[name]) for name in frozen}
         files = self._find_earlier_files(model) if self._files is None else self._files
         files = {crc: x for crc, x in files.items() if _frozen_file(self._directory, crc).is_file()}
         new = [name for name in frozen if not any(name in stored for stored in files.values())]
@@ -325,9 +325,11 @@ class FrozenWeights:
             data = path.read_bytes()
             if _checksum(data) != path.stem:
                 continue  # it is damaged, and will be written again
-            stored = {name: digest(x) for name, x in _deserialise_frozen(data).items()}
+            stored = {name: tensor_digest(x) for name, x in _deserialise_frozen(data).items()}
             # A run that has begun again from step 0 may have another model.
-            if stored.keys() <= remaining and any(stored[k] == digest(model[k]) for k in stored):
+            if stored.keys() <= remaining and any(
+                stored[k] == tensor_digest(model[k]) for k in stored
+            ):
                 files[path.stem] = stored
                 remaining -= stored.keys()
         return files

@@ -2,6 +2,7 @@
 
 `Delimited.blocks` is the one way to the rows, and the `csv` module defines what they are. Arrow is
 a faster route to the same cells, for a block of lines that has no quotes and no irregular row.
+The helpers for JSON text and for Arrow's arrays, which `tables.py` also needs, are here too.
 """
 
 import csv
@@ -273,6 +274,7 @@ def _unquoted(cell: str) -> str:
 
 
 def batched(rows: Numbered) -> Iterator[tuple[np.ndarray, list[Any]]]:
+    """Yield the rows a few thousand at a time, as an array of their lines and a list of them."""
     while batch := list(islice(rows, 2**12)):
         yield np.array([line for line, _ in batch]), [row for _, row in batch]
 

@@ -30,7 +30,7 @@ _HOLD_NO_GENERATOR = (
     *(ModuleType, CodeType, FrameType, logging.Logger, random.SystemRandom),
 )
 _GLOBAL = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
-_OURS = Path(__file__).parents[1]
+_OUR_FOLDER = Path(__file__).parents[1]
 #: A longer container holds a data set's samples, which would take seconds to search.
 _LONG_CONTAINER = 256
 #: More generators are seeded once for each batch, since each takes up to 10 microseconds.
@@ -143,7 +143,7 @@ def reads_generator_state(data: object) -> bool:
     return any(
         _STATE_GETTERS.intersection(_names_in(code))
         for code in codes
-        if _is_users(code.co_filename) or code.co_name in ("__getitem__", "__call__", "forward")
+        if _is_user_code(code.co_filename) or code.co_name in ("__getitem__", "__call__", "forward")
     )
 
 
@@ -191,12 +191,12 @@ def _may_draw(kind: type) -> bool:
 
 def _globals_of(function: FunctionType) -> list[object]:
     """Return the globals that a user's function names, also those of a module that it imports."""
-    if not _is_users(function.__code__.co_filename):
+    if not _is_user_code(function.__code__.co_filename):
         return []
     names = _names_in(function.__code__)
     values = _named(function.__globals__, names)
     for module in [value for value in values if isinstance(value, ModuleType)]:
-        if _is_users(vars(module).get("__file__")):
+        if _is_user_code(vars(module).get("__file__")):
             values += _named(vars(module), names)
     return values
 
@@ -227,11 +227,13 @@ def _named(namespace: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
 
 
 @cache
-def _is_users(file: str | None) -> bool:
+def _is_user_code(file: str | None) -> bool:
     """Return whether a file is neither Python's, an installed library's nor ours."""
     if file is None or file.startswith("<frozen"):
         return False
     path = Path(file)
     if {"site-packages", "dist-packages"}.intersection(path.parts):
         return False
-    return not (path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(_OURS))
+    return not (
+        path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(_OUR_FOLDER)
+    )

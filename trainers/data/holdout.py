@@ -75,7 +75,7 @@ def hold_out_samples(
         highest = np.zeros(labels.max() + 1, np.uint64)
         np.maximum.at(highest, labels, keys)
         eligible = keys < highest[labels]
-        if not eligible.any() and np.bincount(labels).max() > 1:  # as in a file made for a trial
+        if not eligible.any() and np.bincount(labels).max() > 1:  # as in a toy file
             log.warning(
                 "dataset.holdout: the %s of each class are all the same, so validation scores "
                 "copies of the training data. Add distinct ones, or give dataset.val_path.",
@@ -106,7 +106,7 @@ def hold_out_groups(
     unit: str,
     enough: int = ENOUGH_SAMPLES,
 ) -> Holdout | None:
-    """Hold out whole groups of samples, such as speakers. Return None if there are not two.
+    """Hold out whole groups of samples, such as speakers. Return None if there is only one.
 
     Args:
         groups: The name of each sample's group. A sample with an empty one stays in training.
@@ -123,7 +123,7 @@ def hold_out_groups(
     count = int(np.count_nonzero(eligible))
     if count < 2:
         return None
-    eligible = without_the_bulk(eligible, sizes, asked, fewest=1)
+    eligible = without_dominant_group(eligible, sizes, asked, fewest=1)
     is_held = lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
     is_held = limit_held(is_held, keys, count - 1)
     members = np.sort(first[is_held]).tolist()
@@ -161,13 +161,21 @@ def lowest_keys(
     enough: int,
     unit: str,
 ) -> Mask:
-    """Choose the eligible keys that are within the share.
+    """Return which keys to hold out: the eligible ones in the lowest share of all possible keys.
 
-    The next lowest take the place of those that are `seen`, and make up the `fewest`.
+    Args:
+        keys: The key of each sample or group.
+        sizes: The number of samples that each key stands for.
+        eligible: Which of them may be held out.
+        asked: The value of `dataset.holdout`.
+        seen: Keys that the starting weights were trained on. The next lowest take their place.
+        fewest: The least number of keys to hold out, even if the share has fewer.
+        enough: The most samples that "auto" holds out.
+        unit: What the keys stand for, for messages.
     """
     bound = np.uint64((USUAL_SHARE if asked == "auto" else asked) * 2**64)
     chosen = np.flatnonzero(eligible & (keys < bound))
-    # Halving, unlike cutting off at the limit, lets no other take the place of one that is removed.
+    # The bound is halved, since a fixed count would change the choice whenever a sample is removed.
     while asked == "auto" and sizes[chosen].sum() > enough:
         bound >>= np.uint64(1)
         chosen = chosen[keys[chosen] < bound]
@@ -189,7 +197,7 @@ def lowest_keys(
     return is_held
 
 
-def without_the_bulk(eligible: Mask, sizes: Indices, asked: Share, fewest: int) -> Mask:
+def without_dominant_group(eligible: Mask, sizes: Indices, asked: Share, fewest: int) -> Mask:
     """Keep a group that has most of the samples in training, unless there are too few others."""
     most = 0.5 if asked == "auto" else max(0.5, asked)
     others = eligible & (sizes <= most * sizes.sum())

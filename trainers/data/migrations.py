@@ -3,7 +3,8 @@
 They chose a hold-out by position. Their readers ignored a `split` column, kept the quotes of a GLUE
 file, took a duration of NaN for none, and accepted some data that is now refused.
 
-Other code reaches these rules only through `SplitHistory`.
+The tasks reach the older hold-outs through `SplitHistory`. A reader follows the older rules if its
+data set's `legacy` is set, which the launcher takes from `SplitHistory.legacy_reader`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,12 +34,12 @@ class SplitHistory:
 
     @classmethod
     def without_metadata(cls, run_format: int) -> "SplitHistory":
-        """Older runs wrote a data.json only for some data sets."""
+        """Return the history of a run without a data.json, which older runs often lacked."""
         return cls() if run_format >= _CURRENT else cls(2, 2)
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "SplitHistory":
-        """Read it from a run's data.json."""
+        """Return the history that a run's data.json records."""
         knew_no_speakers = "characters" in metadata and not metadata.get("holds_out_speakers")
         holdout_format = metadata.get("holdout_format", 1 if knew_no_speakers else 2)
         return cls(holdout_format, metadata.get("reader_format", 2))
@@ -81,16 +82,16 @@ class SplitHistory:
         if same_data and (is_alone or self.legacy_holdout):
             holdout_format = source.holdout_format
         if task == "recognition" and not self.legacy_reader:
-            seen = legacy_trained_identities(metadata, fingerprint["classes"])
+            seen = _legacy_trained_identities(metadata, fingerprint["classes"])
         return replace(self, holdout_format=holdout_format, seen=seen)
 
     def holds_out_speakers(self, speakers: Indices) -> bool:
         """Return whether a run with a legacy hold-out took whole speakers, and not single clips."""
         return self.holdout_format == 2 and bool(speakers.max() > 0)
 
-    def legacy_samples(self, labels: Indices, asked: Share) -> Holdout:
+    def legacy_samples(self, labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
         """Hold out that share of each class."""
-        return _legacy_samples(labels, asked)
+        return _checked(exact_share(labels, _share(asked, len(labels), noun)), asked)
 
     def legacy_identities(
         self, labels: Indices, names: Sequence[str] | None, asked: Share
@@ -106,18 +107,13 @@ class SplitHistory:
         """Hold out whole speakers or single clips, as the run did."""
         if self.holds_out_speakers(speakers):
             return _legacy_speakers(speakers, asked)
-        return _legacy_samples(np.zeros(len(speakers), np.int64), asked, "clip")
+        return self.legacy_samples(np.zeros(len(speakers), np.int64), asked, "clip")
 
     def legacy_end(self, groups: Indices, asked: Share, noun: str) -> Holdout:
         """Hold out the last of `groups`, which are rising numbers."""
         total = int(groups[-1]) + 1
         count = np.clip(round(_share(asked, total, noun) * total), 1, total - 1)
         return _checked(groups >= total - count, asked)
-
-
-def _legacy_samples(labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
-    """Hold out that share of each class."""
-    return _checked(exact_share(labels, _share(asked, len(labels), noun)), asked)
 
 
 def _legacy_identities(labels: Indices, asked: Share) -> Holdout:
@@ -132,7 +128,7 @@ def _legacy_identities(labels: Indices, asked: Share) -> Holdout:
     return _checked(np.isin(labels, held), asked)
 
 
-def legacy_trained_identities(metadata: Mapping[str, Any], classes_fingerprint: str) -> Keys:
+def _legacy_trained_identities(metadata: Mapping[str, Any], classes_fingerprint: str) -> Keys:
     """Return the keys of the identities that an older recognition run trained on.
 
     Its fingerprint begins with their number, and it held out the others in a fixed order.

@@ -21,6 +21,8 @@ from trainers.system.huge_pages import withheld_from_forks
 from trainers.system.signals import die_with_parent, stop_signals_blocked
 
 T = TypeVar("T")
+#: The `_Copy` that has begun for each source tensor.
+_copies = WeakIdKeyDictionary()
 
 
 def read_ahead(
@@ -104,9 +106,6 @@ class _Copy(NamedTuple):
     tensor: torch.Tensor
     arrival: torch.cuda.Event
     version: int  # of the source, which a task may still change in place
-
-
-_copies = WeakIdKeyDictionary()
 
 
 def copied_ahead(batches: Iterable[T], device: torch.device) -> Iterator[T]:

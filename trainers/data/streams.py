@@ -45,7 +45,7 @@ T = TypeVar("T")
 Groups = list[list[int | None]]
 
 _SAMPLES_TO_COMPARE = 32
-#: So many must be equal before readers are grouped though the stream says that it is sharded.
+#: A stream that says it is sharded is taken to be shared only if this many samples are equal.
 _SAMPLES_TO_OVERRULE = 2048
 #: A shuffle of a few files may repeat by chance, so a stream that opens quickly is tried often.
 _MOST_REPEATS = 4
@@ -63,8 +63,8 @@ class Position:
 
     epoch: int
     samples: int  # read in this epoch
-    of_data: Any  # from `state_dict`
-    of_iterator: Any
+    of_data: Any  # the stream's `state_dict`, if it has one
+    of_iterator: Any  # that of its iterator
     last: str  # the hash of the last sample that was read
     first: str  # the hash of the stream's very first sample
 
@@ -91,7 +91,7 @@ class Cursor:
             except StopIteration:
                 return
             self.read += 1
-            self._first = self._first or digest(sample)
+            self._first = self._first or content_hash(sample)
             yield sample
 
     def take(self, count: int) -> tuple[list[Any], Position]:
@@ -99,7 +99,7 @@ class Cursor:
         samples = list(islice(self._endless(), count - 1))
         before = self.epoch, self.read, _state_of(self._data), _state_of(self._iterator)
         samples.append(next(self._endless()))
-        return samples, Position(*before, digest(samples[-1]), self._first)
+        return samples, Position(*before, content_hash(samples[-1]), self._first)
 
     def skip(self, count: int) -> None:
         for _ in islice(self._endless(), count):
@@ -147,7 +147,7 @@ class Cursor:
         return self._next_hash()
 
     def _next_hash(self) -> str:
-        return digest(next(self._endless()))
+        return content_hash(next(self._endless()))
 
     def _endless(self) -> Iterator[Any]:
         while True:
@@ -193,7 +193,7 @@ def in_fork(action: Callable[[], T]) -> T:
     return result
 
 
-def digest(sample: Any) -> str:
+def content_hash(sample: Any) -> str:
     """Return a hash of a sample's content."""
     content = io.BytesIO()
     pickler = _ContentPickler(content)
@@ -206,6 +206,7 @@ def digest(sample: Any) -> str:
 
 
 def _answer(action: Callable[[], object], descriptor: int) -> None:
+    """In the forked process, write the action's result or error to the pipe, and exit."""
     try:
         begin_child()
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
@@ -245,6 +246,7 @@ class Start:
     samples: str | None  # a hash of the first ones, or None if there are none
     #: Hashes of the states through which the stream's own generators went after its first sample.
     draws: frozenset[str] = frozenset()
+    #: Whether the stream begins with the same samples each time that it is read.
     repeats: bool = True
     #: What `samples` is when the stream's own generators are seeded alike for all readers.
     samples_seeded_alike: str | None = None
@@ -286,11 +288,11 @@ class Probe(IterableDataset[Any]):
     def _read(self) -> Start:
         generators, samples, states = held_generators(self.data), [], []
         for sample in islice(Cursor(self.data, self.seed).rest_of_epoch(), self.count):
-            samples.append(digest(sample))
-            states.append({digest(generator_state(generator)) for generator in generators})
+            samples.append(content_hash(sample))
+            states.append({content_hash(generator_state(generator)) for generator in generators})
         if not samples:
             return Start(None)
-        return Start(digest(samples), frozenset(set().union(*states) - states[0]))
+        return Start(content_hash(samples), frozenset(set().union(*states) - states[0]))
 
     def _read_seeded_alike(self) -> Start:
         seed_generators(held_generators(self.data), self.seed)
@@ -342,7 +344,7 @@ def share_stream(probe: Probe, world: World, batch_size: int) -> Iterator[list[A
 
 
 def is_shared(groups: Groups) -> bool:
-    """Return whether all readers see one stream, whose order is then free of their number."""
+    """Return whether all readers see one stream. Its order then doesn't depend on their number."""
     return all(group == 0 for own in groups for group in own)
 
 

@@ -44,14 +44,11 @@ from trainers.errors import InputError
 _HEAD_ROWS = 200
 _JSON = re.compile(r'(\[\s*)?\{\s*"')
 _PARQUET, _ARROW = b"PAR1\x15", b"\xff\xff\xff\xff"  # how their files begin
-
-Row = list[str]
-
+_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 SPLIT_COLUMN = "split"
 
+Row = list[str]
 Record = tuple[int, dict[str, str]]  # a row's line, and its cells by column
-
-_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 
 
 def _ignore(problem: str) -> None:
@@ -136,7 +133,7 @@ class Table:
         """Return the column of that name, or else the one that has it in another letter case."""
         found = [i for i, other in enumerate(self.names) if other == name]
         found = found or [i for i, other in enumerate(self.names) if folded(other) == folded(name)]
-        if len(found) > 1 and not self.is_json:  # whose rows may each spell a key otherwise
+        if len(found) > 1 and not self.is_json:  # JSON rows may each spell a key differently
             raise self.error(self.start, f"{len(found)} columns are named {name}. Rename them.")
         return found[0] if found else None
 
@@ -270,7 +267,7 @@ def lines_by_split(table: Table) -> dict[str, Indices]:
         return {}
     by_cell: dict[str, list[Indices]] = {}
     # Malformed rows are reported by the reader of the other columns.
-    for lines, (cells,) in table.blocks([column], lambda problem: None):
+    for lines, (cells,) in table.blocks([column], _ignore):
         encoded = cells.dictionary_encode(null_encoding="encode")
         codes = to_numpy(encoded.indices, "int32")
         for code, cell in enumerate(encoded.dictionary.to_pylist()):

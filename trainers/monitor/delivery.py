@@ -50,7 +50,7 @@ _SECONDS_FOR_AN_OUTAGE = 20
 _SECONDS_FOR_OTHER_FAILURES = 2
 _SECONDS_AFTER_A_KILL = 3
 _SECONDS_BETWEEN_TRIES = 0.5
-#: Bounds the memory that a long outage implements.
+#: Further pictures are dropped, so that a long outage can't fill the memory.
 _MAX_WAITING_PICTURES = 500
 
 

@@ -153,7 +153,7 @@ class EventLog:
 
     def append(self, step: int, values: Mapping[str, float]) -> None:
         line = (json.dumps({"step": step, **finite_or_none(values)}) + "\n").encode()
-        while line:  # a disk that fills up implements only a part, and raises at the next attempt
+        while line:  # a disk that fills up takes only a part, and raises at the next attempt
             line = line[self._file.write(line) :]
         self.check_is_in_place()
         self.count += 1

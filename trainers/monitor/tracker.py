@@ -37,7 +37,7 @@ class Tracker(ABC):
 
     A subclass needs only `log_metrics`. Every rank builds the tracker, but only rank 0 calls it,
     so connect in `start`. A call that raises is made again later, and the run goes on. A value
-    that keeps failing is passed by later ones, and the end of the run says what was not delivered.
+    that keeps failing doesn't hold up later ones. The end of the run says what was not delivered.
 
     Attributes:
         is_local: Set it to True if the tracker only writes files on this machine. It is then called

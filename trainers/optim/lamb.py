@@ -7,7 +7,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 
 class Lamb(Optimizer):
-    """As in BERT's recipe, biases and norm gains (the 1-D tensors) skip the trust ratio."""
+    """The LAMB optimizer. As in BERT's recipe, 1-D tensors such as biases skip the trust ratio."""
 
     def __init__(
         self,

@@ -7,6 +7,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 
 class NovoGrad(Optimizer):
+    """The NovoGrad optimizer, which divides each gradient by a running average of its norm."""
+
     def __init__(
         self,
         params: ParamsT,

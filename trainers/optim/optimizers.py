@@ -53,7 +53,7 @@ class OptimizerFactory:
         adamw: "OptimizerFactory | None" = None,
     ) -> None:
         self._build, self.key, self.no_decay, self.groups = build, key, no_decay, groups or {}
-        #: The factory for all that is no hidden matrix.
+        #: The factory for the parameters that Muon doesn't take. Without Muon, it is this one.
         self.rest = adamw or self
         #: An instance on a dummy parameter, which tells the optimizer's type and full settings.
         self.example = self._try_out(key, {})

@@ -95,6 +95,7 @@ def bf16(device: torch.device, **settings: Any) -> Precision:
 
 
 def auto(device: torch.device, **settings: Any) -> Precision:
+    """Return fp32 on a CPU. On a GPU, return bf16 if it has that, and otherwise fp16."""
     if device.type != "cuda":
         return Precision("fp32", device, **settings)
     native = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -237,6 +238,7 @@ class ForcedDtypes(TorchFunctionMode):
             )
 
     def install(self) -> None:
+        """Wrap the `forward` of each listed module, so that it runs in its dtype."""
         for module, dtype in self.modules.items():
             module.forward = partial(self._run_module, module.forward, dtype)
 
@@ -281,6 +283,7 @@ def _cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 def _function_name(key: str, entry: str, module_names: list[str]) -> str:
+    """Return the name of the torch function that an entry of a force list means, or refuse it."""
     prefix, _, name = entry.rpartition(".")
     functions = {
         function

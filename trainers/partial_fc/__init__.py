@@ -1,3 +1,6 @@
-"""The class-sharded softmax head. Every job reads its `schema`, which imports no more of it."""
+"""The class-sharded softmax head. Start reading at `head.py`.
+
+Every job imports `schema.py`, so neither that nor this file may import the rest.
+"""
 
 MAX_SUB_CENTERS = 32

@@ -65,11 +65,6 @@ class Head(nn.Module):
         """The number of classes, for `HasShardedState`."""
         return self.num_classes
 
-    @property
-    def centers_shape(self) -> tuple[int, ...]:
-        """The shape of the centers of all ranks together."""
-        return self.num_classes, *self.centers.shape[1:]
-
     def sample(self, labels: Tensor) -> None:
         """Begin a step, given this rank's labels for all of its micro-batches."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from trainers.errors import InputError, in_units
 from trainers.optim.optimizers import OptimizerFactory
 from trainers.partial_fc.backends import check_backend, triton_verdict
 from trainers.partial_fc.base import Head
-from trainers.partial_fc.planning import HeadPlan, Rule, choose_rule
+from trainers.partial_fc.planning import HeadPlan, RuleSettings, choose_rule
 from trainers.world import World
 
 
@@ -25,7 +25,7 @@ def try_kernels(settings: Mapping[str, Any], local_rank: int) -> None:
         triton_verdict(torch.device("cuda", local_rank))
 
 
-def rule_of(optimizer: OptimizerFactory) -> Rule:
+def rule_of(optimizer: OptimizerFactory) -> RuleSettings:
     """Return the rule for the centers that is nearest to the run's optimizer."""
     classes = type(optimizer.rest.example).__mro__
     names = [each.__name__ for each in classes if each.__module__.startswith("torch.optim.")]
@@ -85,7 +85,7 @@ def resolved_autos(task: nn.Module) -> dict[str, str | float]:
 def describe_heads(
     task: nn.Module, config: Mapping[str, Any], option: str | None, optimizer: OptimizerFactory
 ) -> dict[str, str]:
-    """Return a line for each of the task's heads. That of the config's `option` has its memory."""
+    """Return a line for each of the task's heads. The line of a shipped head adds its memory."""
     heads = heads_in(task)
     lines = {name: head.describe() for name, head in heads.items()}
     if option and "head" in heads:

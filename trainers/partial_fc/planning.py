@@ -11,12 +11,12 @@ from trainers.errors import InputError, in_units
 from trainers.partial_fc.memory import auto_workspace_mb, dense_head_bytes, head_bytes, table_bytes
 
 #: The arguments of `PartialFC` that say how its centers are updated.
-Rule = dict[str, Any]
+RuleSettings = dict[str, Any]
 
 _SIZING_KEYS = ("sample_rate", "sub_centers", "dtype", "backend", "workspace_mb")
 
 
-def choose_rule(torch_classes: Collection[str], settings: Mapping[str, Any]) -> Rule:
+def choose_rule(torch_classes: Collection[str], settings: Mapping[str, Any]) -> RuleSettings:
     """Return the rule that is nearest to an optimizer.
 
     Args:
@@ -34,7 +34,7 @@ def choose_rule(torch_classes: Collection[str], settings: Mapping[str, Any]) -> 
     return rule | {"weight_decay": 0.0} | given
 
 
-def rule_before_building(config: Mapping[str, Any]) -> Rule:
+def rule_before_building(config: Mapping[str, Any]) -> RuleSettings:
     """Return the rule as far as the config tells it. A user's own class gets the largest state."""
     module, _, name = config["optimizer"]["_target_"].rpartition(".")
     return choose_rule([name] if module.startswith("torch.optim") else [], config["optimizer"])
@@ -47,7 +47,7 @@ class HeadPlan:
     option: str | None  # "dense", "partial_fc", or None for a user's own class
     settings: Mapping[str, Any]  # the config's section `head`
     trainer: Mapping[str, Any]  # the config's section `trainer`
-    rule: Rule
+    rule: RuleSettings
     num_classes: int
     embedding_size: int
     device: str

@@ -12,6 +12,14 @@ import msgspec
 
 from trainers.duration import Duration
 
+#: For each kind of bound, its words in a message and its keyword in JSON Schema.
+_BOUNDS = {
+    "ge": (", {:,} or more", "minimum"),
+    "gt": (" above {:,}", "exclusiveMinimum"),
+    "le": (", up to {:,}", "maximum"),
+    "lt": (", below {:,}", "exclusiveMaximum"),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class FieldType:
@@ -44,14 +52,6 @@ def field_type(annotation: Any, bounds: Mapping[str, float]) -> FieldType:
 
 def _checked(expected: str, annotation: Any, json_schema: dict[str, Any]) -> FieldType:
     return FieldType(expected, lambda x: msgspec.convert(x, annotation, strict=False), json_schema)
-
-
-_BOUNDS = {
-    "ge": (", {:,} or more", "minimum"),
-    "gt": (" above {:,}", "exclusiveMinimum"),
-    "le": (", up to {:,}", "maximum"),
-    "lt": (", below {:,}", "exclusiveMaximum"),
-}
 
 
 def _number(kind: type, bounds: Mapping[str, float]) -> FieldType:

@@ -35,5 +35,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def replace_file(path: Path, data: bytes) -> None:
+    """Write the file as a whole or not at all."""
     with replacing(path) as partial:
         partial.write_bytes(data)

@@ -158,7 +158,7 @@ class Classification(ImageTask):
         return self._labelled_as_in_training("test")
 
     def _labelled_as_in_training(self, split: str) -> Selection | None:
-        """Return a split under training's numbers. It may lack classes, and so have others."""
+        """Return a split with training's class numbers. Its own differ if it lacks a class."""
         data = split_of(self.dataset, split)
         if data is None:
             return None

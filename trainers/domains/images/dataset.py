@@ -1,4 +1,4 @@
-"""Data sets of (input, label): the base of the built-in ones, their labels, and parts of them.
+"""Data sets of (input, label): the base of the built-in ones, selections, labels and pictures.
 
 In a user's own data set, a sample's own label always wins. An attribute `labels` or `targets` only
 spares us from reading every sample. It may be out of date, as under torchvision's

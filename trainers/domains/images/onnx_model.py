@@ -51,6 +51,7 @@ class OnnxModel(nn.Module):
             self._batch_size = self._batch_size or outputs[0]
         self.output_size = outputs[1] if len(outputs) == 2 else None
 
+        # The exports of `launcher export` have at least one of these entries.
         is_ours = any(entry.key in ("launcher", "preprocessing") for entry in model.metadata_props)
         raw = self._dtype == np.uint8 or (not is_ours and _scales_pixels(model.graph, images.name))
         channels = self.input_shape[0] or 3

@@ -79,9 +79,7 @@ def parse_pairs(path: Path) -> dict[int, Pair]:
     """
     table = Table(path, _pair_in, SEPARATORS, max_gib=1)
     if not table.start:
-        table = Table(
-            path, lambda row: sum(map(bool, map(ends_like_an_image, row))) > 1, SEPARATORS
-        )
+        table = Table(path, _names_two_images, SEPARATORS)
     header = list(map(folded, table.header()))
     flag = next((header.index(name) for name in _FLAG_NAMES if name in header), None)
     if flag is None and header and re.search("diff|impost|fold|split", header[-1]):
@@ -123,6 +121,10 @@ def parse_pairs(path: Path) -> dict[int, Pair]:
             len(pairs),
         )
     return pairs
+
+
+def _names_two_images(row: Row) -> bool:
+    return len([cell for cell in row if ends_like_an_image(cell)]) > 1
 
 
 def _pair_in(row: Row, flag: int | None = None) -> Pair | None:

@@ -1,4 +1,4 @@
-"""The pictures of a verification set. `launcher report` draws its own from their `data`."""
+"""The pictures of a verification set. `launcher report` redraws each from its `data`."""
 
 import base64
 import io

@@ -20,7 +20,7 @@ from trainers.data.holdout import (
     keys_of,
     limit_held,
     lowest_keys,
-    without_the_bulk,
+    without_dominant_group,
 )
 from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import (
@@ -207,7 +207,7 @@ class Recognition(ImageTask):
         if self.split_history.legacy_holdout:
             if holdout := self.split_history.legacy_identities(self._labels, names, share):
                 return holdout
-            self.split_history = SplitHistory(seen=seen)  # the people differ from its source's
+            self.split_history = SplitHistory(seen=seen)  # the old rule picks seen people
         return hold_out_identities(self._labels, names, share, seen)
 
     def training_keys(self) -> Keys | None:
@@ -302,7 +302,7 @@ def hold_out_identities(
         is_held = _first_identities(keys, sizes, eligible, asked)
     else:
         keys = keys_of(names)
-        eligible = without_the_bulk(eligible, sizes, asked, fewest=2)
+        eligible = without_dominant_group(eligible, sizes, asked, fewest=2)
         is_held = lowest_keys(keys, sizes, eligible, asked, seen, 2, ENOUGH_SAMPLES, "identities")
         is_held = limit_held(is_held, keys, int(np.count_nonzero(sizes)) - 2)
     if np.count_nonzero(is_held) < 2 or np.count_nonzero(sizes[~is_held]) < 2:

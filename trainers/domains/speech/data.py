@@ -88,7 +88,7 @@ class Clips:
 
 
 class SpeechDataset(SplitDataset[Clips]):
-    """The base of the data sets that `speech` reads."""
+    """The base of the data sets that `task=speech` reads."""
 
     def __init__(
         self, sample_hz: int, holdout: Share, augment: dict[str, Any], *files: Any
@@ -301,7 +301,10 @@ class Manifest(SpeechDataset):
         if path.is_dir():
             raise InputError(f"{key}: {path} is a folder. Name a manifest, of lines as {_EXAMPLE}.")
         columns = replace(_MANIFEST_COLUMNS, keeps_nan=()) if self.legacy else _MANIFEST_COLUMNS
-        return read_manifest(path, self.sample_hz, self.damage, True, self.rows_for(key), columns)
+        split = self.rows_for(key)
+        return read_manifest(
+            path, self.sample_hz, self.damage, transcribed=True, split=split, columns=columns
+        )
 
     def splits_in(self, path: Path) -> Collection[str]:
         return _MANIFEST_COLUMNS.split_names(path)

@@ -79,6 +79,8 @@ class LogMel:
 
 @dataclass(frozen=True)
 class SpecAugment:
+    """Masks stripes of bands and of frames (Park et al., 2019). Widths are shares of an axis."""
+
     freq_masks: int
     freq_width: float
     time_masks: int

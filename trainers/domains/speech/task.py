@@ -270,11 +270,11 @@ class Speech(ScoredTask):
     def _val(self) -> Utterances | None:
         if self.holdout:
             return self._scored(self.dataset.train, self.holdout.held)
-        return self.dataset.val and self._scored(self.dataset.val)
+        return self._scored(self.dataset.val) if self.dataset.val else None
 
     @cached_property
     def _test(self) -> Utterances | None:
-        return self.dataset.test and self._scored(self.dataset.test)
+        return self._scored(self.dataset.test) if self.dataset.test else None
 
     def _scored(self, clips: Clips, indices: Indices | None = None) -> Utterances:
         damage = self.dataset.damage

@@ -43,6 +43,8 @@ _POSITIVE = (1, "true", "yes", "positive")
 
 
 class TextClassification(TextTask):
+    """`task=text_classification`: trains with cross-entropy, or squared error for regression."""
+
     dataset: LabelledTexts
     class_weights = ("classifier.", "score.", "classification_head.")
 

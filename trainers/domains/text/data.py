@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trainers.data.delimited import place, quoted, read_lines
 from trainers.data.file_sets import FileSet
@@ -206,9 +206,9 @@ class TextFiles(LabelledTexts):
         return self.read_labelled(path, table, self._label_column, self.rows_for(key))
 
     def splits_in(self, path: Path) -> Collection[str]:
-        is_learnt = folded(self._label_column) == SPLIT_COLUMN
+        split_is_label = folded(self._label_column) == SPLIT_COLUMN
         has_rows = has_columns(path) or self.has_labels
-        return self._text_columns.split_names(path) if has_rows and not is_learnt else ()
+        return self._text_columns.split_names(path) if has_rows and not split_is_label else ()
 
     def refuse_overlap(self, key: str, split: str) -> None:
         if self.has_labels:
@@ -323,7 +323,7 @@ class Glue(LabelledTexts):
             self.refuse_overlap(f"dataset.path (its {Path(self.val.source).name})", "val")
 
     def _table(self, required: Sequence[str], optional: Sequence[str], remedy: str) -> Columns:
-        verbatim: Any = "always" if self.legacy else "unless quoted"
+        verbatim: Literal["always", "unless quoted"] = "always" if self.legacy else "unless quoted"
         return Columns(required, optional, remedy, verbatim, self._layout.unnamed)
 
     def _file(self, name: str) -> Path:

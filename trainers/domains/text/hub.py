@@ -11,6 +11,7 @@ from trainers.errors import InputError
 
 
 def quieten() -> None:
+    """Turn off the logs and progress bars of transformers and of the Hub's client."""
     transformers.logging.set_verbosity(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     for library in ("httpx", "httpx2", "huggingface_hub"):
@@ -23,6 +24,7 @@ def quieten() -> None:
 
 @contextmanager
 def loading(key: str, source: object) -> Iterator[None]:
+    """Turn a failure to load `source` into a short `InputError` that names the setting `key`."""
     try:
         yield
     except (InputError, MemoryError):

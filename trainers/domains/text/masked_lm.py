@@ -27,7 +27,7 @@ IGNORED = -100
 _PARAGRAPHS = "paragraphs"
 
 
-def blocks(encoder: Encoder, documents: Iterable[str]) -> Tokens:
+def cut_into_sequences(encoder: Encoder, documents: Iterable[str]) -> Tokens:
     """Cut each document into sequences that fit. The target "text" is where their text lies."""
     ids, extents = Ragged(), array("q")
     for encoding in encoder.whole([document] for document in documents):
@@ -103,6 +103,8 @@ class _SelectPositions:
 
 
 class MaskedLM(TextTask):
+    """`task=masked_lm`: trains on running text, with cross-entropy on the hidden tokens."""
+
     headline = ("val/loss", "min")
 
     def __init__(
@@ -212,11 +214,11 @@ class MaskedLM(TextTask):
     def _masked(self, tokens: Tokens) -> Masked:
         return Masked(tokens, self._rate, self.tokenizer.mask_token_id, len(self.tokenizer))
 
-    def _blocks(self, split: str) -> Tokens | None:
+    def _sequences(self, split: str) -> Tokens | None:
         documents = self.dataset.documents(split)
         if documents is None:
             return None
-        tokens = blocks(self.encoder, documents)
+        tokens = cut_into_sequences(self.encoder, documents)
         if not tokens:
             key = "dataset.path" if split == "train" else f"dataset.{split}_path"
             raise InputError(f"{key}: the file holds no text. Check the path.")
@@ -224,7 +226,7 @@ class MaskedLM(TextTask):
 
     @cached_property
     def _train(self) -> Tokens:
-        tokens = self._blocks("train")
+        tokens = self._sequences("train")
         assert tokens is not None
         return tokens
 
@@ -246,7 +248,7 @@ class MaskedLM(TextTask):
 
     @cached_property
     def holdout(self) -> Holdout | None:
-        """Whole paragraphs, chosen by their text, or some sequences if there is only one."""
+        """The held-out paragraphs, chosen by their text. Of a single paragraph, some sequences."""
         share = self.dataset.holdout
         if not share or self.dataset.documents("val") is not None:
             return None
@@ -264,12 +266,14 @@ class MaskedLM(TextTask):
             return self._train.select(indices)
         texts = (self._paragraphs[index] for index in indices.tolist())
         is_files = isinstance(self.dataset, TextFiles)
-        return blocks(self.encoder, self.dataset.joined("train", texts) if is_files else texts)
+        return cut_into_sequences(
+            self.encoder, self.dataset.joined("train", texts) if is_files else texts
+        )
 
     @cached_property
     def _val(self) -> Tokens | None:
-        return self._part(self.holdout.held) if self.holdout else self._blocks("val")
+        return self._part(self.holdout.held) if self.holdout else self._sequences("val")
 
     @cached_property
     def _test(self) -> Tokens | None:
-        return self._blocks("test")
+        return self._sequences("test")

@@ -72,9 +72,8 @@ def transformer(
             raise InputError(f"{run_folder} has lost its config.json. Restore it.")
         with loading("run", run_folder):
             saved = AutoConfig.from_pretrained(run_folder, trust_remote_code=False)
-            return auto.from_config(saved, **_LOAD_OPTIONS), load_tokenizer(
-                "run", str(run_folder), None
-            )
+            model = auto.from_config(saved, **_LOAD_OPTIONS)
+            return model, load_tokenizer("run", str(run_folder), None)
 
     key, source = ("model.name", name) if name else ("model.config", config)
     with loading(key, source):
@@ -142,7 +141,7 @@ def _adapt(
     if labels is None:
         settings.num_labels, settings.problem_type = 2, None
         return
-    # A head that already knows these classes keeps their order, and so its use.
+    # A head that already knows these classes keeps their order, so that its weights still fit.
     order = {str(label).casefold(): number for number, label in settings.id2label.items()}
     if sorted(order) == sorted(label.casefold() for label in labels):
         labels = sorted(labels, key=lambda label: order[label.casefold()])
@@ -168,6 +167,7 @@ def _pretrained(auto: Any, name: str, settings: Any) -> Any:
 
 
 def _match_tokenizer(model: Any, tokenizer: Any) -> None:
+    """Give the model an embedding for each token, and the tokenizer only inputs that it takes."""
     if getattr(model.config, "summary_type", None) == "last":
         raise InputError("model: this one needs padding on the left, and ours is on the right.")
     known = model.get_input_embeddings().num_embeddings

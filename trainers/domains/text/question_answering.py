@@ -40,8 +40,8 @@ class Windows:
     """The sliding windows of some questions."""
 
     questions: Questions
-    #: With the targets "passage" (its first token, and the one past its last) and "answer" (its
-    #: first and last token; both 0 unless the window holds all of it).
+    #: The windows. The target "passage" is its first token and the one past its last. "answer" is
+    #: the answer's first and last token, or 0 and 0 unless the window holds all of it.
     tokens: Tokens
     question_of: Indices
     #: The first character and the end of each of a window's passage tokens, in turn.
@@ -55,7 +55,7 @@ class Windows:
         return text.strip(), end - len(text.lstrip())
 
 
-def slide(
+def cut_into_windows(
     encoder: Encoder, questions: Questions, chosen: Indices, stride: int, training: bool
 ) -> Windows:
     """Cut the chosen questions into windows.
@@ -133,7 +133,7 @@ class QuestionAnswering(TextTask):
     @cached_property
     def train_data(self) -> Tokens:
         kept = self.holdout.kept if self.holdout else None
-        return self._slide(self.dataset.questions("train"), kept, training=True).tokens
+        return self._windows(self.dataset.questions("train"), kept, training=True).tokens
 
     def forward(self, batch: Batch) -> torch.Tensor:
         # Padding is left out of the softmax, so that the loss doesn't depend on the batch.
@@ -169,7 +169,7 @@ class QuestionAnswering(TextTask):
         return dict.fromkeys(scores, math.nan) if np.isnan(output["score"]).any() else scores
 
     def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
-        windows = self._slide(questions_to_answer(path, self.dataset.damage))
+        windows = self._windows(questions_to_answer(path, self.dataset.damage))
         for index, row in self._answers(windows, stream(windows.tokens)):
             yield {"id": windows.questions.ids[index], **row}
 
@@ -224,20 +224,20 @@ class QuestionAnswering(TextTask):
     @cached_property
     def _val(self) -> Windows | None:
         if self.holdout:
-            return self._slide(self.dataset.questions("train"), self.holdout.held)
+            return self._windows(self.dataset.questions("train"), self.holdout.held)
         given = self.dataset.questions("val")
-        return self._slide(given) if given else None
+        return self._windows(given) if given else None
 
     @cached_property
     def _test(self) -> Windows | None:
         given = self.dataset.questions("test")
-        return self._slide(given) if given else None
+        return self._windows(given) if given else None
 
-    def _slide(
+    def _windows(
         self, questions: Questions, chosen: Indices | None = None, training: bool = False
     ) -> Windows:
         chosen = np.arange(len(questions)) if chosen is None else chosen
-        return slide(self.encoder, questions, chosen, self._stride, training)
+        return cut_into_windows(self.encoder, questions, chosen, self._stride, training)
 
 
 def answer_scores(guesses: Sequence[str], answers: Sequence[Sequence[str]]) -> dict[str, float]:

@@ -110,6 +110,8 @@ class _File(msgspec.Struct):
 
 
 class Squad(SplitDataset[Questions]):
+    """`dataset=squad`: each split is a file in SQuAD's JSON, or a table of questions."""
+
     def __init__(
         self,
         path: str,

@@ -182,7 +182,10 @@ def wrong_dataset(dataset: object, options: str) -> InputError:
 
 
 def _longest_input(model: Any) -> int | None:
+    """Return the most tokens that the model reads, if its config states a limit."""
     # Models like RoBERTa number their positions from past the padding token's.
     padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     limit = getattr(model.config, "max_position_embeddings", None)
-    return limit and limit - (0 if padding is None else padding + 1)
+    if limit and padding is not None:
+        return limit - padding - 1
+    return limit

@@ -10,7 +10,7 @@ __all__ = ["compose", "load_config", "load_model", "load_run", "run"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `python -m launcher` can put the import path in order first.
+    # The import waits until a name is used, since `__main__` must fix the import path first.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("launcher.api"), name)

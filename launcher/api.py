@@ -1,4 +1,4 @@
-"""The launcher from a script or a notebook."""
+"""The Python API, for using the launcher from a script or a notebook."""
 
 import os
 import signal
@@ -54,7 +54,8 @@ def compose(
         config_name: Your own primary config, as for `--config-name`.
 
     Returns:
-        A config to edit, save or pass to `run`, which also looks for its files and required values.
+        A config to edit, save or pass to `run`. Its files need not exist, and required values may
+        be missing, until `run` checks them.
 
     Raises:
         ValueError: With a line for each mistake.
@@ -131,15 +132,15 @@ def load_model(
         config_dir: A folder of your own options, as for `--config-dir`.
 
     Returns:
-        The task's `inference_model()`. That is its model, with the last layer of a classifier.
+        The task's `inference_model()`, which includes any output layer that the task has added.
 
     Raises:
         ValueError: If there are no weights, they don't fit, or your code has changed.
 
     Example::
 
-        model = launcher.load_model("outputs/r50")
-        embeddings = model(images / 127.5 - 1)
+        model = launcher.load_model("outputs/first")
+        outputs = model(inputs)
     """
     from launcher.inference.load_model import load_trained_model  # imports torch
 
@@ -158,6 +159,6 @@ def _folders(config_dir: PathLike | None) -> list[str]:
 def _as_omegaconf(config: Tree) -> DictConfig:
     node = OmegaConf.create(without_meta(config))
     OmegaConf.set_struct(node, True)  # so that assigning to a mistyped key raises
-    # The cache travels with the config, so the config has only the keys that Hydra would give it.
+    # META goes in OmegaConf's cache, which is copied with the config, so that users don't see it.
     OmegaConf.get_cache(node)[META] = config[META]
     return node

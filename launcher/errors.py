@@ -1,4 +1,4 @@
-"""Mistakes in a config."""
+"""The error for bad input to a command, such as a mistake in a config."""
 
 from launcher.secrets import redact
 from trainers.errors import InputError

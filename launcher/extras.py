@@ -18,6 +18,7 @@ EXTRAS = {
 
 
 def require_extra(feature: str, extra: str) -> None:
+    """Raise an error that says how to install the extra, if any of its modules is missing."""
     if absent := [module for module in EXTRAS[extra] if not find_spec(module)]:
         raise ConfigError(
             f'{feature} needs {", ".join(absent)}. In the checkout, run: pip install ".[{extra}]"'

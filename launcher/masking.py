@@ -81,7 +81,7 @@ class StreamMask:
         return "".join(pieces).encode("utf-8", "surrogateescape")
 
     def _start_of_open_value(self, text: str, first: int) -> int:
-        """Return where the end of the text begins to spell a value. No value spans lines."""
+        """Return where an unfinished value may begin in the text's last line, or else its end."""
         values = self._masks.replacements
         # After a common value, a dot or a slash leaves open whether it stands alone.
         endings = [value + mark for value in values for mark in "./"]

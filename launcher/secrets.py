@@ -1,7 +1,7 @@
 """Recognises secrets, and keeps them and other hidden values out of all text that we write.
 
 A secret is a value under one of a few fixed names, or a credential in a URL or a connection
-string. One that is typed or stands in a file is moved to an environment variable, which jobs
+string. One that is typed or found in a file is moved to an environment variable, which jobs
 inherit and a stored config refers to. `launcher.config.hidden` decides which other values
 from the environment are hidden.
 """
@@ -32,9 +32,9 @@ _IN_QUERIES = (
     *("x-goog-signature", "x-goog-credential"),
 )
 _IN_CONNECTION_STRINGS = ("pwd", "accountkey", "sharedaccesssignature")
-#: Begins the variables that hold the secrets which were typed or stood in a file.
+#: The prefix of the variables that hold the secrets which were typed or found in a file.
 PREFIX = "LAUNCHER_SECRET_"
-#: Stands for such a secret where it is not set, and not needed.
+#: The default for such a variable, where a job can do without the secret.
 ABSENT = "-"
 MASK = "***"
 
@@ -42,13 +42,14 @@ _ENDINGS = tuple(name.replace("_", "") for name in NAMES)
 _URL = re.compile(r"(?<=\w)://(?:(?P<user>[^/\s'\"]+)@)?(?P<path>[^\s?'\"]*)(?P<query>[^\s'\"]*)")
 _QUERY_FIELD = re.compile(r"[?&]([^=&]+)=([^&#,\]]+)")
 _CONNECTION_FIELD = re.compile(r"(?<![^;\s])(\w+)=(\{[^}]*\}|'[^']*'|[^;\s]+)")
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_DEFAULT = re.compile(rf"\$\{{oc\.env:\s*['\"]?(\w+)['\"]?\s*,\s*({_QUOTED}|[^${{}}]+)\}}")
+#: A quoted value in Hydra's grammar for overrides.
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_DEFAULT = re.compile(rf"\$\{{oc\.env:\s*['\"]?(\w+)['\"]?\s*,\s*({QUOTED}|[^${{}}]+)\}}")
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{[^{}]*\}")
 _BLANK = "\0"
 _SEVERAL = re.compile(r"(choice\(|\[)(.*)([)\]])", re.DOTALL)
-_ITEM = re.compile(rf"{_QUOTED}|(?:\$\{{.*?\}}+|\\.|[^,\s])(?:\$\{{.*?\}}+|\\.|[^,])*", re.DOTALL)
-_MAPPING_ITEM = re.compile(rf"(?<!\$)([{{,]\s*([\w.-]+)\s*:\s*)({_QUOTED}|[^,{{}}\[\]]+)(?=[,}}])")
+_ITEM = re.compile(rf"{QUOTED}|(?:\$\{{.*?\}}+|\\.|[^,\s])(?:\$\{{.*?\}}+|\\.|[^,])*", re.DOTALL)
+_MAPPING_ITEM = re.compile(rf"(?<!\$)([{{,]\s*([\w.-]+)\s*:\s*)({QUOTED}|[^,{{}}\[\]]+)(?=[,}}])")
 
 Span = tuple[int, int]
 
@@ -56,7 +57,7 @@ Span = tuple[int, int]
 known: dict[str, str] = {}
 #: What is shown in place of each hidden value that this process has met.
 masks: dict[str, str] = {}
-#: The keys whose whole value is a secret, since a secret's key refers to them.
+#: The keys that hold a secret because one with a secret's name refers to them: `token: ${mine}`.
 _referred_to: set[str] = set()
 
 
@@ -110,7 +111,7 @@ def _reference(key: str, secret: str) -> str:
         known[secret] = next(name for name in names if name not in known.values())
         mask(secret, known[secret])
     os.environ[known[secret]] = secret
-    # A run that has begun needs its starting weights no more.
+    # A resume doesn't read the starting weights, and so must work without their secret.
     default = f",{ABSENT}" if key == "weights" else ""
     return f"${{oc.env:{known[secret]}{default}}}"
 
@@ -191,7 +192,7 @@ def _compiled(replacements: tuple[tuple[str, str], ...]) -> Masks:
 
 def _hide_typed(key: str, text: str) -> str:
     """Return one value of the command line, which may be in quotes, with its secrets hidden."""
-    mark = text[0] if re.fullmatch(_QUOTED, text, re.DOTALL) else ""
+    mark = text[0] if re.fullmatch(QUOTED, text, re.DOTALL) else ""
     value = text[1:-1].replace(f"\\{mark}", mark) if mark else text.replace("\\,", ",")
     hidden = _reference(key, value) if key in _referred_to and value in known else hide(key, value)
     if hidden == value:

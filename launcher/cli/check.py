@@ -1,4 +1,4 @@
-"""`launcher check`: a verdict for each job of a run or a sweep, with nothing left behind."""
+"""`launcher check`: validates each job of a run or a sweep, and writes no run."""
 
 import argparse
 import os
@@ -71,10 +71,10 @@ def _check_each(
     points: list[Point], args: argparse.Namespace, parallel: int
 ) -> Iterator[tuple[Point, Outcome]]:
     building: dict[str, Point] = {}
-    runner, cause = LocalRunner(parallel), cache(why_not_found)
+    runner, why_missing = LocalRunner(parallel), cache(why_not_found)
     for point in points:
         for key, target in targets_in(point.config):
-            if why := cause(target):
+            if why := why_missing(target):
                 point.problems.append(f"{key}: can't load {target}: {why}")
         if point.problems:
             yield point, Outcome("invalid", 2, "\n".join(point.problems))
@@ -101,7 +101,8 @@ def _dry_run(point: Point, log: Path | None) -> Job:
 
 def _print_verdict(point: Point, outcome: Outcome, alone: bool, built: bool) -> None:
     if not outcome.exit_code:
-        print(f"ok{'' if alone else f'      {point.label}'}{_describe_head(point.config, built)}")
+        label = "" if alone else f"      {point.label}"
+        print(f"ok{label}{_describe_head(point.config, built)}")
     elif alone:
         problems = point.problems or [outcome.error or outcome.status]
         sys.stderr.write((outcome.traceback or "") + "".join(f"error: {p}\n" for p in problems))
@@ -111,6 +112,7 @@ def _print_verdict(point: Point, outcome: Outcome, alone: bool, built: bool) -> 
 
 
 def _describe_head(config: Tree, built: bool) -> str:
+    """Return the end of a verdict's line, which estimates the memory of the head, if any."""
     if "head" not in config:
         return ""
     classes, width = select(config, "dataset.num_classes"), select(config, "model.embedding_size")
@@ -120,7 +122,6 @@ def _describe_head(config: Tree, built: bool) -> str:
 
     option, rule = built_in_option("head", config["head"]), rule_before_building(config)
     device = "cuda" if config["trainer"]["device"] == "cuda" else "cpu"
-    size = HeadPlan(
-        option, config["head"], config["trainer"], rule, classes, width, device
-    ).peak_bytes()
+    plan = HeadPlan(option, config["head"], config["trainer"], rule, classes, width, device)
+    size = plan.peak_bytes()
     return f"; head memory: {in_units(size)} per device, for {classes:,} classes" if size else ""

@@ -52,7 +52,8 @@ def machine() -> list[Check]:
 def head() -> list[Check]:
     """Check each backend of the head."""
     device = _device()
-    # First, since the trial's process can't have a card in exclusive-process mode after this one.
+    # Triton is tried in another process. That must come first, since a GPU in exclusive-process
+    # mode admits only one process at a time.
     verdict = triton_verdict(device, anew=True) if device.type == "cuda" else None
     checks = [_check("head torch", partial(_try_head, device))]
     if verdict:
@@ -63,7 +64,7 @@ def head() -> list[Check]:
 
 def ranks() -> list[Check]:
     """Check that several ranks can exchange tensors."""
-    # This counts without starting CUDA, which the forked ranks could then not use.
+    # device_count() doesn't initialize CUDA. If it did, the forked ranks could not use CUDA.
     gpus = torch.cuda.device_count()
     kind, size = ("cuda", gpus) if gpus > 1 else ("cpu", 2)
     return [_check("ranks", partial(_try_ranks, kind, size), needed=gpus > 1)]
@@ -103,10 +104,8 @@ def _devices() -> str:
     for index in range(torch.cuda.device_count()):
         # A build of torch that lacks this card's architecture fails only in its first kernel.
         torch.ones(1, device=torch.device("cuda", index)).sum().item()
-        card, (free, total) = (
-            torch.cuda.get_device_properties(index),
-            torch.cuda.mem_get_info(index),
-        )
+        card = torch.cuda.get_device_properties(index)
+        free, total = torch.cuda.mem_get_info(index)
         memory = f"{free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
         cards.append(f"{index}: {card.name}, sm_{card.major}{card.minor}, {memory}")
     return "; ".join(cards) + "."

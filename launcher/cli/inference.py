@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.cli.parser import add_config_dir, path_argument
+from launcher.config.schema import task_schemas
 from launcher.config.schema.conditions import metrics_in, refuse_unknown_metrics
 from launcher.errors import ConfigError
 from launcher.execution.process import run_in_process
 from launcher.extras import require_extra
 from launcher.inference.config import compose_for_file, compose_for_run, locate_run, values_in
 from launcher.inference.model_file import ModelFile
-from launcher.inference.request import Request, accepted_keys, has_effect, task_schemas
+from launcher.inference.request import Request, accepted_keys, has_effect
 from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import print_errors, print_result
 from launcher.runs.code import imported_code
@@ -108,7 +109,9 @@ def _add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
         "For a weights file, also describe the task, the model and the data set as for training, "
         "such as model=NAME."
     )
-    onnx_keys = {f"model.{name}": None for x in task_schemas().values() for name in x.onnx_settings}
+    onnx_keys = dict.fromkeys(
+        f"model.{name}" for task in task_schemas().values() for name in task.onnx_settings
+    )
     if onnx_keys and command != "export":
         text += f" For an ONNX file, {', '.join(onnx_keys)} say how its inputs are prepared."
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=text)

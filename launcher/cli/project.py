@@ -27,7 +27,7 @@ def define_init(parser: argparse.ArgumentParser) -> None:
 
 
 def _init(args: argparse.Namespace) -> int:
-    # The templates end in .in and begin with dot-, or tools would take them for our own files.
+    # A template's name ends in .in, and has dot- for a leading dot, so that our own tools skip it.
     files = {
         args.dir / str(path.relative_to(_TEMPLATE).with_suffix("")).replace("dot-", "."): path
         for path in sorted(_TEMPLATE.rglob("*.in"))
@@ -79,14 +79,15 @@ def _group_schema(group: str, base: type[Section]) -> dict[str, Any]:
 
     A task's or an experiment's file has no `_target_`, and may set the keys of any option.
     """
-    cases, of_any = [], dict[str, list[Any]]()
+    cases, schemas_by_key = [], dict[str, list[Any]]()
     for name, cls in OPTIONS[group].items():
         target = option_defaults(group, name)["_target_"]
         schema = _section_schema(cls, is_closed=target.startswith("trainers."))
         has_target = {"required": ["_target_"], "properties": {"_target_": {"const": target}}}
         cases.append({"if": has_target, "then": schema})
         for key, declared in schema["properties"].items():
-            of_any[key] = [*(x for x in of_any.get(key, []) if x != declared), declared]
-    any_option = {key: x[0] if len(x) == 1 else {"anyOf": x} for key, x in of_any.items()}
+            others = [other for other in schemas_by_key.get(key, []) if other != declared]
+            schemas_by_key[key] = [*others, declared]
+    any_option = {key: x[0] if len(x) == 1 else {"anyOf": x} for key, x in schemas_by_key.items()}
     cases.append({"if": {"required": ["_target_"]}, "else": {"properties": any_option}})
     return _section_schema(base, is_closed=False) | {"allOf": cases}

@@ -37,11 +37,11 @@ def define_diff(parser: argparse.ArgumentParser) -> None:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    print_diff(*map(_whole_run, args.runs))
+    print_diff(*map(_read_undamaged_run, args.runs))
     return 0
 
 
-def _whole_run(folder: Path) -> Row:
+def _read_undamaged_run(folder: Path) -> Row:
     row = read_row(RunFolder.existing(folder).path)
     if row.record["status"] == "damaged":
         raise ConfigError(f"{folder}: {row.record['error']}")

@@ -52,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def source_of(args: argparse.Namespace) -> Source:
+    """Return where the flags say that the config comes from."""
     if args.info and "=" in args.info:  # an override that follows a bare --info
         args.overrides, args.info = [*args.overrides, args.info], "all"
     return Source(args.config_dir, args.config_name, args.saved)

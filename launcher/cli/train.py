@@ -1,7 +1,6 @@
 """`launcher` with no command, which trains one run or a sweep, and `launcher resume`."""
 
 import argparse
-import os
 from pathlib import Path
 
 from launcher.cli import show
@@ -10,7 +9,12 @@ from launcher.config.overrides import key_of, quoted
 from launcher.config.tree import unescape
 from launcher.errors import ConfigError
 from launcher.execution.launch import launch, torchrun_sizes
-from launcher.results.outcomes import check_junit_path, print_training_outcome, write_junit
+from launcher.results.outcomes import (
+    check_junit_path,
+    is_main_rank,
+    print_training_outcome,
+    write_junit,
+)
 from launcher.runs.folder import RunFolder
 from launcher.source import Source
 from launcher.sweeps.matrix import asks_for_sweep
@@ -34,6 +38,7 @@ def _train_or_sweep(args: argparse.Namespace) -> int:
 
 
 def _train(composer: Composer, overrides: list[str], *implied: str, junit: Path | None) -> int:
+    """Train one run. The `implied` overrides are the command's own, and are not recorded."""
     sizes = [f"trainer.{name}={size}" for name, size in torchrun_sizes().items()]
     config = composer.compose([*sizes, *implied, *overrides])
     for text in overrides:
@@ -42,10 +47,10 @@ def _train(composer: Composer, overrides: list[str], *implied: str, junit: Path 
     composer.print_notes()
     check_junit_path(junit, [config], unescape(config["output_dir"] or ""))
     outcome = launch(config, overrides)
-    code = print_training_outcome(outcome, config)
-    if os.environ.get("RANK", "0") == "0":
+    exit_code = print_training_outcome(outcome, config)
+    if is_main_rank():
         write_junit(junit, "launcher", [(config["name"], outcome)])
-    return code
+    return exit_code
 
 
 def define_resume(parser: argparse.ArgumentParser) -> None:

@@ -36,6 +36,7 @@ def pretrained_rates() -> dict[str, dict[str, float]]:
 
 
 def root_defaults() -> Tree:
+    """Return a copy of the values in conf/config.yaml."""
     return copy.deepcopy({key: x for key, x in _read("config").items() if key != "defaults"})
 
 
@@ -95,5 +96,6 @@ def _missing(given: Tree, defaults: Tree, prefix: str) -> Iterator[tuple[str, An
 
 
 def fill_defaults(config: Tree) -> None:
+    """Add each key that the config leaves out, with its default."""
     for key, value in list(missing_defaults(config)):
         assign(config, key, value)

@@ -23,14 +23,15 @@ from launcher.errors import ConfigError
 from trainers.errors import nearest
 from trainers.schema.components import Task
 
-#: The groups whose files, the recipes, set values and options for the other groups.
+#: The groups whose files set values and choose options for other groups. We call such a file a
+#: recipe.
 RECIPES = ("task", "experiment")
 _OFF = ("false", "off", "no", "none", "null", "0", "o0")
 #: What to suggest to someone who takes a group for a switch, as in amp=false.
 _OPTION_FOR_OFF = {"amp": "fp32", "tracker": "none"}
 _OPTION_FOR_ON = {"amp": "auto", "tracker": "tensorboard"}
 _RATE_KEY = "optimizer.lr"
-#: The shipped files whose rate is meant for a new model. A task or a recipe knows its own.
+#: The shipped files whose learning rate is meant for training from scratch, unlike a recipe's.
 _FOR_NEW_MODELS = ("optimizer/", "dataset/")
 
 
@@ -224,11 +225,14 @@ class RecipeFiles:
                         notes.append(drop_note(choice, path, [key]))
 
     def _replacements(self, choices: Sequence[Override]) -> Iterator[tuple[Override, str, str]]:
-        """Yield each choice that differs from a recipe's, that file, and the values' key in it."""
+        """Yield each choice that replaces an option for which a recipe has values.
+
+        With it come the recipe's config path, and the key of those values in that file.
+        """
         last = {choice.key: choice for choice in choices if choice.prefix != "~"}
         if last.keys() == {"task"} and self._root == BUILT_IN_ROOT:
             return  # as on a resume: there is no experiment, so Hydra needn't be asked
-        # A nested group comes recipe_config the group that holds it.
+        # A nested group comes before the group that holds it.
         for key in sorted(last.keys() - {"experiment"}, key=lambda k: (-len(k), k)):
             typed, others = set(map(_stem, names_in(last[key]))), set(RECIPES) - {key}
             for default in self._recipe_files(choices):
@@ -237,11 +241,13 @@ class RecipeFiles:
                 values = select(self.load(path).content, package.removeprefix(prefix))
                 if source == key or not package.startswith(prefix) or not isinstance(values, dict):
                     continue
-                had = self.chosen(key, choices, [*others])
-                if had and source == "task" and not typed.issuperset(had):
-                    had = self.chosen(key, choices, ["task"])
+                recipe_options = self.chosen(key, choices, [*others])
+                if recipe_options and source == "task" and not typed.issuperset(recipe_options):
+                    recipe_options = self.chosen(key, choices, ["task"])
                 # With no option of its own, a file's values are for whichever is chosen.
-                if not typed.issuperset(had) or (not had and "_target_" in values):
+                if not typed.issuperset(recipe_options) or (
+                    not recipe_options and "_target_" in values
+                ):
                     yield last[key], path, package.removeprefix(prefix)
 
     def _recipe_files(self, choices: Sequence[Override]) -> list[ResultDefault]:

@@ -55,7 +55,7 @@ _ComposeFiles = Callable[[Sequence[Override]], DictConfig]
 
 
 class _Composition(NamedTuple):
-    """What follows from the choices of options alone."""
+    """The config that a set of options gives, before any value is overridden."""
 
     copy: Callable[[], DictConfig]
     view: Tree  # the same as plain dicts, with a META section
@@ -73,7 +73,7 @@ class Composer:
         self, search_path: SearchPath | None = None, root: str = "config", saved: Tree | None = None
     ) -> None:
         self.search_path, self.root, self.saved = search_path or SearchPath(), root, saved
-        #: What the user should know about the configs composed so far, each once.
+        #: The notes for the user about the configs composed so far, as an ordered set.
         self.notes: dict[str, None] = {}
         self._recipes = RecipeFiles(self.search_path, root)
         self._composition = lru_cache(maxsize=128)(self._compose_options)
@@ -86,6 +86,7 @@ class Composer:
         return self.finish(self.draft(arguments), complete)
 
     def print_notes(self) -> None:
+        """Print the notes to stderr. Under torchrun, only each node's first process does."""
         if os.environ.get("LOCAL_RANK", "0") != "0":
             return
         for note in self.notes:
@@ -105,10 +106,9 @@ class Composer:
         With `skip_missing`, a group may be `???`.
         """
         overrides, choices, values, problems = [], [], [], []
-        unknown_sections: list[
-            str
-        ] = []  # sections whose option was refused, so their keys are unknown
-        # This is no key of the config, since many projects have a key or a group named `data`.
+        # The sections whose option was refused. We can't tell which keys they would have.
+        unknown_sections: list[str] = []
+        # data=current sets no key, since many projects have a key or a group named `data`.
         accepts_data = "data=current" in arguments
         for argument in (argument for argument in arguments if argument != "data=current"):
             override = None
@@ -162,7 +162,14 @@ class Composer:
     def finish(
         self, draft: Draft, complete: bool, job_number: int | None = None, to_show: bool = False
     ) -> Tree:
-        """Freeze and validate. `to_show` writes out the run's folder, where that is known."""
+        """Freeze and validate a draft, or raise one `ConfigError` with every problem.
+
+        Args:
+            draft: The result of `draft`.
+            complete: Whether the config's files must exist, and its required values be given.
+            job_number: The job's number, if it is part of a sweep.
+            to_show: Whether to write out the run's folder where it is known, as for `--cfg`.
+        """
         self.notes |= dict.fromkeys(draft.notes)
         config, resolver = freeze(draft, job_number, to_show)
         if hidden := ", ".join(dict.fromkeys(resolver.hidden_values.moved)):
@@ -262,14 +269,17 @@ def compose_saved(
     search_path: SearchPath,
     notes: list[str],
 ) -> tuple[DictConfig, Tree]:
-    """Return the config, and what is still true of its `META` section."""
+    """Lay a saved config over the chosen options.
+
+    Return the result, and the saved `META` section without the options that were replaced.
+    """
     values, meta = map_text(without_meta(saved), str), map_text(saved.get(META, {}), str)
     options = meta.setdefault("options", {})
     # These groups lie under the saved values. `debug` and the user's own groups go on top.
     under = set(GROUPS) - {"debug"}
     ours = [choice for choice in choices if choice.key in under or choice.key.startswith("hydra")]
     own = [choice for choice in choices if choice not in ours]
-    # A shipped task brings its own files, and the default task's must not leak into another.
+    # Compose with the saved task's option, or with none, so that the default task adds nothing.
     task = built_in_option("task", saved.get("task"))
     implied = [Override("", "task", task) if task else Override("~", "task", None)]
     is_typed = any(choice.key == "task" for choice in ours)

@@ -3,6 +3,9 @@
 Frozen text is still in OmegaConf's syntax. What can't be stored, or isn't known until the job
 starts, stays an interpolation: the run's folder, an enum, a path, or an object from a resolver. So
 do most values from the environment, by the rules in `hidden.py`.
+
+Hydra's own section is not kept. Before resolving, we fill it in as Hydra's runner would. The few
+settings in it that a job follows, such as `hydra.job.chdir`, are then stored under `META`.
 """
 
 import os
@@ -67,7 +70,7 @@ _register("launcher.enum", lambda cls, name: get_class(cls)[str(name)], replace=
 _register("launcher.path", lambda text: Path(text), replace=True)
 _register("oc.env", read_variable, replace=True)
 #: Hydra's settings that a job follows, each with the values that count as its default.
-_FOLLOWED: Tree = {
+_JOB_SETTINGS: Tree = {
     "job.name": (JOB_NAME,),
     "job.config_name": ("config", BUILT_IN_ROOT, None),
     "job.chdir": (None, False),
@@ -110,12 +113,14 @@ class Resolver:
     def resolve(self, raw: Any, path: KeyPath = ()) -> Any:
         """Return the part of the config at `path`, resolved. `raw` is that part, unresolved."""
         if isinstance(raw, dict):
-            return {_key(name): self.resolve(item, (*path, name)) for name, item in raw.items()}
+            return {
+                _stored_key(name): self.resolve(item, (*path, name)) for name, item in raw.items()
+            }
         if isinstance(raw, list | tuple):
             return [self.resolve(item, (*path, index)) for index, item in enumerate(raw)]
         is_interpolation = isinstance(raw, str) and "${" in raw
-        if isinstance(raw, int | float | None) or (isinstance(raw, str) and not is_interpolation):
-            return raw if not isinstance(raw, Enum) else _stored(raw)
+        if isinstance(raw, int | float | str | None) and not is_interpolation:
+            return _stored(raw) if isinstance(raw, Enum) else raw
         key = dotted(path)
         try:
             return self._interpolate(raw, path) if is_interpolation else _stored(raw)
@@ -248,7 +253,7 @@ def _misplaced_keys(draft: Draft, frozen: Tree, interpolations: list[str]) -> li
     ]
 
 
-def _key(name: Any) -> Any:
+def _stored_key(name: Any) -> Any:
     return name.name if isinstance(name, Enum) else name
 
 
@@ -257,7 +262,7 @@ def _stored(value: Any) -> Any:
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, resolve=True, throw_on_missing=False)
     if isinstance(value, dict):
-        return {_key(name): _stored(item) for name, item in value.items()}
+        return {_stored_key(name): _stored(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_stored(item) for item in value]
     if isinstance(value, Enum):
@@ -314,9 +319,8 @@ def _hydra_default_file(config_path: str) -> Tree:
 
 def is_customized(raw: Tree, key: str) -> bool:
     """Return whether the user has set Hydra's `run.dir`, `sweep.dir` or `sweep.subdir`."""
-    return select(raw["hydra"], key) != select(
-        _hydra_default_file("hydra/output/default.yaml"), key
-    )
+    defaults = _hydra_default_file("hydra/output/default.yaml")
+    return select(raw["hydra"], key) != select(defaults, key)
 
 
 def describe_job(config: DictConfig, overrides: Sequence[Override], number: int | None) -> None:
@@ -371,7 +375,9 @@ def followed_by_job(raw: Tree, in_sweep: bool) -> Tree:
     hydra, followed = raw["hydra"], Tree()
     for name in hydra["job"]["env_copy"]:  # jobs inherit these
         hydra["job"]["env_set"].pop(name, None)
-    defaults = _FOLLOWED | {"job_logging": (_hydra_default_file("hydra/job_logging/default.yaml"),)}
+    defaults = _JOB_SETTINGS | {
+        "job_logging": (_hydra_default_file("hydra/job_logging/default.yaml"),)
+    }
     for key, usual in defaults.items():
         if (value := select(hydra, key)) not in usual:
             assign(followed, key, value)

@@ -1,4 +1,4 @@
-"""Keeps values from the environment out of a stored config, and compares them all the same.
+"""Keeps values from the environment out of a stored config, and compares configs that hide some.
 
 A value from `${oc.env:…}` is written out only if it is a number, a boolean or an existing path, or
 fills a key that we declare. Any other stays an interpolation, and is masked in messages. A secret
@@ -44,10 +44,10 @@ class Variable(NamedTuple):
 
 
 class _Compared(NamedTuple):
-    """What a hidden value is compared by."""
+    """The form of a hidden value in which two configs are compared."""
 
     value: Any  # with a mask in place of each secret
-    needs_hash: bool  # whether even that must not be written
+    needs_hash: bool  # whether the value has other hidden parts, so that only its hash is stored
 
 
 _variables_read: ContextVar[list[Variable] | None] = ContextVar("read", default=None)
@@ -130,14 +130,14 @@ class HiddenValues:
             if not (isinstance(value, str) and secrets.found_in(key, value)):
                 return value
             # The value has become a secret by its key, or by being put together.
-            self._compared[path] = _Compared(secrets.without_secrets(key, value), False)
+            self._compared[path] = _Compared(secrets.without_secrets(key, value), needs_hash=False)
             return self._without_secrets(key, value)
         frozen = _with_references(value, hidden)
         if frozen is None and any(variable.value for variable in hidden):
             # A resolver has made something else of the variables, which must not show either.
             map_text(value, lambda text: secrets.mask(unescape(text)))
         self._mask_and_remember(raw, path, value, frozen, read, hidden)
-        # What reads hidden variables and nothing else stays as it was written, with its defaults.
+        # An interpolation that reads only hidden variables stays as written, with its defaults.
         names = set(re.findall(r"\$\{(?:oc\.env:(\w+))?", raw))
         if frozen is None or names <= {variable.name for variable in hidden}:
             frozen = raw
@@ -146,9 +146,8 @@ class HiddenValues:
     def note_object(self, raw: str, path: KeyPath, read: list[Variable]) -> None:
         """Mask the variables of an interpolation whose value is an object, and isn't stored."""
         if read:
-            self._mask_and_remember(
-                raw, path, None, None, read, self.to_hide(dotted(path), raw, read)
-            )
+            hidden = self.to_hide(dotted(path), raw, read)
+            self._mask_and_remember(raw, path, value=None, frozen=None, read=read, hidden=hidden)
 
     def to_hide(self, key: str, value: Any, read: list[Variable]) -> list[Variable]:
         """Return those of the variables that were read for `value` which can't be written out."""
@@ -195,7 +194,7 @@ class HiddenValues:
         for name, text in values.items():
             secrets.mask(text, name)
         if secrets.is_secret_name(key) and (value is None or _secrets_in(key, value)):
-            self._compared[path] = _Compared(secrets.MASK, False)
+            self._compared[path] = _Compared(secrets.MASK, needs_hash=False)
             return
         secret = {name for name, text in values.items() if self._is_secret(name, text)}
         if value is not None and not secret:
@@ -262,7 +261,7 @@ class HiddenValues:
 
 
 def _scalars(raw: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str | int]]:
-    """Yield each text and whole number, which is what a secret can be."""
+    """Yield the path and the value of each string and integer. Only these can be secrets."""
     if isinstance(raw, dict | list):
         for name, item in raw.items() if isinstance(raw, dict) else enumerate(raw):
             yield from _scalars(item, (*path, name))
@@ -354,7 +353,7 @@ def copy_setting(key: str, source: Tree, target: Tree) -> None:
 
 
 def spelled_alike(configs: Sequence[Tree]) -> list[Tree]:
-    """Return the configs, with equal values spelled as the first config that has them does.
+    """Return the configs, with each hidden setting stored alike in all that agree on its value.
 
     One run may have written out a value that another hides, or have it from another variable.
     """

@@ -11,8 +11,9 @@ from trainers.schema.base import Section, Setting, members_of
 
 #: The keys that Hydra's `instantiate` reads.
 INSTANTIATE_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
-#: What to type here, and the names that PLSC, PaddleX, Graphcore's BERT, NeMo and Lightning use.
-_OURS = {
+#: For error messages: what to type here, and the names for the same thing in PLSC, PaddleX,
+#: Graphcore's BERT, NeMo and Lightning.
+_EQUIVALENTS = {
     "experiment=NAME, or --from FILE": "config",
     "experiment=NAME, or model.config=FILE": "config_file",
     "trainer.compile=true": "is_static to_static",
@@ -93,7 +94,7 @@ _OURS = {
     "model.tokenizer=NAME": "tokenizer_name tokenizer_model",
     "model.lower_case=true": "do_lower_case",
 }
-OLD_NAMES = {old: ours for ours, names in _OURS.items() for old in names.split()}
+FOREIGN_NAMES = {name: ours for ours, names in _EQUIVALENTS.items() for name in names.split()}
 
 
 class SectionSchema(NamedTuple):
@@ -172,7 +173,7 @@ def explain_unknown(config: Tree, key: str) -> str:
         return f"{key}: add {choice} to use this."
     present = [name for name, _ in leaves(config) if name != key]
     present = [name for name in present if name.startswith("hydra.") == (section == "hydra")]
-    # The other keys that are present may be mistakes too.
+    # Suggest only valid keys, since the config may hold other mistakes too.
     present = [name for name in present if section == "hydra" or _is_valid(config, name)]
     if section in COMPONENTS and section not in config:
         return f"{key}: this task has no {section}."
@@ -216,5 +217,5 @@ def similar_name(name: str, ours: list[str]) -> str | None:
 
 def hint_for_foreign_name(name: str) -> str | None:
     """Return what to use in place of a key or a flag of another framework, or None."""
-    ours = OLD_NAMES.get(name.lstrip("-").replace("-", "_"))
-    return ours and f"Use {ours}."
+    ours = FOREIGN_NAMES.get(name.lstrip("-").replace("-", "_"))
+    return f"Use {ours}." if ours else None

@@ -20,11 +20,11 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from launcher.config.keys import declaration, explain_unknown, is_users_own
 from launcher.config.tree import Tree, escape, show
 from launcher.errors import ConfigError
+from launcher.secrets import QUOTED
 
 _OVERRIDE = re.compile(r"(\+\+|\+|~|)([\w$][\w$/@.\[\]-]*)(?:=(.*))?", re.DOTALL)
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A quote opens a string only at the start of an item, so that it's and O'Brien are plain text.
-_TOKEN = re.compile(rf"(?<![^,\[({{ ])(?:{_QUOTED})|\\.|.", re.DOTALL)
+_TOKEN = re.compile(rf"(?<![^,\[({{ ])(?:{QUOTED})|\\.|.", re.DOTALL)
 #: Hydra's own keys whose values are text.
 _HYDRA_TEXT_KEYS = re.compile(r"hydra\.(run\.dir|sweep\.\w+|sweeper\.params\..*)|.*\._target_")
 _OMEGACONF_ERRORS = (OmegaConfBaseException, TypeError, ValueError, LookupError, AttributeError)
@@ -96,7 +96,7 @@ def split_items(text: str) -> list[str]:
 def _unquote(text: str) -> str | None:
     if text == "null":
         return None
-    if re.fullmatch(_QUOTED, text, re.DOTALL) or "\\" in text:
+    if re.fullmatch(QUOTED, text, re.DOTALL) or "\\" in text:
         parsed = parse_with_hydra(f"key={text}")
         if parsed and not parsed.is_sweep_override() and isinstance(parsed.value(), str):
             return str(parsed.value())
@@ -150,9 +150,8 @@ def _set(config: DictConfig, view: Tree, override: Override) -> None:
             raise ConfigError(f"{override}: {key} exists already. Leave out the +, or write ++.")
     elif override.prefix and not (declared or is_own or _is_inside(view, key, value)):
         raise UnknownKey(explain_unknown(view, key))
-    starts_an_object = key.endswith("._target_") and declaration(
-        view, key.removesuffix("._target_")
-    )
+    parent_key, _, name = key.rpartition(".")
+    starts_an_object = name == "_target_" and parent_key and declaration(view, parent_key)
     adding = bool(override.prefix or declared or starts_an_object or key == "hydra.sweeper.params")
     # OmegaConf can't merge into a typed mapping that is null.
     is_unset = key == "hydra.sweeper.params" and _current_value(config, key) is None
@@ -183,18 +182,16 @@ def _parse_value(config: DictConfig, override: Override, is_declared: bool) -> A
 def _remove(config: DictConfig, view: Tree, override: Override) -> None:
     key, (parent_key, _, name) = override.key, override.key.rpartition(".")
     parent = _current_value(config, parent_key) if parent_key else config
-    item: Any = int(name) if isinstance(parent, ListConfig) else name
     is_item = isinstance(parent, ListConfig)
+    item: Any = int(name) if is_item else name
     if not is_item and not (isinstance(parent, DictConfig) and name in parent.keys()):  # noqa: SIM118
         raise ConfigError(explain_unknown(view, key))
     is_hydras = key.startswith("hydra") and OmegaConf.get_type(parent) not in (dict, list)
     if key == "hydra" or is_hydras or not (is_item or is_users_own(view, key)):
         raise ConfigError(f"{key}: this key can't be removed. Give it another value, or null.")
     if override.text is not None:
-        expected, current = (
-            _parse_value(config, override, is_declared=True),
-            _current_value(config, key),
-        )
+        expected = _parse_value(config, override, is_declared=True)
+        current = _current_value(config, key)
         if expected not in (None, current):
             raise ConfigError(f"{override}: the value of {key} is {show(current)}.")
     with open_dict(parent):

@@ -1,4 +1,7 @@
-"""Where configs are found: the user's project and folders first, and then our conf/."""
+"""Where configs are found: the user's project and folders first, and then our conf/.
+
+A project is a folder whose pyproject.toml has a `[tool.launcher]` table.
+"""
 
 import os
 import sys
@@ -38,7 +41,7 @@ BUILT_IN_ROOT = "_launcher_"
 #: Hydra 1.3 needs this argument, and later releases warn about it.
 VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__ < "1.4" else {}
 JOB_NAME = "launcher"
-_OWN_SEARCH = (
+_OPTUNA_PLUGIN_HINT = (
     "A search is built in, and needs no plugin. Remove the override of hydra/sweeper, keep only "
     "params in hydra.sweeper, and set sweep.trials, sweep.parallel and objective.name in place of "
     "n_trials, n_jobs and optimized_metric."
@@ -52,8 +55,8 @@ _PROJECT_KEYS = ("config_dir", "config_name")
 def allowing_targets() -> AbstractContextManager[Any]:
     """Let Hydra 1.4 build any `_target_`, as Hydra 1.3 does.
 
-    A job's config is its user's program. A list of its own targets would not do, since Hydra also
-    wants the class of whatever a factory function returns on that list.
+    A job's config is trusted like its user's code. Allowing only the config's own targets would
+    fail, since Hydra also checks the class of whatever a factory function returns.
     """
     if hydra.__version__ < "1.4":
         return nullcontext()
@@ -101,7 +104,7 @@ class SearchPath:
         except MissingConfigException as error:
             option = (error.missing_cfg_file or "").rpartition("/")[2]
             hint = suggest(option, error.options) if error.options else ""
-            hint = _OWN_SEARCH if error.missing_cfg_file == "hydra/sweeper/optuna" else hint
+            hint = _OPTUNA_PLUGIN_HINT if error.missing_cfg_file == "hydra/sweeper/optuna" else hint
             raise ConfigError(f"{str(error).splitlines()[0].rstrip('.')}. {hint}") from error
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             lines = (str(error) or str(error.__cause__)).strip().splitlines()
@@ -131,7 +134,7 @@ class SearchPath:
         return found.defaults
 
     def run_main(self, root: str, arguments: Sequence[str], task: Callable[..., Any] = id) -> None:
-        """Run `task` as a Hydra program with this command line, for what only `main` offers."""
+        """Run `task` as a Hydra program with this command line, as `--info` and plugins need."""
         from unittest.mock import patch  # slow to import, and only needed here
 
         with (
@@ -278,6 +281,8 @@ def _check_shape(path: Path, group: str, content: Any) -> None:
 
 
 class Project(NamedTuple):
+    """The settings of `[tool.launcher]`, and the folder of the file that has them."""
+
     folder: Path | None = None
     config_dir: Path | None = None
     config_name: str | None = None

@@ -18,6 +18,7 @@ REQUIRED = "???"
 #: - `schemas`: the dataclass of each structured node.
 #: - `hidden`: the text by which each hidden value is compared.
 #: - `hydra`: those of Hydra's settings that the job follows.
+#: - `data`: "current" if the command has `data=current`. This entry is never stored.
 META = "_meta_"
 
 

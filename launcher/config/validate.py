@@ -15,7 +15,7 @@ from launcher.config.keys import (
     member_schema,
     similar_name,
 )
-from launcher.config.schema import COMPONENTS, GROUPS, OPTIONS
+from launcher.config.schema import COMPONENTS, GROUPS, OPTIONS, task_schemas
 from launcher.config.schema.root import NAMED
 from launcher.config.tree import META, REQUIRED, Tree, has, leaves, select, show, unescape
 from launcher.errors import ConfigError
@@ -29,12 +29,12 @@ from trainers.schema.base import (
     members_of,
     rules_of,
 )
-from trainers.schema.components import Task
 
 _NULLABLE = NAMED.keys() - {"tracker"}
 
 
 def required(key: str) -> str:
+    """Return the message for a key whose value is still `???`."""
     return f"{key}: a value is required. Add {key}=…"
 
 
@@ -49,9 +49,10 @@ class SchemaCheck:
         self._sections: list[Section] = []
         #: What is wrong, by key.
         self.problems: dict[str, str] = {}
-        #: What is still to be given before a job can run.
+        #: A message for each value or option that must still be given before a job can run.
         self.incomplete: list[str] = []
         root = self._check_section(ROOT, config, "")
+        #: The rules that valid values break together.
         self.conflicts = list(self._options_unfit_for_task())
         for section in self._sections:
             for rule in rules_of(type(section)):
@@ -136,7 +137,7 @@ class SchemaCheck:
         self.incomplete += [required(k) for k, x in leaves({key: value}) if x == REQUIRED]
 
     def _options_unfit_for_task(self) -> Iterator[str]:
-        tasks = {name: cls for name, cls in OPTIONS["task"].items() if issubclass(cls, Task)}
+        tasks = task_schemas()
         task = built_in_option("task", self._config.get("task"))
         if not task:
             return

@@ -32,6 +32,7 @@ def read_config_file(path: Path) -> ConfigFile:
         else:
             document = yaml.compose(text, yaml.SafeLoader) if "&" in text else None
             sizes: dict[int, int] = {}
+            # `sizes` gets one entry for each distinct node, so the rest are repeats.
             if _count_values(document, sizes) - len(sizes) > _MAX_REPEATED:
                 raise ConfigError(
                     f"{path}: its aliases repeat over {_MAX_REPEATED:,} values. Nest them less."

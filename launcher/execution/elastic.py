@@ -22,7 +22,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from launcher.config.tree import Tree
-from launcher.execution.meeting import Meeting, loopback_store
+from launcher.execution.rendezvous import Rendezvous, loopback_store
 from launcher.execution.signals import exit_now
 from launcher.job.job import Job, Outcome
 from launcher.job.rank import run_rank
@@ -30,7 +30,7 @@ from trainers.duration import Duration
 from trainers.system.signals import STOP_SIGNALS, die_with_parent, handle_stop_signals
 
 #: A rank reports its number and process id when it starts, and again with its outcome.
-Report = tuple[int, int, Outcome | None]
+RankReport = tuple[int, int, Outcome | None]
 
 # torch has no one class for these errors, and gloo raises a plain RuntimeError.
 _FROM_TRANSPORT = re.compile(r"Rank \d+: (Dist\w*Error|RuntimeError: .*(/gloo/|Gloo|NCCL))")
@@ -46,26 +46,27 @@ def run_ranks(job: Job) -> Outcome:
         store = loopback_store()
         return _run_agent(job, None, f"{store.host}:{store.port}")
     endpoint = job.rendezvous or trainer["rendezvous"]
-    meeting = Meeting(endpoint, trainer["nodes"], job.node_rank, trainer["timeout"])
+    rendezvous = Rendezvous(endpoint, trainer["nodes"], job.node_rank, trainer["timeout"])
     try:
-        return _run_agent(job, meeting, endpoint)
+        return _run_agent(job, rendezvous, endpoint)
     finally:
-        meeting.leave()
+        rendezvous.leave()
 
 
-def _run_agent(job: Job, meeting: Meeting | None, endpoint: str) -> Outcome:
+def _run_agent(job: Job, rendezvous: Rendezvous | None, endpoint: str) -> Outcome:
     trainer = job.config["trainer"]
-    # The agent probes CUDA, after which a forked child can't use it. Forking saves an import.
-    gpus = torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES")
-    start_method = "spawn" if gpus else "fork"
+    # Forking saves importing torch again. But the agent probes CUDA, after which a forked child
+    # can't use it.
+    may_use_cuda = torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES")
+    start_method = "spawn" if may_use_cuda else "fork"
     scratch = tempfile.TemporaryDirectory()
     config = LaunchConfig(
         logs_specs=DefaultLogsSpecs(scratch.name),
         min_nodes=trainer["nodes"],
         max_nodes=trainer["nodes"],
         nproc_per_node=trainer["devices"],
-        run_id="launcher" if meeting else job.id,
-        local_addr=None if meeting else "127.0.0.1",
+        run_id="launcher" if rendezvous else job.id,
+        local_addr=None if rendezvous else "127.0.0.1",
         max_restarts=0,
         start_method=start_method,
         # For its own signals the agent allows the ranks 30 seconds, too few for a large save.
@@ -75,7 +76,7 @@ def _run_agent(job: Job, meeting: Meeting | None, endpoint: str) -> Outcome:
         rdzv_backend="static",
         rdzv_endpoint=endpoint,
         rdzv_configs={
-            "rank": meeting.rank if meeting else 0,
+            "rank": rendezvous.rank if rendezvous else 0,
             "timeout": int(Duration.parse(trainer["timeout"]).amount),
         },
     )
@@ -83,11 +84,12 @@ def _run_agent(job: Job, meeting: Meeting | None, endpoint: str) -> Outcome:
     logging.getLogger("torch.distributed.elastic").disabled = True
     logging.disable(logging.ERROR)
 
-    reports = multiprocessing.get_context(start_method).SimpleQueue
     # The store's thread takes the C resolver's lock when a rank connects, and a rank forked at
     # that moment would wait for it for ever. So none connects until all have been forked.
-    gate = None if gpus else multiprocessing.get_context("fork").Semaphore(0)
-    monitor = _RankMonitor(reports(), gate, meeting, trainer)
+    gate = None if may_use_cuda else multiprocessing.get_context("fork").Semaphore(0)
+    monitor = _RankMonitor(
+        multiprocessing.get_context(start_method).SimpleQueue(), gate, rendezvous, trainer
+    )
     try:
         with scratch, suppress(ChildFailedError):
             elastic_launch(config, _run_rank)(job, monitor.reports, gate)
@@ -102,19 +104,18 @@ class _RankMonitor:
 
     def __init__(
         self,
-        reports: "SimpleQueue[Report]",
+        reports: "SimpleQueue[RankReport]",
         gate: Semaphore | None,
-        meeting: Meeting | None,
+        rendezvous: Rendezvous | None,
         trainer: Tree,
     ) -> None:
-        self.reports, self._meeting, self._timeout = reports, meeting, trainer["timeout"]
+        self.reports, self._rendezvous, self._timeout = reports, rendezvous, trainer["timeout"]
         self._gate, self._is_gate_open = gate, False
         self._devices, self._next_node_check = trainer["devices"], 0.0
         self._processes: dict[int, BaseProcess] = {}
         self._ranks: dict[int, int] = {}  # by process id
         self._outcomes: dict[int, Outcome] = {}  # by process id, in order of arrival
         self._cause: Outcome | None = None
-        self._signal = 0
         self._running = True
         handle_stop_signals(self._pass_on)
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -131,7 +132,11 @@ class _RankMonitor:
         return Outcome("failed", 1, "The ranks ended before they could start.")
 
     def fail(self, cause: Outcome) -> None:
-        """End the job. A lost connection is shared late, so that its real cause can come first."""
+        """Kill this node's ranks, and tell the other nodes why.
+
+        A lost connection usually follows from a failure on another node. It is reported after a
+        delay, so that the other node's error becomes the job's.
+        """
         self._kill_ranks()
         delay = 0
         if cause.error and _FROM_TRANSPORT.match(cause.error):
@@ -140,11 +145,10 @@ class _RankMonitor:
                 delay, error = 1, f"trainer.timeout: a rank waited {self._timeout} for the others. "
                 error += "If they are slow and not stuck, raise trainer.timeout."
             cause = replace(cause, error=f"{error}\n{cause.error}")
-        self._cause = self._meeting.share(cause, delay) if self._meeting else cause
+        self._cause = self._rendezvous.share(cause, delay) if self._rendezvous else cause
 
     def _pass_on(self, number: int, _frame: object) -> None:
-        self._signal = self._signal or number
-        if not self._ranks:  # still meeting the other nodes
+        if not self._ranks:  # still waiting for the other nodes
             exit_now(128 + number)
         for pid in list(self._ranks):
             with suppress(ProcessLookupError):
@@ -156,7 +160,8 @@ class _RankMonitor:
             time.sleep(_SECONDS_BETWEEN_POLLS)
 
     def _poll(self) -> None:
-        if len(self._processes) < self._devices:  # this reaps, so only while the ranks start
+        # active_children() reaps ended processes, so it is called only until all ranks are known.
+        if len(self._processes) < self._devices:
             self._processes |= {p.pid: p for p in multiprocessing.active_children() if p.pid}
         exits = {pid: code for pid, p in self._processes.items() if (code := _exit_code(pid, p))}
         while not self.reports.empty():
@@ -168,14 +173,14 @@ class _RankMonitor:
             self._open_gate()
         if exits and not self._cause:
             self.fail(self._first_cause(exits))
-        if self._meeting and not self._cause and time.monotonic() > self._next_node_check:
+        if self._rendezvous and not self._cause and time.monotonic() > self._next_node_check:
             self._next_node_check = time.monotonic() + _SECONDS_BETWEEN_NODE_CHECKS
-            self._cause = self._meeting.failure()
+            self._cause = self._rendezvous.failure()
         if self._cause:
             self._kill_ranks()
 
     def _open_gate(self) -> None:
-        if self._cause or (self._meeting and not self._meeting.first_node_has_started()):
+        if self._cause or (self._rendezvous and not self._rendezvous.first_node_has_started()):
             return
         self._is_gate_open = True
         if self._gate:
@@ -212,9 +217,9 @@ def _exit_code(pid: int, process: BaseProcess) -> int | None:
     return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
-def _run_rank(job: Job, reports: "SimpleQueue[Report]", gate: Semaphore | None) -> None:
+def _run_rank(job: Job, reports: "SimpleQueue[RankReport]", gate: Semaphore | None) -> None:
     die_with_parent()
-    atexit._clear()  # multiprocessing's would wait for the loader's workers
+    atexit._clear()  # multiprocessing's handler would wait for the loader's workers
     handle_stop_signals(signal.SIG_DFL)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     logging.disable(logging.NOTSET)

@@ -65,6 +65,7 @@ def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) ->
 
 
 def require_rendezvous(config: Tree) -> None:
+    """Refuse a job on several nodes that has neither `trainer.rendezvous` nor a cluster."""
     trainer = config["trainer"]
     if trainer["nodes"] > 1 and not trainer["rendezvous"] and "cluster" not in config:
         raise ConfigError(

@@ -1,7 +1,7 @@
 """Passes all that a job writes to descriptors 1 and 2 through a process that masks it.
 
 That covers subprocesses and C libraries. The filter is a process of its own, so that the last
-words of a job that crashes still arrive.
+output of a job that crashes still arrives.
 """
 
 import json
@@ -33,10 +33,10 @@ class MaskedOutput:
             targets = [os.dup(1), os.dup(2)]
         sources, inputs = zip(*map(_channel_like, targets), strict=True)
         ends = [Connection(descriptor, readable=False) for descriptor in inputs]
-        #: For the job's stdout and stderr. Unlike bare descriptors, these can be sent to it.
+        #: The job's stdout and stderr. Unlike bare descriptors, these can be sent to its process.
         self.streams = [ends[0], ends[-1]]
         self._control, theirs = socket.socketpair()
-        # The filter inherits the block, and so outlives a signal that is sent to the whole job.
+        # The filter inherits the blocked signals, and so outlives one that goes to the whole job.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGUSR2])
         try:
             self._filter = subprocess.Popen(
@@ -61,7 +61,7 @@ class MaskedOutput:
         with self._control, suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
             self._control.recv(1)
-        # It stays for as long as a process that the job has left behind may write.
+        # The filter runs on while a process that the job has left behind may still write.
         with suppress(subprocess.TimeoutExpired):
             self._filter.wait(0.1)
 
@@ -88,7 +88,7 @@ def masked_here(masks: Mapping[str, str]) -> Iterator[None]:
 
 
 def _channel_like(target: int) -> tuple[int, int]:
-    """Return the reading and the writing end. For a terminal, the job still sees a terminal."""
+    """Return the reading and writing ends of a pipe, or of a pty if `target` is a terminal."""
     if not os.isatty(target):
         return os.pipe()
     reader, writer = os.openpty()

@@ -1,4 +1,4 @@
-"""Runs a job in its own process, so that even a crash or a kill leaves a true record."""
+"""Runs a job in its own process, so that run.json says how it ended even after a crash."""
 
 import atexit
 import gc
@@ -33,13 +33,13 @@ from trainers.system.signals import (
     stop_signals_blocked,
 )
 
-#: What the server imports. Our own packages are left out, since it may find a user's `trainers/`.
+#: The modules that the fork server imports for all jobs. Our own packages are left out, since the
+#: server might find a user's `trainers/` in place of ours.
 _PRELOADED = [
     "torch._dynamo",
     "torch.utils.tensorboard",
     "hydra.utils",
     "msgspec",
-    "PIL.ImageDraw",
     "rich.progress",
     "safetensors.torch",
 ]
@@ -68,7 +68,7 @@ class JobProcess:
         self._stop_signal = 0
         self._reports, sender = multiprocessing.Pipe(duplex=False)
         variables = {**os.environ, **job.environment, **(environment or {})}
-        self._prompt = None if from_server or job.log or _ranks(job) > 1 else Prompt()
+        self._prompt = None if from_server or job.log or _world_size(job) > 1 else Prompt()
         masks = _masks_for(job)
         self._output = MaskedOutput(masks, job.log) if masks else None
         streams = self._output.streams if self._output else []
@@ -76,8 +76,8 @@ class JobProcess:
         if from_server:
             self._process = _start_from_server(_job_main, arguments)
         else:
-            # A single job is forked before torch is imported, which spares starting a server.
-            # That pays only for a sweep, or where the caller may have threads or CUDA.
+            # A single job is forked directly, before torch is imported. Starting the server pays
+            # only for a sweep, or where the caller may have threads or have used CUDA.
             fork = multiprocessing.get_context("fork")
             self._process = fork.Process(target=_job_main, args=arguments)
             with stop_signals_blocked():
@@ -92,11 +92,11 @@ class JobProcess:
         """Pass a signal on. A second Ctrl-C doesn't wait for the checkpoint."""
         if number == signal.SIGINT and self._prompt and self._prompt.is_open:
             return  # the terminal has sent it to the debugger too
-        impatient = self._stop_signal == number == signal.SIGINT
+        is_second_ctrl_c = self._stop_signal == number == signal.SIGINT
         self._stop_signal = self._stop_signal or number
         assert self._process.pid is not None
         with suppress(ProcessLookupError):
-            os.kill(self._process.pid, signal.SIGKILL if impatient else number)
+            os.kill(self._process.pid, signal.SIGKILL if is_second_ctrl_c else number)
 
     def wait(self) -> Outcome:
         """Wait for the process to end, and return the job's outcome."""
@@ -148,7 +148,7 @@ def run_in_process(job: Job, from_server: bool = False) -> Outcome:
             return process.wait()
 
 
-def _ranks(job: Job) -> int:
+def _world_size(job: Job) -> int:
     return job.config["trainer"]["devices"] * job.config["trainer"]["nodes"]
 
 
@@ -202,7 +202,7 @@ def _job_main(
             prompt.connect()
         # Importing torch makes many lasting objects, which collections would walk in vain.
         gc.disable()
-        if _ranks(job) > 1:
+        if _world_size(job) > 1:
             from launcher.execution.elastic import run_ranks as run
         else:
             from launcher.job.rank import run_rank
@@ -221,7 +221,7 @@ def _start_from_server(target: Callable[..., None], arguments: tuple[Any, ...]) 
     """Start a process from a server that has imported torch once, and never touches CUDA."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    # The helpers must outlive a signal to the whole process group, to report how jobs ended.
+    # These two must outlive a signal to the whole process group, to report how jobs ended.
     for helper in (resource_tracker, forkserver):
         with stop_signals_blocked():
             helper.ensure_running()

@@ -1,4 +1,4 @@
-"""`check --resume`: a few steps without a break, and the same with a stop and a new process."""
+"""`check --resume`: compares a short unbroken run with one that is stopped and resumed."""
 
 import json
 import os
@@ -14,8 +14,10 @@ from launcher.execution.process import run_in_process
 from launcher.job.job import ATTRIBUTES_FILE, Job, Outcome
 from launcher.runs.folder import RunFolder
 
+#: The length of both runs, and the step at which one of them is stopped.
 _STEPS, _STOP = 8, 3
-_TIMED = ("time/", "samples_per_second", "memory/")
+#: The parts of the names of values that rightly differ between any two runs.
+_NOT_REPRODUCIBLE = ("time/", "samples_per_second", "memory/")
 _MAX_NAMES = 8
 
 
@@ -82,15 +84,19 @@ def _json(file: Path) -> Iterator[tuple[str, Any]]:
     return leaves(json.loads(file.read_bytes()))
 
 
+def _values_by_name(entries: Iterator[tuple[str, Any]]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
+    for name, value in entries:
+        if not any(part in name for part in _NOT_REPRODUCIBLE):
+            values.setdefault(name, []).append(value)
+    return values
+
+
 def _differing(*runs: Iterator[tuple[str, Any]]) -> str:
     """Return the names whose values differ between two runs, as a list for a message."""
-    first, second = found = [dict[str, list[Any]]() for _ in runs]
-    for values, run in zip(found, runs, strict=True):
-        for name, value in run:
-            if not any(word in name for word in _TIMED):
-                values.setdefault(name, []).append(value)
+    first, second = map(_values_by_name, runs)
     names = sorted(name for name in first | second if first.get(name) != second.get(name))
-    # The weights follow from any other difference, and so tell the least.
+    # Any other difference changes the weights too, so they are listed last.
     names.sort(key=lambda name: name.startswith(("model:", "head", "state: progress")))
     more = f", and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
     return ", ".join(names[:_MAX_NAMES]) + more

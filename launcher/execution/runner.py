@@ -63,10 +63,11 @@ class LocalRunner:
             self._ended.append((job, NEVER_STARTED))
 
     def _start_next(self) -> bool:
+        """Start the next job if a slot and its GPUs are free, and return whether it started."""
         if not self._waiting or len(self._running) >= self._parallel:
             return False
         trainer = self._waiting[0].config["trainer"]
-        # A job that wants more GPUs than there are gets all, and says so itself.
+        # A job that wants more GPUs than there are gets all of them, and then reports the lack.
         wanted = 0 if trainer["device"] == "cpu" else min(trainer["devices"], len(self._gpus))
         taken = {gpu for slot in self._running.values() for gpu in slot.gpus}
         gpus = [gpu for gpu in self._gpus if gpu not in taken][:wanted]
@@ -75,7 +76,8 @@ class LocalRunner:
         job = self._waiting.popleft()
         number = min(set(range(self._parallel)) - {slot.number for slot in self._running.values()})
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-        process = JobProcess(job, True, environment, self._share_of_cores(number))
+        cpus = self._share_of_cores(number)
+        process = JobProcess(job, from_server=True, environment=environment, cpus=cpus)
         self._running[job.id] = _Slot(process, number, gpus)
         return True
 

@@ -1,4 +1,4 @@
-"""How the launcher's processes hear a signal, and how they end."""
+"""Temporary signal handlers and an immediate exit, for the launcher's processes."""
 
 import os
 import signal

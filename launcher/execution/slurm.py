@@ -39,7 +39,9 @@ except ImportError:
     raise
 
 _MAX_ARRAY = 1000  # Slurm's default MaxArraySize
-_LONGEST_WAIT = 30
+#: The seconds between two calls of squeue.
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.5, 30
+#: The seconds that a node's result file may take to show up here.
 _FILE_SYSTEM_LAG = 10
 
 
@@ -54,11 +56,11 @@ class SlurmRunner:
             raise ConfigError("cluster=slurm: sbatch is not on the PATH. Run this on a login node.")
         self._folder, self._parallel = folder, parallel
         self._jobs: dict[SlurmId, Job] = {}
-        self._stopped: dict[SlurmId, int] = {}
-        self._abandoned: set[SlurmId] = set()
+        self._stopped: dict[SlurmId, int] = {}  # the signal that each was stopped for
+        self._abandoned: set[SlurmId] = set()  # told twice to stop
         self._queued: set[SlurmId] | None = None  # this folder's jobs, from any launch
         self._is_answering = True
-        self._wait, self._next_query = 0.5, 0.0
+        self._wait, self._next_query = _SHORTEST_WAIT, 0.0
 
     def submit(self, jobs: Sequence[Job]) -> None:
         if self._queued is None:
@@ -78,8 +80,9 @@ class SlurmRunner:
                 self._jobs[known] = job
             else:
                 arrays.setdefault(json.dumps(sbatch_settings(job.config)), []).append(job)
-        # Slurm limits only one array. So each takes some of the sweep's slots, and waits for
-        # those that had them before. Unlike holding jobs back here, that outlives this process.
+        # Slurm can limit how many jobs run at once only within one array. So each array takes some
+        # of the `parallel` slots, and depends on the jobs that had them before. Unlike holding jobs
+        # back here, that keeps working after this process has ended.
         slots = _slots(self._queued, self._parallel or len(jobs) + len(self._queued))
         for settings, alike in arrays.items():
             for start in range(0, len(alike), _MAX_ARRAY):
@@ -89,7 +92,7 @@ class SlurmRunner:
                 ids = self._submit_array(json.loads(settings), part, len(taken), after)
                 self._queued.update(ids)
                 slots += [{ids[0].array}] * len(taken)
-        self._wait, self._next_query = 0.5, 0.0
+        self._wait, self._next_query = _SHORTEST_WAIT, 0.0
 
     def poll(self) -> list[tuple[Job, Outcome]]:
         if time.monotonic() < self._next_query:
@@ -114,7 +117,7 @@ class SlurmRunner:
             if slurm_id in self._stopped:
                 self._abandoned.add(slurm_id)
             self._stopped[slurm_id] = number
-        self._wait, self._next_query = 0.5, 0.0
+        self._wait, self._next_query = _SHORTEST_WAIT, 0.0
 
     def _queued_earlier(self) -> set[SlurmId]:
         submissions = [json.loads(file.read_bytes()) for file in self._folder.glob("*.submitted")]
@@ -140,7 +143,7 @@ class SlurmRunner:
         self, settings: dict[str, Any], jobs: list[Job], at_once: int, after: set[SlurmId]
     ) -> list[SlurmId]:
         if after:
-            _wait_for(after, settings["additional_parameters"])
+            _add_dependency(after, settings["additional_parameters"])
         sbatch = Sbatch(self._folder)
         sbatch.update_parameters(**settings, array_parallelism=at_once)
         try:
@@ -197,7 +200,7 @@ def sbatch_settings(config: Tree) -> dict[str, Any]:
     if workers == "auto":
         workers = 4 if gpus else 0
     options = (option.removeprefix("--").partition("=") for option in cluster["options"])
-    # Spelled as submitit spells its own, so that each replaces ours of the same name.
+    # With submitit's spelling, the user's option replaces one of ours that has the same name.
     extra = {name.replace("-", "_"): value or True for name, _, value in options}
     return {
         "job_name": "".join(c if c.isalnum() else "-" for c in config["name"]),
@@ -248,7 +251,7 @@ def _id_in_submission(submission: Tree) -> SlurmId:
     return SlurmId(submission["id"], submission.get("cluster", ""))
 
 
-def _wait_for(after: set[SlurmId], options: dict[str, Any]) -> None:
+def _add_dependency(after: set[SlurmId], options: dict[str, Any]) -> None:
     """Change an array's sbatch options, so that it starts only when these jobs have ended."""
     own = [str(options["dependency"])] if "dependency" in options else []
     if own and "?" in own[0]:

@@ -23,7 +23,7 @@ _KEPT = (
 )
 #: These would make a single job an array, or keep sbatch from returning.
 _NEVER_WANTED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT")
-#: sbatch joins these to --gpus-per-node, or refuses the pair, where it replaces other defaults.
+#: --gpus-per-node doesn't override these. sbatch would combine them with it, or refuse the job.
 _OTHER_GPU_REQUESTS = ("SBATCH_GPUS", "SBATCH_GPUS_PER_SOCKET", "SBATCH_GPUS_PER_TASK")
 
 

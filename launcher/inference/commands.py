@@ -8,12 +8,13 @@ from typing import Any, Protocol
 import msgspec
 
 from launcher.config.built_in import built_in_option, schema_of
+from launcher.config.schema import task_schemas
 from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.tree import Tree, has, select
 from launcher.errors import ConfigError
 from launcher.inference.model_file import CONFIG_ENTRY, ExportedConfig, ModelFile
 from launcher.inference.predictions import write_rows
-from launcher.inference.request import MODEL_GROUPS, Request, task_eval_of, task_schemas
+from launcher.inference.request import MODEL_GROUPS, Request, task_eval_of
 from launcher.job.build import build_loader, choose_memory_format, compile_model, set_up
 from launcher.job.hydra_job import HydraJob
 from launcher.job.inputs import changed_training_files
@@ -55,8 +56,8 @@ class Findings(Protocol):
     def page(self) -> str: ...
 
 
-class Audits(Protocol):
-    """A task that `launcher audit` works on."""
+class CanAudit(Protocol):
+    """A task that can look for mislabelled training samples, for `launcher audit`."""
 
     def audit(self, evaluator: Evaluator, scratch: Path) -> Findings: ...
 
@@ -74,6 +75,7 @@ class AdaptsToModel(Protocol):
 
 
 def run_inference(job: Job, request: Request, world: World) -> Outcome:
+    """Build the trained task, carry out the request, and return its result in the outcome."""
     folder = RunFolder(job.directory)
     config = HydraJob(job.config, folder.path, job.overrides).resolved()
     settings = config["trainer"]
@@ -252,7 +254,7 @@ def _how_to_give(split: str, config: Tree) -> str:
 
 def _audit(evaluator: Evaluator, out: Path) -> Mapping[str, int]:
     task = evaluator.task
-    if not offers(task, Audits):
+    if not offers(task, CanAudit):
         tasks = " or ".join(f"task={name}" for name, x in task_schemas().items() if x.has_audit)
         raise ConfigError(f"audit: this takes a run of {tasks}.")
     findings = task.audit(evaluator, out.parent)

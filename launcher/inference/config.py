@@ -9,6 +9,7 @@ from launcher.config.built_in import built_in_option, option_defaults, schema_of
 from launcher.config.hidden import has_same_value, hidden_in, value_of
 from launcher.config.keys import is_users_own
 from launcher.config.overrides import Override, parse_with_hydra, quoted, split_items
+from launcher.config.schema import task_schemas
 from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import REQUIRED, Tree, has, leaves, select, show
@@ -23,7 +24,6 @@ from launcher.inference.request import (
     is_within,
     refuse_unused,
     task_eval_of,
-    task_schemas,
 )
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
@@ -91,6 +91,7 @@ def _without_training_setup(config: Tree) -> Tree:
 
 
 def _eval_reads_path(config: Tree) -> bool:
+    """Return whether `eval` reads the training data at `dataset.path`."""
     if holds_out(config) or not has(config, "dataset.holdout"):
         return True
     return schema_of(config, "dataset", Dataset).val_needs_path
@@ -113,11 +114,11 @@ def _implied_overrides(command: str, base: Tree, given: Mapping[str, str]) -> li
     if command == "export":
         implied += ["amp=fp32", "trainer.device=cpu"]
     if command == "predict" and has(base, "dataset.max_damaged"):
-        implied.append("dataset.max_damaged=0")  # that allowance was for the training data
+        implied.append("dataset.max_damaged=0")  # the run's limit was for its training data
     if command == "audit" and "dataset.path" in given and select(base, "dataset.num_classes"):
-        implied.append("dataset.num_classes=null")  # cleaning may have removed some
+        implied.append("dataset.num_classes=null")  # the new data may have fewer classes
     new_data = {key: _paths_in(given[key]) for key in VALIDATION_KEYS if key in given}
-    if new_data:  # it replaces the old data, whichever key gave that
+    if new_data:  # new validation data replaces all of the old, under any key
         kept = task_eval_of(base).kept_with(new_data)
         implied += [
             f"{key}=null" for key in VALIDATION_KEYS if select(base, key) and key not in kept
@@ -171,7 +172,7 @@ def compose_for_file(
         if has(config, "dataset.holdout") and request.command == "eval":
             config["dataset"]["holdout"] = 0
     if not any(is_within(key, ["amp"]) for key in given):
-        # A file doesn't say what precision it can bear, and published scores are in fp32.
+        # A file doesn't say whether half precision is safe for it, and published scores use fp32.
         config["amp"] = dict(option_defaults("amp", "fp32"))
     if onnx:
         task_eval_of(config).fit_to_onnx(config["eval"], file.path, file.metadata)

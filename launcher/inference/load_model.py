@@ -39,6 +39,7 @@ _CPU = World(torch.device("cpu"))
 def load_trained_model(
     path: Path, overrides: Sequence[str], config_dirs: Sequence[str]
 ) -> torch.nn.Module:
+    """Return the model of the run, checkpoint or weights file at `path`, in eval mode."""
     if path.is_file() and not RunFolder.of_weights(path):
         raise ConfigError(f"{path} is a file of no run. Name the folder of a run.")
     folder, checkpoint = locate_run(path.parent if path.is_file() else path)

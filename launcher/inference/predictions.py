@@ -6,9 +6,8 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -44,18 +43,25 @@ def write_rows(path: Path, rows: Iterable[Row], columns: Sequence[str] = ()) -> 
     if first is None:
         if not columns:
             raise ConfigError("predict: the input holds nothing to predict.")
-        header = f"{_DELIMITERS[suffix].join(columns)}\n" if suffix in _DELIMITERS else ""
+        header = csv_line(columns, _DELIMITERS[suffix]) if suffix in _DELIMITERS else ""
         replace_file(path, header.encode())
         return 0
     with replacing(path) as unfinished:
         if suffix in (".npy", ".npz"):
             _write_arrays(unfinished, first, chain([first], counted), zipped=suffix == ".npz")
         else:
-            with unfinished.open(
-                "w", encoding="utf-8", errors="backslashreplace", newline=""
-            ) as file:
-                _TEXT_WRITERS[suffix](file, chain([first], counted))
+            _write_text(unfinished, chain([first], counted), suffix)
     return written
+
+
+def _write_text(path: Path, rows: Iterator[Row], suffix: str) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        if suffix == ".jsonl":
+            _write_json_lines(file, rows)
+        elif suffix == ".json":
+            _write_json_object(file, rows)
+        else:
+            _write_table(file, rows, _DELIMITERS[suffix])
 
 
 def _as_numpy(row: Row) -> Row:
@@ -82,7 +88,7 @@ def _write_json_lines(file: IO[str], rows: Iterator[Row]) -> None:
 
 
 def _write_json_object(file: IO[str], rows: Iterator[Row]) -> None:
-    """Write one object that maps the first column to the second, as SQuAD's scorer reads."""
+    """Write one object that maps the first column to the second, such as an id to its answer."""
     seen = set()
     for number, row in enumerate(rows):
         if len(row) < 2:
@@ -109,13 +115,6 @@ def _write_table(file: IO[str], rows: Iterator[Row], delimiter: str) -> None:
         if number == 0:
             file.write(csv_line(cells, delimiter))
         file.write(csv_line(cells.values(), delimiter))
-
-
-_TEXT_WRITERS: dict[str, Callable[[IO[str], Iterator[Row]], None]] = {
-    **{suffix: partial(_write_table, delimiter=x) for suffix, x in _DELIMITERS.items()},
-    ".jsonl": _write_json_lines,
-    ".json": _write_json_object,
-}
 
 
 def _write_arrays(path: Path, first: Row, rows: Iterator[Row], zipped: bool) -> None:

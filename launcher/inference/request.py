@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config.built_in import schema_of
 from launcher.config.keys import is_users_own
-from launcher.config.schema import GROUPS, OPTIONS, SETTINGS
+from launcher.config.schema import GROUPS, SETTINGS
 from launcher.config.schema.evaluation import TASK_EVALS, VALIDATION_KEYS
 from launcher.config.tree import Tree, has
 from launcher.errors import ConfigError
@@ -29,6 +29,8 @@ _TORCH_ONLY = (
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of a command that uses a trained model."""
+
     command: str  # eval, predict, export, audit or load_model
     checkpoint: Path | None = None  # in place of the run's own weights
     file: Path | None = None  # weights or ONNX, in place of a run
@@ -36,11 +38,6 @@ class Request:
     split: str = "val"
     input: Path = Path()
     out: Path = Path()
-
-
-def task_schemas() -> dict[str, type[Task]]:
-    """Return the schema of each shipped task, by name."""
-    return {name: schema for name, schema in OPTIONS["task"].items() if issubclass(schema, Task)}
 
 
 def task_eval_of(config: Tree) -> type[TaskEval]:
@@ -65,6 +62,7 @@ def accepted_keys(command: str) -> list[str]:
         training_paths = paths - {*VALIDATION_KEYS, "dataset.test_path"}
         keys = [key for key in accepted_keys("predict") if not key.startswith("eval.")]
         return sorted([*keys, *training_paths])
+    # A key that one command accepts is also accepted by the later ones in this list.
     commands = INFERENCE_COMMANDS[: INFERENCE_COMMANDS.index(command) + 1]
     keys = [key for key, setting in SETTINGS.items() if setting.inference in commands]
     return sorted([*keys, *VALIDATION_KEYS] if command == "export" else [*keys, "amp"])

@@ -1,4 +1,4 @@
-"""From a checked config to a trainer that is ready to run, on the job's device."""
+"""Builds a trainer from a checked config, on the job's device."""
 
 import logging
 import os
@@ -46,7 +46,7 @@ from trainers.world import World
 log = logging.getLogger(__name__)
 
 _MAX_AUTO_WORKERS = 16
-#: Workers pass their batches through it, and each may have three there.
+#: Workers pass their batches through shared memory, and each may have three batches there.
 _SHARED_MEMORY, _SHARED_BYTES_PER_WORKER = "/dev/shm", 2**27
 #: The tokens of a step are counted as a mean over this many steps.
 _COUNTED_STEPS = 32
@@ -65,7 +65,7 @@ def build_trainer(
         config: The resolved config.
         world: The job's ranks.
         directory: The run's folder.
-        timeline: That of the run which the job continues, so that its schedule doesn't shift.
+        timeline: The timeline of the run that the job continues, so that its schedule is kept.
         scratch: A folder for callbacks to write to, in place of the run's.
     """
     settings, seed = config["trainer"], config["seed"]
@@ -170,10 +170,15 @@ def _related_run(config: Tree, directory: Path) -> RunFolder | None:
 
 def build_loader(config: Tree, world: World, task: Task) -> Loader:
     settings = config["trainer"]
-    sizes = settings["batch_size"], settings["accumulate"], loader_workers(settings, world.device)
-    damage = damage_of(task.dataset)
     loader = Loader(
-        world, task.collate, config["seed"], *sizes, damage, overfit=settings["overfit"]
+        world,
+        task.collate,
+        config["seed"],
+        settings["batch_size"],
+        settings["accumulate"],
+        loader_workers(settings, world.device),
+        damage_of(task.dataset),
+        overfit=settings["overfit"],
     )
     if isinstance(task.dataset, IterableDataset):
         rebuild = partial(Target.of(config, "dataset").build, run_folder=None)
@@ -182,7 +187,7 @@ def build_loader(config: Tree, world: World, task: Task) -> Loader:
 
 
 def _objective(config: Tree, task: Task, directory: Path, related: RunFolder | None) -> Objective:
-    """Return the run's objective, or refuse one of which nothing says whether high is good."""
+    """Return the run's objective. Refuse one that is not known to be maximized or minimized."""
     default = task.objective
     if config["eval"]["every"] is None and default[0].startswith("val/"):
         default = Task.objective
@@ -262,7 +267,10 @@ def loader_workers(settings: Tree, device: torch.device) -> int:
         log.warning(
             "%s has only %d MiB, so trainer.workers=auto is %d instead of %d. "
             "In Docker, enlarge it with --shm-size or --ipc=host.",
-            *(_SHARED_MEMORY, shared >> 20, room, wanted),
+            _SHARED_MEMORY,
+            shared // 2**20,
+            room,
+            wanted,
         )
     return min(wanted, room)
 
@@ -312,8 +320,10 @@ def _count_tokens(key: str, task: Task, loader: Loader) -> int:
     """Return how many tokens the task counts in a step, as a mean over the first ones."""
     check_batch(length_of(task.train_data), loader.global_batch)
     # This reads in a worker, since reading may change a data set, and a resume doesn't count again.
-    apart = replace(loader, workers=max(1, loader.workers), stream=StreamState(), unread={})
-    steps = apart.steps(task.train_data, 0, _COUNTED_STEPS)
+    counting_loader = replace(
+        loader, workers=max(1, loader.workers), stream=StreamState(), unread={}
+    )
+    steps = counting_loader.steps(task.train_data, 0, _COUNTED_STEPS)
     (total,) = loader.world.sum([sum(task.count(batch) for step in steps for batch in step)])
     if total in (0, _COUNTED_STEPS * loader.global_batch):
         raise ConfigError(

@@ -14,7 +14,7 @@ from trainers.system.signals import StopRequest
 
 
 class Prompt:
-    """Whether a forked job is at a debugger's prompt. The job and its parent share this."""
+    """A flag, shared by a forked job and its parent, that is set while the job is in a debugger."""
 
     def __init__(self) -> None:
         self._shared = mmap.mmap(-1, 1)
@@ -39,7 +39,7 @@ class Prompt:
         def interact(debugger: Any, *arguments: Any) -> None:
             debugger.nosigint = True
             handler, was_open = signal.getsignal(signal.SIGINT), self._shared[0]
-            self._shared[0] = True
+            self._shared[0] = 1
             _handle_ctrl_c(signal.default_int_handler)
             try:
                 interaction(debugger, *arguments)

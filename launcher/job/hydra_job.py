@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 
 
 def mask_hidden_values(frozen: Tree) -> list[str]:
-    """Make this process mask the config's hidden values, and return the keys that have changed."""
+    """Make this process mask the config's hidden values in all that it writes.
+
+    Return the keys whose variables have other values here than when the config was composed.
+    """
     if "${oc.env:" not in str(frozen):
         return []
     extend_import_path()  # on a cluster's node, nothing has looked for hydra_plugins/ yet
@@ -80,7 +83,8 @@ class HydraJob:
             )
         try:
             names = [name for name in self._config if name != "hydra"]
-            return to_tree(OmegaConf.masked_copy(self._config, names), True) | {META: self._meta}  # type: ignore[arg-type]
+            settings = OmegaConf.masked_copy(self._config, names)  # type: ignore[arg-type]
+            return to_tree(settings, resolve=True) | {META: self._meta}
         except OmegaConfBaseException as error:
             raise ConfigError(
                 f"{error.full_key}: the job can't resolve this: {str(error).splitlines()[0]}. "
@@ -88,6 +92,7 @@ class HydraJob:
             ) from error
 
     def enter_folder(self) -> None:
+        """Make the run's folder the working folder, if `hydra.job.chdir` asks for that."""
         if self._config.hydra.job.chdir:
             self._folder.mkdir(parents=True, exist_ok=True)
             os.chdir(self._folder)

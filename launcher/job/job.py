@@ -1,4 +1,4 @@
-"""What goes into a job's process, and what comes out."""
+"""`Job`, which a job's process is given, and `Outcome`, which it returns."""
 
 import errno
 import signal

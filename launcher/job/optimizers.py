@@ -28,15 +28,15 @@ _LENGTHS = ("total_steps", "T_max", "num_training_steps")
 def build_optimizer(config: Tree) -> OptimizerFactory:
     """Return the config's optimizer, ready to be given parameters."""
     settings = config["optimizer"]
-    ours, adamw = ["no_decay", "groups"], None
+    not_arguments, adamw = ["no_decay", "groups"], None
     if settings["_target_"] == option_defaults("optimizer", "muon")["_target_"]:
-        ours.append("adamw")
+        not_arguments.append("adamw")
         arguments = {key: settings[key] for key in ("lr", "weight_decay") if key in settings}
         arguments |= {key: x for key, x in settings.get("adamw", {}).items() if x is not None}
         adamw = OptimizerFactory(partial(AdamW, **arguments), key="optimizer.adamw")
     groups = settings.get("groups") or {}
     return OptimizerFactory(
-        Target.of(config, "optimizer", skip=tuple(ours)).partial,
+        Target.of(config, "optimizer", skip=tuple(not_arguments)).partial,
         lr=settings.get("lr"),
         no_decay=settings.get("no_decay", []),
         groups={str(name): _group(config, name) for name, group in groups.items() if group},

@@ -1,4 +1,7 @@
-"""What each process of a job does: build, pick up where the run stands, train, record."""
+"""The work of each process of a job: it builds the trainer, starts or resumes the run, and trains.
+
+An early check of the metrics that `expect` names is here too.
+"""
 
 import atexit
 import logging
@@ -43,8 +46,9 @@ from trainers.world import World
 
 log = logging.getLogger(__name__)
 
-_SCORES = ("val/", "test/")
-_ALMOST_THE_SAME = 0.93
+_SCORE_PREFIXES = ("val/", "test/")
+#: An unknown metric that is this similar to a known one is taken for a typo.
+_TYPO_CUTOFF = 0.93
 
 
 def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Outcome:
@@ -131,7 +135,7 @@ class _Rank:
         resumed = earlier is not None and continue_run(trainer, config, self.folder, earlier)
         if not resumed:
             start_run(trainer, resolved)
-        self._expected = ExpectedNames(config, trainer)
+        self._expected = _ExpectedMetrics(config, trainer)
         checked = world.on_main(self.folder.recorded_config).get("expect", []) if resumed else []
         self._expected.check_at_start(checked)
         if self.job.dry_run:
@@ -145,10 +149,10 @@ class _Rank:
             raise_on_second_ctrl_c(stop)
         world.on_main(lambda: self._open_folder(trainer, earlier))
         self._log.write_to(self.folder.path)
-        watched = hydra.running(self._log) if world.rank == 0 else nullcontext(JobReturn())
+        hydra_hooks = hydra.running(self._log) if world.rank == 0 else nullcontext(JobReturn())
         outcome = Outcome("failed")
         try:
-            with watched as result:
+            with hydra_hooks as result:
                 if config["fork_from"] and not resumed:
                     trainer.save()  # from here on, the run doesn't depend on its source
                 outcome = self._train(trainer, stop, result)
@@ -200,10 +204,10 @@ class _Rank:
     def _train(self, trainer: Trainer, stop: StopRequest, result: JobReturn) -> Outcome:
         progress, total = trainer.progress, trainer.plan.timeline.total_steps
         first_step = progress.step + 1
-        with self._log.progress_bar(trainer.position, total) as show:
+        with self._log.progress_bar(trainer.position, total) as update_bar:
 
             def after_step() -> None:
-                show(trainer.position, lambda: status_line(progress.metrics))
+                update_bar(trainer.position, lambda: status_line(progress.metrics))
                 self._expected.check_logged()
                 if progress.step == first_step:  # a data set may open its files only now
                     self._inputs.named.note_open_files()
@@ -228,7 +232,7 @@ class _Rank:
         return Outcome(ending.status, 128 + ending.signal if ending.signal else 0)
 
 
-class ExpectedNames:
+class _ExpectedMetrics:
     """Finds a mistyped metric in `expect` early, so that no long run ends on one."""
 
     def __init__(self, config: Tree, trainer: Trainer) -> None:
@@ -240,18 +244,18 @@ class ExpectedNames:
 
         The conditions that an earlier launch has `checked` don't cost another evaluation.
         """
-        scored = [name for name in metrics_in(checked) if name.startswith(_SCORES)]
+        scored = [name for name in metrics_in(checked) if name.startswith(_SCORE_PREFIXES)]
         self._waiting = [name for name in self._waiting if name not in scored]
         if not self._waiting:
             return
         known = self._trainer.known_metrics(self._waiting)
-        scores = [x for x in self._waiting if x.startswith(_SCORES) or f"val/{x}" in known]
+        scores = [x for x in self._waiting if x.startswith(_SCORE_PREFIXES) or f"val/{x}" in known]
         self._check(scores, known)
 
     def check_logged(self) -> None:
         """Check the other names after the first log line. Call this after each step."""
         progress = self._trainer.progress
-        has_logged = not progress.totals
+        has_logged = not progress.totals  # a log line empties them
         if self._waiting and has_logged and not self._trainer.done:
             self._check(self._waiting, progress.metrics)
 
@@ -261,7 +265,7 @@ class ExpectedNames:
         for name in (name for name in names if name not in known):
             # A callback, or a task's training step, may log a name only now and then.
             may_come = self._has_callbacks or name.startswith("train/")
-            is_typo = f"val/{name}" in known or nearest(name, known, _ALMOST_THE_SAME)
+            is_typo = f"val/{name}" in known or nearest(name, known, _TYPO_CUTOFF)
             if may_come and not is_typo:
                 log.warning("expect: so far, %s", no_such_metric(name, known))
             else:

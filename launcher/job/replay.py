@@ -33,7 +33,7 @@ def run_replay(job: Job, step: int, world: World) -> Outcome:
     launches = record["launches"]
     # The launch that took the step.
     launch = next((x for x in reversed(launches) if x.get("step", 0) < step), None)
-    # The user's own code may write to ${output_dir}.
+    # ${output_dir} points to a scratch folder, since the user's own code may write there.
     with tempfile.TemporaryDirectory() as scratch:
         config = keep_autos(
             HydraJob(config, Path(scratch), job.overrides).resolved(), launch, world
@@ -41,7 +41,7 @@ def run_replay(job: Job, step: int, world: World) -> Outcome:
         inputs = JobInputs(config, folder, record, world)
         trainer = build_trainer(config, world, folder.path, timeline, Path(scratch))
         inputs.check(trainer)
-        _go_back(trainer, config, step, launches[0].get("step"))
+        _restore_state_before(trainer, config, step, launches[0].get("step"))
         log.info("Training from step %d, to reach step %d.", trainer.progress.step, step)
         found = replay(trainer, step)
     if differing := _differing_metric(trainer.progress.metrics, folder, step):
@@ -65,7 +65,9 @@ def _differing_metric(metrics: dict[str, float], folder: RunFolder, step: int) -
     return None
 
 
-def _go_back(trainer: Trainer, config: Tree, step: int, first_step: int | None) -> None:
+def _restore_state_before(
+    trainer: Trainer, config: Tree, step: int, first_step: int | None
+) -> None:
     """Load the last whole checkpoint before the step, or else start from the run's beginning."""
     store, world = trainer.store, trainer.world
     for saved in world.on_main(lambda: saved_steps(store.directory)):
@@ -74,7 +76,8 @@ def _go_back(trainer: Trainer, config: Tree, step: int, first_step: int | None) 
                 world.together(lambda: trainer.state.resume(Checkpoint(store.path(saved))))  # noqa: B023
                 return
             if stream := Checkpoint(store.path(saved)).read_state().get("stream"):
-                trainer.loader.stream.groups = stream["groups"]  # it must split as it did
+                # The stream must be split between the ranks as it was in the run.
+                trainer.loader.stream.groups = stream["groups"]
     if first_step and step <= first_step:
         raise ConfigError(f"--step: this run was forked at step {first_step}.")
     start_run(trainer, config)

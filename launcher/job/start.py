@@ -1,4 +1,7 @@
-"""Where a built trainer starts: anew, from another run, or from its own last checkpoint."""
+"""Starts a trainer anew, from another run, or from its own last checkpoint.
+
+It also adapts the config of a resumed run to this launch, and checks that the nodes agree on it.
+"""
 
 import logging
 from dataclasses import replace
@@ -115,7 +118,10 @@ def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Rec
 
 
 def why_inexact(config: Tree, changes: Differences, was: Tree, now: Tree) -> list[str]:
-    """Return a line for each cause. `was` and `now` are the provenance of the two launches."""
+    """Return a line for each reason why a resumed run won't equal an unbroken one bit for bit.
+
+    `was` and `now` are the provenance of the earlier launch and of this one.
+    """
     machine = _changed(dict(leaves(was)), dict(leaves(now)))
     inexact = {key: x for key, x in changes.items() if key in (*INEXACT, "amp")}
     inexact |= {key: x for key, x in machine.items() if key.startswith(_AFFECT_ROUNDING)}
@@ -176,5 +182,5 @@ def _origin_of_weights(config: Tree) -> Origin:
 
 
 def _run_at(path: Path) -> RunFolder | None:
-    """Return the run that these weights come from. Another file in its folder has none."""
+    """Return the run in this folder, or the run that wrote this weights file, or None."""
     return RunFolder(path) if RunFolder(path).holds_run else RunFolder.of_weights(path)

@@ -29,7 +29,7 @@ def resolved_autos(trainer: Trainer) -> dict[str, str | float]:
 def log_summary(config: Tree, trainer: Trainer) -> None:
     stepper, timeline, loader = trainer.stepper, trainer.plan.timeline, trainer.loader
     precision, objective = stepper.precision, trainer.plan.objective
-    weights = sum(parameter.numel() for parameter in trainer.task.model.parameters())
+    parameters = sum(parameter.numel() for parameter in trainer.task.model.parameters())
     samples = length_of(trainer.task.train_data)
     amount = "a stream" if samples is None else f"{samples:,}"
     rows = {
@@ -38,9 +38,9 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
     }
     if isinstance(trainer.task, ScoredTask):
         rows |= trainer.task.describe_data()
-    rows["model"] = f"{_with_settings(config, 'model')}; {weights:,} parameters"
+    rows["model"] = f"{_with_settings(config, 'model')}; {parameters:,} parameters"
     if frozen := sum(p.numel() for p in trainer.task.model.parameters() if not p.requires_grad):
-        rows["model"] += f", of which {weights - frozen:,} are trained"
+        rows["model"] += f", of which {parameters - frozen:,} are trained"
     rule_note = ""
     if _may_have_heads():
         from trainers.partial_fc import building
@@ -48,9 +48,9 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
         option, optimizer = built_in_option("head", config.get("head")), stepper.optimizers.factory
         rows |= building.describe_heads(trainer.task, config, option, optimizer)
         rule_note = building.describe_rule(trainer.task, optimizer)
-    for part in ("loss", "optimizer", "scheduler"):
-        if part in config:
-            rows[part] = _with_settings(config, part)
+    for group in ("loss", "optimizer", "scheduler"):
+        if group in config:
+            rows[group] = _with_settings(config, group)
     rows["optimizer"] += rule_note
     rows["precision"] = precision.name + (f", level {precision.level}" if precision.mixed else "")
     rows["batch"] = (
@@ -66,16 +66,16 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
         rows["scores"] = f"of only about {limit:,} samples of each set"
     for name, text in rows.items():
         log.info("  %-10s %s", name, text)
-    for warning in _idle_settings(config, trainer):
+    for warning in _warnings_for_unused_settings(config, trainer):
         log.warning(warning)
 
 
-def _idle_settings(config: Tree, trainer: Trainer) -> list[str]:
+def _warnings_for_unused_settings(config: Tree, trainer: Trainer) -> list[str]:
     """Return a warning for each setting that is valid, but has no effect in this run."""
     scheduler, timeline = config["scheduler"], trainer.plan.timeline
     amp = built_in_option("amp", config["amp"])
-    half_settings = option_defaults("amp", amp) if amp else {}
-    idle = {
+    amp_defaults = option_defaults("amp", amp) if amp else {}
+    warnings = {
         "scheduler.warmup is longer than the run, so the rate never reaches its peak.": (
             built_in_option("scheduler", scheduler)
             and timeline.steps(scheduler["warmup"]) > timeline.total_steps + scheduler["start_step"]
@@ -85,25 +85,25 @@ def _idle_settings(config: Tree, trainer: Trainer) -> list[str]:
         ),
         "amp=auto is fp32 on a CPU, so the other amp keys have no effect here.": (
             not trainer.stepper.precision.mixed
-            and half_settings
-            and any(config["amp"][key] != value for key, value in half_settings.items())
+            and amp_defaults
+            and any(config["amp"][key] != value for key, value in amp_defaults.items())
         ),
         "On a CPU, trainer.memory_fraction limits only the size of the head.": (
             config["trainer"]["memory_fraction"] and trainer.world.device.type == "cpu"
         ),
     }
-    return [warning for warning, applies in idle.items() if applies]
+    return [warning for warning, applies in warnings.items() if applies]
 
 
-def _option(config: Tree, part: str) -> str:
-    return built_in_option(part, config[part]) or config[part]["_target_"]
+def _option(config: Tree, group: str) -> str:
+    return built_in_option(group, config[group]) or config[group]["_target_"]
 
 
-def _with_settings(config: Tree, part: str) -> str:
+def _with_settings(config: Tree, group: str) -> str:
     settings = [
-        f"{k}={show(v)}" for k, v in config[part].items() if v and not str(k).startswith("_")
+        f"{k}={show(v)}" for k, v in config[group].items() if v and not str(k).startswith("_")
     ]
-    return " ".join([_option(config, part), *settings])
+    return " ".join([_option(config, group), *settings])
 
 
 def _may_have_heads() -> bool:

@@ -10,14 +10,14 @@ from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import COMPONENTS, OPTIONS
 from launcher.config.tree import META, Tree, leaves, select
 from launcher.results.rows import Row
-from launcher.runs.code import digest
+from launcher.runs.code import syntax_hash
 from launcher.runs.differences import DATA_PATHS, resume_rule
 from launcher.runs.folder import comparable_configs
 from launcher.runs.inputs import SPLITS, versions
 
 Settings = dict[str, Any]  # by dotted key
 
-_PLACEMENT = ("output_dir", "sweep", "cluster")
+_WHERE_IT_RAN = ("output_dir", "sweep", "cluster")
 _Input = tuple[str, str]  # its kind and its name
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test", "targets": "target"}
 
@@ -50,10 +50,10 @@ def differing_settings(
 
 def _flatten(config: Tree) -> Settings:
     """Return the settings by dotted key, with each group's option, or else its `_target_`."""
-    settings = comparable({k: v for k, v in config.items() if k not in _PLACEMENT})
+    settings = comparable({k: v for k, v in config.items() if k not in _WHERE_IT_RAN})
     own = select(config, f"{META}.own", ())
     for group, name in select(config, f"{META}.options", {}).items():
-        if group not in (*COMPONENTS, *_PLACEMENT):
+        if group not in (*COMPONENTS, *_WHERE_IT_RAN):
             settings.setdefault(group, name)
         elif group in settings and (group in own or name not in [*OPTIONS[group], "custom"]):
             if not built_in_option(group, config[group]):
@@ -98,7 +98,7 @@ def differing_runs(rows: Sequence[Row]) -> Differing:
     shown = [
         key
         for key in sorted({k for run in inputs for k in run})
-        if _varies_alone(key, rows, inputs)
+        if _varies_under_same_settings(key, rows, inputs)
     ]
     for values, run in zip(settings, inputs, strict=True):
         values |= {_title(key): run[key] for key in shown if key in run}
@@ -126,13 +126,16 @@ def _varying(runs: list[dict[_Input, tuple[str, ...]]]) -> list[dict[_Input, tup
 
 
 def _without_comments(row: Row, file: str, hashes: tuple[str, ...]) -> tuple[str, ...]:
+    """Return hashes of a module's stored versions that ignore comments, if they can be read."""
     copies = [*(f"{file}.{earlier}" for earlier in hashes[:-1]), file]
     with suppress(OSError):
-        return tuple(digest((row.dir / "code" / copy).read_bytes()) for copy in copies)
+        return tuple(syntax_hash((row.dir / "code" / copy).read_bytes()) for copy in copies)
     return hashes
 
 
-def _varies_alone(key: _Input, rows: Sequence[Row], inputs: list[dict[_Input, str]]) -> bool:
+def _varies_under_same_settings(
+    key: _Input, rows: Sequence[Row], inputs: list[dict[_Input, str]]
+) -> bool:
     """Return whether the input differs between runs that agree on the settings that choose it."""
     kind, name = key
     if kind == "code":

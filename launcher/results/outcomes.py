@@ -29,7 +29,7 @@ def print_errors(outcome: Outcome) -> int:
     """Print a job's error and the conditions that it has failed, and return its exit code."""
     if outcome.error:
         print(f"{outcome.traceback or ''}error: {outcome.error}", file=sys.stderr)
-    elif _is_main_rank():
+    elif is_main_rank():
         for failure in outcome.unmet:
             print(f"error: {failure}", file=sys.stderr)
     return outcome.exit_code
@@ -38,7 +38,7 @@ def print_errors(outcome: Outcome) -> int:
 def print_training_outcome(outcome: Outcome, config: Tree) -> int:
     """Print a training job's result or its error, and return its exit code."""
     run = RunFolder(outcome.directory) if outcome.directory else None
-    if run is None or not run.holds_run or outcome.error or not _is_main_rank():
+    if run is None or not run.holds_run or outcome.error or not is_main_rank():
         return print_errors(outcome)
     record = run.read_record()
     if sys.stdout.isatty():
@@ -87,8 +87,8 @@ def describe_objective(run: RunFolder, record: Record) -> str:
     return f"{sentence} The best was {at(best)}."
 
 
-def _is_main_rank() -> bool:
-    """Return False in the other processes that torchrun has started."""
+def is_main_rank() -> bool:
+    """Return whether this is rank 0 under torchrun, or a process that torchrun didn't start."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -103,8 +103,8 @@ def check_junit_path(path: Path | None, configs: Iterable[Tree], folder: str | N
         raise ConfigError(f"--junit: {path} exists, and is not XML. Choose another name.")
     if folder:
         file, root = path.resolve(), Path(folder).resolve()
-        is_sweeps = any(file.is_relative_to(root / name) for name in SWEEP_FILES)
-        if is_sweeps or RunFolder(root).owns(file) or root.is_relative_to(file):
+        is_sweep_file = any(file.is_relative_to(root / name) for name in SWEEP_FILES)
+        if is_sweep_file or RunFolder(root).owns(file) or root.is_relative_to(file):
             raise ConfigError(f"--junit: {folder} needs the name {path}. Choose another.")
     check_output("--junit", path, {given for config in configs for given in paths_in(config)})
 
@@ -116,11 +116,11 @@ def write_junit(path: Path | None, command: str, jobs: Sequence[tuple[str, Outco
     suites = ET.Element("testsuites")
     suite = ET.SubElement(suites, "testsuite", name=command, tests=str(len(jobs)), errors="0")
     for name, outcome in jobs:
-        case = ET.SubElement(suite, "testcase", classname="launcher", name=_legal(name))
+        case = ET.SubElement(suite, "testcase", classname="launcher", name=_xml_safe(name))
         if outcome.exit_code:
-            cause = _legal(outcome.error or "\n".join(outcome.unmet) or outcome.status)
+            cause = _xml_safe(outcome.error or "\n".join(outcome.unmet) or outcome.status)
             failure = ET.SubElement(case, "failure", message=cause.splitlines()[0])
-            failure.text = _legal(outcome.traceback or "") + cause
+            failure.text = _xml_safe(outcome.traceback or "") + cause
         elif outcome.status in _SKIPPED:
             ET.SubElement(case, "skipped", message=outcome.status)
     suite.set("failures", str(len(suite.findall("*/failure"))))
@@ -129,6 +129,6 @@ def write_junit(path: Path | None, command: str, jobs: Sequence[tuple[str, Outco
         ET.ElementTree(suites).write(path, encoding="utf-8", xml_declaration=True)
 
 
-def _legal(text: str) -> str:
+def _xml_safe(text: str) -> str:
     """Return the text without the characters that XML forbids."""
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]", "\ufffd", text)

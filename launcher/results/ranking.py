@@ -11,7 +11,7 @@ from launcher.results.comparison import Settings, differing_runs, is_bookkeeping
 from launcher.results.rows import Row
 
 
-class Criterion(NamedTuple):
+class RankedObjective(NamedTuple):
     """The objective by which a ranking is ordered, as the runs' records name it."""
 
     name: str
@@ -52,7 +52,7 @@ class Average:
 class Ranking:
     """The runs that share an objective, best first."""
 
-    objective: Criterion | None
+    objective: RankedObjective | None
     keys: list[str]  # of the settings and the inputs that differ
     input_keys: list[str]
     entries: list[Entry]
@@ -102,9 +102,9 @@ class Ranking:
         return sorted(averages, key=lambda average: cost(average.mean))
 
 
-def rank(rows: Sequence[Row]) -> list[Ranking]:
-    """Return a ranking for each objective, the largest first. Their scores can't be compared."""
-    groups: dict[Criterion | None, list[Row]] = defaultdict(list)
+def rank_runs(rows: Sequence[Row]) -> list[Ranking]:
+    """Return a separate ranking for each objective, beginning with the one that has most runs."""
+    groups: dict[RankedObjective | None, list[Row]] = defaultdict(list)
     for row in rows:
         groups[_objective_of(row)].append(row)
     unknown = groups.pop(None, [])
@@ -117,12 +117,12 @@ def rank(rows: Sequence[Row]) -> list[Ranking]:
     return [_ranking(objective, members, root) for objective, members in ordered]
 
 
-def _objective_of(row: Row) -> Criterion | None:
+def _objective_of(row: Row) -> RankedObjective | None:
     objective = row.record.get("objective")
-    return Criterion(objective["name"], objective["mode"]) if objective else None
+    return RankedObjective(objective["name"], objective["mode"]) if objective else None
 
 
-def _ranking(objective: Criterion | None, rows: list[Row], root: str) -> Ranking:
+def _ranking(objective: RankedObjective | None, rows: list[Row], root: str) -> Ranking:
     differing, entries = differing_runs(rows), []
     for row, values in zip(rows, differing.values, strict=True):
         name = str(row.dir.absolute()).removeprefix(root).lstrip("/")

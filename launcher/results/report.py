@@ -21,16 +21,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.results import cells
-from launcher.results.ranking import Entry, Ranking, rank
+from launcher.results.ranking import Entry, Ranking, rank_runs
 from launcher.results.rows import Row
 from launcher.runs.folder import RunFolder
 from trainers import domains
 
-# To keep the page small, its curves share these points. The best runs are exempt, and only they
-# show the plots that are large.
+#: To keep the page small, all of its curves together have about this many points.
 _PAGE_POINTS = 150_000
+#: The limits for one curve.
 _FEWEST_POINTS, _MOST_POINTS = 24, 300
+#: This many of a ranking's best runs get the most points, and only they show large plots.
 _RUNS_IN_FULL = 8
+
 #: "x" and "y", in which None is a gap; where points were merged, also "low" and "high".
 Curve = dict[str, list[float | None]]
 
@@ -38,7 +40,7 @@ Curve = dict[str, list[float | None]]
 def report_html(title: str, rows: Sequence[Row]) -> str:
     curves = sum(len(row.record.get("metrics", {})) for row in rows)
     points = max(_FEWEST_POINTS, min(_MOST_POINTS, _PAGE_POINTS // max(curves, 1)))
-    rankings = rank(rows)
+    rankings = rank_runs(rows)
     script = _asset("chart.js") + _domain_assets("report.js") + _asset("report.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

@@ -1,13 +1,11 @@
 """Prints runs: ranked in a table, as CSV or as JSON, or two of them side by side."""
 
-import csv
-import io
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from launcher.config.tree import leaves, show
-from launcher.csv_cells import escape_csv_formula
+from launcher.csv_cells import csv_line
 from launcher.results import cells
 from launcher.results.cells import Column, print_columns, printable, wrapped
 from launcher.results.comparison import (
@@ -16,7 +14,7 @@ from launcher.results.comparison import (
     differing_runs,
     differing_settings,
 )
-from launcher.results.ranking import Average, Entry, Ranking, rank
+from launcher.results.ranking import Average, Entry, Ranking, rank_runs
 from launcher.results.rows import Row
 
 _CSV_FIELDS = ("rank", "dir", "status", "step", "objective", "mode", "value")
@@ -24,10 +22,10 @@ _ABSENT = "-"
 
 
 def print_table(rows: Sequence[Row]) -> None:
-    for index, ranking in enumerate(rank(rows)):
-        if index:
+    for index, ranking in enumerate(rank_runs(rows)):
+        if index > 0:
             print()
-        print(cells.printable(f"{ranking.title}:"))
+        print(printable(f"{ranking.title}:"))
         print_columns(_run_columns(ranking))
         if any(entry.score is not None and not entry.is_final for entry in ranking.entries):
             print("(In parentheses: the latest score of an unfinished run.)")
@@ -50,9 +48,7 @@ def csv_text(rows: Sequence[Row]) -> str:
     keys, settings = differing.keys, differing.values
     metrics = sorted({name for row in rows for name in row.record.get("metrics", {})})
     last = ["verdict", "error"] if any(row.verdict for row in rows) else ["error"]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_csv_cell, [*_CSV_FIELDS, *keys, *metrics, *last]))
+    lines = [csv_line(map(_csv_cell, [*_CSV_FIELDS, *keys, *metrics, *last]))]
     for entry, values in zip(entries, settings, strict=True):
         record = entry.row.record
         objective = record.get("objective") or {}
@@ -62,8 +58,8 @@ def csv_text(rows: Sequence[Row]) -> str:
         line += [record.get("metrics", {}).get(name) for name in metrics]
         if "verdict" in last:
             line.append(entry.row.verdict)
-        writer.writerow(map(_csv_cell, [*line, record.get("error")]))
-    return text.getvalue()
+        lines.append(csv_line(map(_csv_cell, [*line, record.get("error")])))
+    return "".join(lines)
 
 
 def json_text(rows: Sequence[Row]) -> str:
@@ -73,7 +69,7 @@ def json_text(rows: Sequence[Row]) -> str:
 
 
 def _ranked(rows: Sequence[Row]) -> list[Entry]:
-    return [entry for ranking in rank(rows) for entry in ranking.entries]
+    return [entry for ranking in rank_runs(rows) for entry in ranking.entries]
 
 
 def _run_columns(ranking: Ranking) -> list[Column]:
@@ -107,7 +103,7 @@ def _setting_columns(keys: list[str], runs: list[Settings]) -> list[Column]:
 def _csv_cell(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
-    return escape_csv_formula(cells.printable(show(value)) if value != "" else "")
+    return printable(show(value)) if value != "" else ""
 
 
 def print_diff(first: Row, second: Row) -> None:

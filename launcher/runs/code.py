@@ -24,7 +24,7 @@ from launcher.errors import ConfigError
 from trainers.system.atomic_write import replace_file
 
 _INSTALLED_IN = Path(__file__).absolute().parents[2]
-_NOT_OWN = (
+_LIBRARY_FOLDERS = (
     Path(sysconfig.get_path("stdlib")),
     _INSTALLED_IN / "launcher",
     _INSTALLED_IN / "trainers",
@@ -53,7 +53,7 @@ def own_module(name: str, origin: str | None) -> Code:
     """Read a module of the user's. Return nothing if it is installed, ours, or no source file."""
     path = Path(origin or "").absolute()
     is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    if path.suffix != ".py" or is_installed or any(map(path.is_relative_to, _NOT_OWN)):
+    if path.suffix != ".py" or is_installed or any(map(path.is_relative_to, _LIBRARY_FOLDERS)):
         return {}
     file = name.replace(".", "/") + ("/__init__.py" if path.stem == "__init__" else ".py")
     with suppress(OSError):
@@ -102,7 +102,7 @@ def checksum(source: bytes) -> str:
 
 
 @cache
-def digest(source: bytes) -> str:
+def syntax_hash(source: bytes) -> str:
     """Return a hash of the syntax tree, in which comments and layout don't count."""
     try:
         return checksum(ast.unparse(ast.parse(source)).encode())
@@ -113,9 +113,16 @@ def digest(source: bytes) -> str:
 def code_to_run(
     configs: list[Tree], saved: Code | None, folder: Path, offered: Code | None = None
 ) -> Code:
-    """Return the code for these jobs. A change from `saved` is refused, unless `code` chooses.
+    """Return the modules that these jobs run.
 
-    Today's code is what is `offered`, or else on disk. For a module that is gone, the copy serves.
+    Code that has changed is refused, unless the configs' `code` key says which version to run. A
+    module that is gone is taken from the saved copy.
+
+    Args:
+        configs: The jobs' configs.
+        saved: The copy of the code in the folder, or None if it has none.
+        folder: The folder of the run or the sweep.
+        offered: Today's code, if a sweep has chosen it already. By default it is read from disk.
     """
     choice = configs[0]["code"]
     if saved is None:
@@ -127,11 +134,17 @@ def code_to_run(
         if file in found:
             today[file] = found[file]
     needed = imported_code(configs, saved | (offered or {}) | today)
-    gone = {digest(saved[file].source) for file in saved.keys() - today.keys()}
+    gone = {syntax_hash(saved[file].source) for file in saved.keys() - today.keys()}
     edited = (file for file in today if today[file].source != saved[file].source)
-    changed = [file for file in edited if digest(today[file].source) != digest(saved[file].source)]
+    changed = [
+        file
+        for file in edited
+        if syntax_hash(today[file].source) != syntax_hash(saved[file].source)
+    ]
     if gone:  # a new module may have replaced one that is gone
-        changed += [f for f in needed.keys() - saved.keys() if digest(needed[f].source) not in gone]
+        changed += [
+            f for f in needed.keys() - saved.keys() if syntax_hash(needed[f].source) not in gone
+        ]
     if changed and choice == "current":
         return today | needed
     if changed and not choice:
@@ -177,10 +190,10 @@ class CodeImporter(MetaPathFinder):
     def __init__(self, code: Code, config: Tree) -> None:
         self._code, self._files = code, {module_name(file): file for file in code}
         self._used = imported_code([config], code)
-        # Our `trainers` would hide a folder of that name in the user's project, so it includes it.
+        # Our package would hide the user's own `trainers/` folder, so we add that to its path.
         if os.path.isdir("trainers"):
             trainers.__path__.append(os.path.abspath("trainers"))
-        for name in self._files.keys() & sys.modules.keys():  # imported already, as by a plugin
+        for name in self._files.keys() & sys.modules.keys():  # a plugin may have imported it
             file = self._files[name]
             if own_module(name, code[file].origin) != {file: code[file]}:
                 del sys.modules[name]
@@ -194,7 +207,7 @@ class CodeImporter(MetaPathFinder):
             return spec_from_file_location(
                 name,
                 module.origin,
-                loader=_Loader(name, module),
+                loader=_SnapshotLoader(name, module),
                 submodule_search_locations=folders,
             )
         # Torch generates modules of its own, and installed packages hold none of the user's.
@@ -213,7 +226,7 @@ class CodeImporter(MetaPathFinder):
         return self._used | imported
 
 
-class _Loader(SourceFileLoader):
+class _SnapshotLoader(SourceFileLoader):
     def __init__(self, name: str, module: Module) -> None:
         super().__init__(name, module.origin)
         self._module = module

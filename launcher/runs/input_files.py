@@ -1,4 +1,7 @@
-"""The files that a run has read, as `data_files.zip` lists them, and what has changed in them."""
+"""The files that a run has read, as `data_files.zip` lists them, and what has changed in them.
+
+Files that jobs have written among their inputs are left out. `written_files.jsonl` lists those.
+"""
 
 import hashlib
 import io
@@ -21,12 +24,12 @@ from trainers.data.file_sets import FileSet, Stamps
 from trainers.errors import InputError
 from trainers.system.atomic_write import replacing
 
+FILE = "data_files.zip"
 WRITTEN_FILE = "written_files.jsonl"
 
-#: The size and modification time in which a job left a file. After any other change, the file is
+#: The size and modification time with which a job left a file. After any other change, the file is
 #: an input again. None is for a file that jobs keep writing to.
-State = list[int] | None
-FILE = "data_files.zip"
+FileState = list[int] | None
 
 #: Sets of files, by the split that lists them or by the key that names them.
 InputFiles = dict[str, list[Stamps]]
@@ -37,14 +40,14 @@ Changes = dict[str, bool]
 class WrittenFiles:
     """The files that jobs have written at a path which a setting names, such as a log or a cache.
 
-    They are no inputs of a run. The jobs of a sweep share such paths, so the list for each of the
+    They are not inputs of a run. The jobs of a sweep share such paths, so the list for each of the
     user's classes is kept in the user's cache. A run also keeps its entries, for other machines.
     """
 
     def __init__(self, config: Tree, run: Path) -> None:
         self._config, self._own_file = config, run / WRITTEN_FILE
-        self._entries: dict[str, dict[str, State]] = {}
-        #: This job's entries, until it may write to its run's folder.
+        self._entries: dict[str, dict[str, FileState]] = {}
+        #: The entries that wait for `save_in_run`. After that call, this is None.
         self._unsaved: bytes | None = b""
 
     def leave_out(self, key: str, stamps: Stamps, root: str | None = None) -> Stamps:
@@ -58,7 +61,7 @@ class WrittenFiles:
         written = [path in entries and entries[path] in (None, state_of(path)) for path in paths]
         return stamps.without(np.array(written, bool))
 
-    def add(self, key: str, files: Iterable[tuple[str, State]]) -> None:
+    def add(self, key: str, files: Iterable[tuple[str, FileState]]) -> None:
         entries, lines = self._entries_of(key), bytearray()
         for path, state in files:
             if path not in entries or entries[path] not in (None, state):
@@ -85,7 +88,7 @@ class WrittenFiles:
         """Take in what other processes have added."""
         self._entries = {}
 
-    def _entries_of(self, key: str) -> dict[str, State]:
+    def _entries_of(self, key: str) -> dict[str, FileState]:
         if key not in self._entries:
             entries = self._entries[key] = {}
             lines = _read(self._own_file) + _read(self._shared_file(key)) + (self._unsaved or b"")
@@ -103,7 +106,7 @@ class WrittenFiles:
 
 
 def real_paths(root: str, names: Iterable[bytes]) -> Iterator[str]:
-    """Yield each file's path with the links among its folders resolved, as entries have it."""
+    """Yield each file's path with its folder's links resolved, as `WrittenFiles` stores it."""
     real_folder = cache(os.path.realpath)
     for name in names:
         folder, file = os.path.split(os.path.join(root, os.fsdecode(name)))

@@ -1,4 +1,4 @@
-"""One launch at a time in a folder."""
+"""The lock that lets only one launch at a time use the folder of a run or a sweep."""
 
 import errno
 import fcntl
@@ -43,7 +43,7 @@ def lock_folder(folder: Path) -> FolderLock:
     """Lock a folder, until the lock's `with` block ends, it is dropped, or this process dies."""
     from filelock import FileLock, Timeout  # slow to import, and checks don't need it
 
-    # A lock file in place of the kernel's lock would outlive a killed job.
+    # This is the kernel's lock. A lock that consists of a file would outlive a killed job.
     lock = FileLock(folder / ".lock", thread_local=False, preserve_lock_file=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)

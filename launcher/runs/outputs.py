@@ -56,7 +56,7 @@ def writing(flag: str, out: Path) -> Iterator[None]:
 def note_output(out: Path) -> None:
     """Remember that launcher wrote this file, so that a later command may replace it."""
     with suppress(OSError):
-        note = _note(out.resolve())
+        note = _note_file(out.resolve())
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(_stamp(out))
 
@@ -70,10 +70,11 @@ def paths_in(config: Tree) -> Iterator[Path]:
 
 
 def _is_last_output(file: Path) -> bool:
-    return _note(file).is_file() and _note(file).read_text() == _stamp(file)
+    """Return whether launcher wrote this file, and nothing has changed it since."""
+    return _note_file(file).is_file() and _note_file(file).read_text() == _stamp(file)
 
 
-def _note(file: Path) -> Path:
+def _note_file(file: Path) -> Path:
     import platformdirs  # few commands get here
 
     name = hashlib.sha256(os.fsencode(file)).hexdigest()[:32]

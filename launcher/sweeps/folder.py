@@ -26,6 +26,8 @@ _MAX_SLUG = 80
 
 
 class SweepFolder:
+    """The folder of one sweep, with the content of its `sweep.json` once `load` has read it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         #: Every job that was ever part of the sweep, by its folder's name.
@@ -95,15 +97,17 @@ class SweepFolder:
 
     def register_jobs(self, points: Sequence[Point]) -> list[Job]:
         """Return the jobs for these points. One that the sweep already knows keeps its folder."""
-        # A key such as log.every counts only if jobs differ in nothing else. Otherwise a rerun
-        # may change it.
+        # A key that doesn't affect results, such as log.every, is part of a job's identity only
+        # if some jobs differ in nothing else. Otherwise a rerun may change it.
         first: dict[str, Tree] = {}
-        telling_keys: set[str] = set()
+        distinguishing_keys: set[str] = set()
         for point in points:
             alike = first.setdefault(identity(point.config), point.config)
-            telling_keys |= differences(alike, point.config).keys()
-        known = {identity(job["config"], telling_keys): name for name, job in self.jobs.items()}
-        keys = [identity(point.config, telling_keys) for point in points]
+            distinguishing_keys |= differences(alike, point.config).keys()
+        known = {
+            identity(job["config"], distinguishing_keys): name for name, job in self.jobs.items()
+        }
+        keys = [identity(point.config, distinguishing_keys) for point in points]
         # The config of a job in an older format may lack values, and so have another identity.
         unclaimed: dict[str, list[str]] = {}
         claimed = {known.get(key) for key in keys}
@@ -115,7 +119,7 @@ class SweepFolder:
             candidates = [] if key in known else unclaimed.get(_numeric_settings(point.config), [])
             for name in candidates:
                 stored = self.comparable_config(name, point.config)
-                if identity(stored, telling_keys) == key:
+                if identity(stored, distinguishing_keys) == key:
                     known[key] = name
                     candidates.remove(name)
                     break
@@ -124,6 +128,7 @@ class SweepFolder:
         return jobs
 
     def add(self, name: str, config: Tree, overrides: list[str]) -> Job:
+        """Enter a job under this name, in place of any earlier config, and return it."""
         config = config | {"output_dir": None, "sweep": root_defaults()["sweep"]}
         overrides = [*map(redact_override, overrides)]
         self.jobs.setdefault(name, {}).update(overrides=overrides, config=for_storage(config))

@@ -38,9 +38,15 @@ from trainers.system.signals import die_with_parent
 
 MAX_JOBS = 10_000
 _FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle|int|float|str|bool)\(.*\)")
-_Values = dict[str, object]
-# Below this many calls to Hydra, starting processes costs more than it saves.
+#: Below this many calls to Hydra, starting processes costs more than it saves.
 _MANY_COMPOSITIONS = 8
+
+#: One job's values, by the name of their axis.
+_Values = dict[str, object]
+
+# `_start_worker` sets these in each process that composes jobs.
+_worker_matrix: "Matrix"
+_secrets_at_start: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class SearchRange:
     low: float
     high: float
     log: bool
-    whole: bool
+    is_integer: bool
 
 
 @dataclass(frozen=True)
@@ -79,11 +85,9 @@ class Axis:
     @property
     def choices_or_ends(self) -> Sequence[object]:
         """The values, or the two ends of a range."""
-        return (
-            [self.values.low, self.values.high]
-            if isinstance(self.values, SearchRange)
-            else self.values
-        )
+        if isinstance(self.values, SearchRange):
+            return [self.values.low, self.values.high]
+        return self.values
 
     def at(self, value: object) -> str:
         """Return the override that sets one of the values."""
@@ -141,9 +145,9 @@ def _parse_axis(override: Override, search_path: SearchPath) -> Axis:
         )
     if parsed.is_interval_sweep():
         known = SETTINGS.get(override.key)
-        is_whole = known is not None and known.type.expected.startswith("a whole number")
-        whole = isinstance(sweep.start, int) or is_whole
-        span = SearchRange(sweep.start, sweep.end, "log" in sweep.tags, whole)
+        takes_integer = known is not None and known.type.expected.startswith("a whole number")
+        is_integer = isinstance(sweep.start, int) or takes_integer
+        span = SearchRange(sweep.start, sweep.end, "log" in sweep.tags, is_integer)
         if not 0 < span.high - span.low < math.inf or (span.log and span.low <= 0):
             raise ConfigError(f"{override}: an interval must rise, and be above 0 to be log.")
         return _swept_axis(override, span)
@@ -224,7 +228,7 @@ class SharedSettings:
 
 
 def _draft(composer: Composer, overrides: Sequence[str]) -> Draft:
-    with suppress(ConfigError):  # the jobs can use this composition again
+    with suppress(ConfigError):  # tried first, since the jobs can reuse this composition
         return composer.draft(overrides)
     return composer.draft(overrides, skip_missing=True)
 
@@ -375,10 +379,6 @@ class Matrix:
             key = point.label if point.problems else repr(without_meta(point.config))
             unique.setdefault(key, point)
         return list(unique.values())
-
-
-_worker_matrix: Matrix
-_secrets_at_start: int
 
 
 def _start_worker(matrix: Matrix) -> None:

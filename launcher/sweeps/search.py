@@ -23,12 +23,14 @@ from launcher.sweeps.folder import SweepFolder, slug, subdir
 from launcher.sweeps.matrix import Axis, Matrix, Point, SearchRange
 
 _SECONDS_BETWEEN_CHECKS = 0.1
-#: Optuna takes whole steps, and its sampler ranks pruned trials by them. Every trial has this many.
+#: Optuna's sampler ranks pruned trials by the step that they reached. So that trials of different
+#: lengths compare, we report each trial's progress on a scale of this many steps.
 _STUDY_STEPS = 10_000
-#: A trial's scores, each after the share of the run that was done.
-ScoreHistory = list[tuple[float, float]]
-
+#: No trial is pruned until this many have finished.
 _MIN_FINISHED_TRIALS = 5
+
+#: A trial's scores, as pairs of the share of the run that was done and the score at that point.
+ScoreHistory = list[tuple[float, float]]
 
 
 class Search:
@@ -164,7 +166,7 @@ def _suggest(trial: Trial, axis: Axis) -> object:
         # The study is stored, and a choice may hold a secret.
         choices = {redact_override(axis.at(value)).partition("=")[2]: value for value in span}
         return choices[str(trial.suggest_categorical(axis.name, list(choices)))]
-    if span.whole:
+    if span.is_integer:
         return trial.suggest_int(axis.name, int(span.low), int(span.high), log=span.log)
     return f"{trial.suggest_float(axis.name, span.low, span.high, log=span.log):.6g}"
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from launcher.cli import run_command
-from launcher.config.keys import OLD_NAMES
+from launcher.config.keys import FOREIGN_NAMES
 from launcher.config.schema import SETTINGS
 from tests.composing import COMPOSER
 
@@ -26,5 +26,5 @@ def test_an_old_tools_flag_is_answered_with_our_key(capsys, typed, ours):
 
 
 def test_the_answers_name_keys_and_options_that_exist():
-    for key, value in re.findall(r"([a-z_.]+)=(\w*)", " ".join(OLD_NAMES.values())):
+    for key, value in re.findall(r"([a-z_.]+)=(\w*)", " ".join(FOREIGN_NAMES.values())):
         assert key in SETTINGS or value in ("NAME", *COMPOSER.search_path.options(key)), key

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from launcher.config.schema.root import Config
 from trainers.schema.base import OPTIONS, Component, Setting, members_of, settings_of
+from trainers.schema.components import Task
 
 # Importing a module registers its options. `evaluation` has imported those of the domains.
 import_module(f"{__name__}.options")
@@ -17,6 +18,11 @@ COMPONENTS = tuple(
 )
 #: The groups in conf/.
 GROUPS = (*COMPONENTS, "tracker", "cluster", "experiment", "debug")
+
+
+def task_schemas() -> dict[str, type[Task]]:
+    """Return the schema of each shipped task, by name."""
+    return {name: schema for name, schema in OPTIONS["task"].items() if issubclass(schema, Task)}
 
 
 def option_key(group: str, name: str) -> str:

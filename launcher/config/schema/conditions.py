@@ -1,4 +1,4 @@
-"""The conditions of `expect`, such as val/accuracy>=0.95."""
+"""The conditions of `expect`, such as val/loss<=0.5."""
 
 import math
 import operator
@@ -38,7 +38,7 @@ class Condition:
         raise ValueError(
             f"expect: can't read the condition {text!r}. Write a metric, one of "
             f"{' '.join(_COMPARISONS)}, and a number. Quote it for the shell, as in "
-            "'expect=[val/accuracy>=0.95]'."
+            "'expect=[val/loss<=0.5]'."
         )
 
     def why_unmet(self, metrics: Metrics) -> str | None:

@@ -16,7 +16,7 @@ class Fp32(Amp):
 
 
 @option("amp/bf16")
-class Half(Amp):
+class MixedPrecision(Amp):
     level: Literal["O1", "O2"] = setting(
         "O1 is autocast. O2 also stores half-precision weights, with fp32 master copies.",
         inference="predict",
@@ -29,13 +29,13 @@ class Half(Amp):
     )
 
     @rule
-    def lists_are_apart(self, config: Config) -> Iterator[str]:
+    def lists_do_not_overlap(self, config: Config) -> Iterator[str]:
         for entry in sorted(set(self.force_half) & set(self.force_fp32)):
             yield f"amp.force_half: {entry} is in amp.force_fp32 too. Keep it in one of them."
 
 
 @option("amp/auto", "amp/fp16")
-class Scaled(Half):
+class LossScaling(MixedPrecision):
     init_scale: float = setting("The loss scale at the start of training.", gt=0)
     max_scale: float = setting("The loss scale never grows past this.", gt=0)
     dynamic: bool = setting("Adapt the loss scale to overflows. If false, it stays at init_scale.")
@@ -138,17 +138,17 @@ class Polynomial(Decay):
     power: float = setting("Exponent of the polynomial.", gt=0)
 
 
-class Steps(Schedule):
+class StepDecay(Schedule):
     gamma: float = setting("Multiplies the learning rate at each drop.", gt=0, le=1)
 
 
 @option("scheduler/exponential")
-class Exponential(Decay, Steps):
+class Exponential(Decay, StepDecay):
     every: Period = setting("Time between two drops of the learning rate.")
 
 
 @option("scheduler/piecewise")
-class Piecewise(Steps):
+class Piecewise(StepDecay):
     boundaries: list[Length] = setting("Where the learning rate drops, counted from step 0.")
 
     @rule

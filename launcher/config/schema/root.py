@@ -79,9 +79,9 @@ def follows_scores(scheduler: Mapping[str, Any]) -> bool:
 
 class TrainerSection(Section):
     duration: RunLength | Literal["auto"] = setting(
-        "Length of the run, and of its learning-rate schedule. auto is 20 epochs of image files, "
-        "50 of speech or 10 of a series. For your own data it is 600 steps, or one epoch if that "
-        "is longer."
+        "Length of the run, and of its learning-rate schedule. auto is the data set's own default, "
+        "which the run's summary shows. For a data set class of your own it is 600 steps, or one "
+        "epoch if that is longer."
     )
     stop_after: Interval | None = setting(
         "Save and pause at this point of the run, or after this much time.", resume="free"
@@ -179,10 +179,13 @@ class TrainerSection(Section):
             yield "trainer.pdb: a debugger needs this terminal. Add cluster=null."
 
     @rule
-    def nodes_can_meet(self, config: "Config") -> Iterator[str]:
+    def rendezvous_is_an_address(self, config: "Config") -> Iterator[str]:
         port = re.fullmatch(r".+:(\d{1,5})", self.rendezvous or "")
         if self.rendezvous and not (port and int(port[1]) < 2**16):
             yield f"trainer.rendezvous: expected HOST:PORT, got {self.rendezvous}."
+
+    @rule
+    def timeout_is_in_range(self, config: "Config") -> Iterator[str]:
         # torch counts it in whole seconds, and in milliseconds that must fit 32 bits.
         if not 1 <= Duration.parse(self.timeout).amount <= 500 * 3600:
             yield f"trainer.timeout: expected a time from 1s to 500h, got {self.timeout}."
@@ -305,14 +308,14 @@ class Config(Section):
         "With these named, the rest of the file must fit the model."
     )
     code: Literal["saved", "current"] | None = setting(
-        "What to run if your code has changed since the run began: the copy in its folder, or "
-        "the current code. Default: stop, and name the files. Its twin on the command line, "
-        "data=current, accepts data or starting weights that have changed.",
+        "What to run if your code has changed since the run began. saved is the copy in the run's "
+        "folder, and current is today's files. Default: stop, and name the changed files. "
+        "To accept changed data or starting weights, add data=current to the command.",
         resume="free",
         inference="export",
     )
     expect: list[str] = setting(
-        'Conditions on the final metrics, such as ["val/accuracy>=0.95"]. If one fails, the exit '
+        'Conditions on the final metrics, such as ["val/loss<=0.5"]. If one fails, the exit '
         "code is 1.",
         resume="free",
         inference="eval",

@@ -11,7 +11,9 @@ const asNumber = (text) => (text === "" ? NaN : Number(text.replace(/^\((.*)\)$/
 
 function compareCells(a, b) {
   const [x, y] = [asNumber(a), asNumber(b)];
-  return Number.isNaN(x) - Number.isNaN(y) || (Number.isNaN(x) ? naturally(a, b) : x - y);
+  // Numbers come before text.
+  if (Number.isNaN(x)) return Number.isNaN(y) ? naturally(a, b) : 1;
+  return Number.isNaN(y) ? -1 : x - y;
 }
 
 class View {
@@ -49,7 +51,10 @@ class View {
     for (const other of header.parentElement.cells) other.ariaSort = null;
     header.ariaSort = sign > 0 ? "ascending" : "descending";
     const text = (run) => run.row.cells[header.cellIndex].textContent;
-    this.runs.sort((a, b) => !text(a) - !text(b) || sign * compareCells(text(a), text(b)));
+    const filled = this.runs.filter((run) => text(run));
+    const empty = this.runs.filter((run) => !text(run));
+    filled.sort((a, b) => sign * compareCells(text(a), text(b)));
+    this.runs = [...filled, ...empty];
     this.body.append(...this.runs.map((run) => run.row));
   }
 
@@ -159,7 +164,7 @@ class View {
       const describe = (mark) => `${this.objective} ${formatNumber(mark.y[0])}`;
       // Log-uniform draws crowd the low end of a linear axis.
       const canLog = continuous && numbers[0] > 0;
-      const log = canLog && numbers[numbers.length >> 1] < numbers.at(-1) / 4;
+      const log = canLog && numbers[Math.floor(numbers.length / 2)] < numbers.at(-1) / 4;
       part.hidden = false;
       this.charts.push(new Chart(part.querySelector(".charts"), this, { title: key, plan, describe, log, canLog }));
     }

@@ -1,4 +1,4 @@
-"""Where the nodes of a job find each other, and share the cause of a failure."""
+"""The rendezvous, at which the nodes of a job find each other and share the cause of a failure."""
 
 import errno
 import json
@@ -20,11 +20,11 @@ from trainers.duration import Duration
 from trainers.errors import TrainingError
 
 _SECONDS_BEFORE_NOTICE = 10
-_SECONDS_TO_GREET = 60
+_SECONDS_TO_CONNECT = 60
 _SECONDS_TO_LEAVE = 10
 
 
-class Meeting:
+class Rendezvous:
     """Waits for all nodes. The first one serves the store, which torch's agents then share.
 
     Without a `rank`, the first node is the one that has the endpoint's address and gets its port,
@@ -42,13 +42,13 @@ class Meeting:
         if rank == 0 or (rank is None and _is_this_machine(host)):
             listener = _listen(host, port, may_be_taken=rank is None)
         if not listener:
-            self._wait_for("the first node", lambda: _answers(host, port))
+            self._wait_for("the first node", lambda: _accepts_connections(host, port))
         try:
             self._store = TCPStore(
                 host,
                 port,
                 is_master=bool(listener),
-                timeout=timedelta(seconds=min(self._seconds, _SECONDS_TO_GREET)),
+                timeout=timedelta(seconds=min(self._seconds, _SECONDS_TO_CONNECT)),
                 multi_tenant=True,
                 master_listen_fd=listener.detach() if listener else None,
             )
@@ -90,7 +90,7 @@ class Meeting:
 
     def share(self, own: Outcome, delay: float) -> Outcome:
         """Share this node's failure after a delay, and return the first that any node shared."""
-        if not _within(delay, self.failure):
+        if not _wait_until(delay, self.failure):
             error = own.error and f"{socket.gethostname()}: {own.error}"
             text = json.dumps(
                 [own.status, own.exit_code, error, own.traceback, own.directory], default=str
@@ -102,17 +102,17 @@ class Meeting:
         return self.failure() or own
 
     def leave(self) -> None:
-        """Leave the meeting. The first node serves the store, and so waits for the others."""
+        """Leave the rendezvous. The first node serves the store, and so waits for the others."""
         with suppress(DistError):
             self._store.add("left", 1)
             if self.rank == 0:
-                _within(_SECONDS_TO_LEAVE, lambda: self._store.add("left", 0) >= self._nodes)
+                _wait_until(_SECONDS_TO_LEAVE, lambda: self._store.add("left", 0) >= self._nodes)
 
     def _wait_for(self, whom: str, is_there: Callable[[], bool]) -> None:
-        if _within(min(self._seconds, _SECONDS_BEFORE_NOTICE), is_there):
+        if _wait_until(min(self._seconds, _SECONDS_BEFORE_NOTICE), is_there):
             return
         print(f"Waiting up to {self._timeout} for {whom} at {self._endpoint}.", file=sys.stderr)
-        if not _within(self._seconds - _SECONDS_BEFORE_NOTICE, is_there):
+        if not _wait_until(self._seconds - _SECONDS_BEFORE_NOTICE, is_there):
             raise TrainingError(
                 f"trainer.timeout: waited {self._timeout} for {whom} at {self._endpoint}. "
                 f"Check that all {self._nodes} nodes have started and can reach that address, "
@@ -132,8 +132,8 @@ def loopback_store() -> TCPStore:
     )
 
 
-def _within(seconds: float, condition: Callable[[], object]) -> bool:
-    """Return whether the condition comes true within this time."""
+def _wait_until(seconds: float, condition: Callable[[], object]) -> bool:
+    """Wait up to this long for the condition, and return whether it came true."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() >= deadline:
@@ -143,7 +143,10 @@ def _within(seconds: float, condition: Callable[[], object]) -> bool:
 
 
 def _is_this_machine(host: str) -> bool:
-    """Return whether the host is this machine. torch's test misses aliases and second cards."""
+    """Return whether the host is this machine.
+
+    torch's own test misses aliases, and the addresses of further network interfaces.
+    """
     with suppress(socket.gaierror):
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -171,7 +174,7 @@ def _listen(host: str, port: int, may_be_taken: bool) -> socket.socket | None:
         ) from error
 
 
-def _answers(host: str, port: int) -> bool:
+def _accepts_connections(host: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((host, port), timeout=5):
         return True
     return False

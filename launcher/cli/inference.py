@@ -52,7 +52,7 @@ def define_predict(parser: argparse.ArgumentParser) -> None:
 def _predict(args: argparse.Namespace) -> int:
     if not args.input.exists():
         raise ConfigError(f"predict: {args.input} does not exist.")
-    skips = any(text.startswith("dataset.max_damaged=") for text in args.overrides)
+    skips = values_in(args.overrides).get("dataset.max_damaged", "0") != "0"
     if skips and args.out.suffix.lower() == ".npy":
         raise ConfigError(
             "dataset.max_damaged: .npy can't say which inputs were skipped. Use .npz."

@@ -42,7 +42,7 @@ def _train(composer: Composer, overrides: list[str], *implied: str, junit: Path 
     sizes = [f"trainer.{name}={size}" for name, size in torchrun_sizes().items()]
     config = composer.compose([*sizes, *implied, *overrides])
     for text in overrides:
-        if text.startswith("sweep."):
+        if key_of(text).startswith("sweep."):
             raise ConfigError(f"{text}: this is for sweeps. Add -m.")
     composer.print_notes()
     check_junit_path(junit, [config], unescape(config["output_dir"] or ""))

@@ -181,6 +181,7 @@ def test_a_wrong_sweep_is_refused_before_any_job_starts(launcher, arguments, mes
 
 def test_sweep_keys_need_the_flag(launcher):
     assert "Add -m" in launcher.refused("sweep.parallel=2")
+    assert "Add -m" in launcher.refused("++sweep.parallel=2")
     assert "give a key several values" in launcher.refused("check", "sweep.trials=3")
 
 

@@ -117,6 +117,7 @@ def test_predict_takes_lists_and_records_with_their_labels(trained):
         ("eval faces dataset.test_path=val", "eval --split val has no use for this"),
         ("eval faces dataset.path=val", "doesn't read the training data"),
         ("predict faces val --out x.npy dataset.max_damaged=1", "Use .npz"),
+        ("predict faces val --out x.npy ++dataset.max_damaged=1", "Use .npz"),
         ("eval faces --split test", "dataset.test_path="),
         ("predict faces nothing --out x.csv", "nothing does not exist"),
         ("predict faces val --out x.txt", ".csv, .tsv"),

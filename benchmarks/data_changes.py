@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.runs.input_files import (
-    FILE,
+    INPUT_FILES,
     WrittenFiles,
     compare_files,
     read_input_files,
@@ -64,7 +64,8 @@ def measure(run: Path, count: int, size: int) -> None:
     victim = files.path(list(files)[count // 2 + 1])
     Path(victim).write_bytes(b"x" * size)
     assert changed_files() == [victim]
-    print(f"  one overwritten file was noticed; {FILE} has {(run / FILE).stat().st_size:,} bytes")
+    size = (run / INPUT_FILES).stat().st_size
+    print(f"  one overwritten file was noticed; {INPUT_FILES} has {size:,} bytes")
 
 
 def main() -> None:

@@ -81,7 +81,7 @@ def parser_of(name: str) -> argparse.ArgumentParser:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    # A carriage return can't just be dropped: after a backslash, it has cut the command short.
+    # Dropping a carriage return is unsafe. After a backslash, it makes the shell end the command.
     if any("\r" in word for word in arguments):
         raise ConfigError(
             "The command line has a carriage return, as a script with Windows line ends leaves. "
@@ -116,8 +116,9 @@ def _find_command(arguments: list[str]) -> tuple[str, list[str]]:
 def _is_key(word: str, arguments: list[str]) -> bool:
     """Return whether the word begins an override that lacks its =, or has a space before it."""
     following = arguments[arguments.index(word) + 1 :]
+    # A bare `sweep` is more likely meant as a command than as the section of that name.
     is_known = word != "sweep" and word.lstrip("+").partition(".")[0] in members_of(Config)
-    return is_known or any(other.startswith("=") for other in following[:1])
+    return is_known or (bool(following) and following[0].startswith("="))
 
 
 def _unknown_command(word: str) -> ConfigError:
@@ -156,4 +157,5 @@ def add_config_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def path_argument(text: str) -> Path:
+    """Convert an argument to an absolute path, as a `type` for argparse."""
     return Path(os.path.abspath(os.path.expanduser(text)))

@@ -1,4 +1,8 @@
-"""Finds a job's input files, and compares them with those that its run has recorded."""
+"""Finds a job's input files, and compares them with those that its run has recorded.
+
+`JobInputs` does the comparison. `NamedFiles` finds the files that settings name, and watches the
+job to tell its outputs from its inputs.
+"""
 
 import fnmatch
 import functools
@@ -27,7 +31,7 @@ from launcher.errors import ConfigError
 from launcher.runs.differences import describe, differences, resume_rule
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.input_files import (
-    FILE,
+    INPUT_FILES,
     Changes,
     InputFiles,
     WrittenFiles,
@@ -62,7 +66,8 @@ from trainers.world import World
 
 log = logging.getLogger(__name__)
 
-#: The fingerprint that covers what a split's tables say, however they are laid out or saved.
+#: The entry of the task's fingerprint that covers the content of each split's tables. A table that
+#: was only saved anew, with the same content, therefore doesn't count as changed.
 _COVERED_BY = {"train": "training data", "val": "validation data"}
 _WILDCARD = re.compile(r"[*?\[{]")
 
@@ -82,7 +87,7 @@ class JobInputs:
         self._files = InputFiles()
         self._digests: dict[str, str] = {}
         self._accepted: list[Tree] = list(select(earlier, "inputs.accepted", []))
-        #: What `data=current` has let in at this launch.
+        #: The changes that `data=current` has accepted at this launch.
         self.changes: Changes | None = None
         self._is_finished = self._earlier.get("status") == "finished"
         self._is_trained = self._is_finished or bool(saved_steps(folder.path / "checkpoints"))
@@ -103,19 +108,19 @@ class JobInputs:
         return {"files": self._digests, "accepted": self._accepted}
 
     def save(self) -> None:
-        """Write the list of files to the run's folder, after the record."""
+        """Write the list of files to the run's folder. Call this after the record is written."""
         if self._files:
             write_input_files(self._folder.path, self._files)
         self._written.save_in_run()
 
     def save_acceptance(self) -> None:
-        """For a finished run, record any change that `data=current` has let in."""
+        """For a finished run, record any change that `data=current` has accepted."""
         if self.changes is not None:
             record_acceptance(self._folder, self.changes)
             self.save()
 
     def note_outputs(self) -> None:
-        """Take the files that have turned out to be outputs out of the hashes, as the job ends."""
+        """Recompute the hashes without the files that the job has written. Call this at its end."""
         self.named.note_new_files()
         self._written.reload()
         named = {k: x for k, x in self._files.items() if k not in (*SPLITS, *STARTING_POINTS)}
@@ -131,8 +136,10 @@ class JobInputs:
         if not self._is_trained:  # the run starts anew, from the weights that are there now
             was = {label: x for label, x in was.items() if label not in STARTING_POINTS}
         now = stamp_files(sets, was, self._written)
-        unnamed = {k: x for k, x in was.items() if k not in (*now, "val", "test", "targets")}
-        now |= stamp_in_place(unnamed, self._written)
+        no_longer_named = {
+            k: x for k, x in was.items() if k not in (*now, "val", "test", "targets")
+        }
+        now |= stamp_in_place(no_longer_named, self._written)
         self._files, self._digests = now, digests(now)
         if not self._earlier:
             return
@@ -143,7 +150,7 @@ class JobInputs:
             self._digests |= {k: x for k, x in recorded.items() if k in STARTING_POINTS}
         changes = self._changed_files(was, fingerprint)
         if stored is None and not recorded:
-            changes[str(self._folder.path / FILE)] = True
+            changes[str(self._folder.path / INPUT_FILES)] = True
         changed_data = differences(self._earlier["fingerprint"], fingerprint)
         if "classes" in changed_data:
             raise ConfigError(
@@ -163,7 +170,8 @@ class JobInputs:
     def _starting_files(self) -> dict[str, list[FileSet]]:
         """Return the files of the starting weights.
 
-        A run that goes on from a checkpoint needs them only to check that they have just moved.
+        A run that goes on from a checkpoint reads them only if their path has changed, to check
+        that they are the same files.
         """
         sets, goes_on = {}, self._is_trained and not self._is_finished
         recorded = self._folder.recorded_config(self._earlier, to_show=True) if goes_on else {}
@@ -259,11 +267,11 @@ class NamedFiles:
                 self._users_paths.append((key, path))
         self._watched: list[tuple[str, str]] = []
         self._without_input: list[tuple[str, str]] = []
-        self._before = [_times(path) for _, path in self._users_paths] if is_main else []
+        self._before = [_stamp_times(path) for _, path in self._users_paths] if is_main else []
         self._listed: tuple[str, ...] = ()
         self._is_built, self._began = False, time.time()
         if self._read:
-            self._listen()
+            self._install_hooks()
 
     def watch_training(self, listed: tuple[str, ...]) -> None:
         """Start to note the job's writes. The sections in `listed` list their files themselves."""
@@ -275,11 +283,11 @@ class NamedFiles:
         ]
         # A hook can't be removed, and so is added only where there is something to watch.
         if self._watched and not self._read:
-            self._listen()
+            self._install_hooks()
         self.note_open_files()
 
     def file_sets(self) -> dict[str, list[FileSet]]:
-        """Return the named files by key, on rank 0, and note those that the building wrote."""
+        """Return the named files by key, on rank 0, and note those written during the build."""
         sets: dict[str, list[FileSet]] = {}
         for key, path in self._declared_paths:
             if os.path.exists(path):
@@ -287,7 +295,7 @@ class NamedFiles:
         for (key, path), before in zip(self._users_paths, self._before, strict=True):
             if key.startswith(self._listed):
                 continue
-            after = _times(path)
+            after = _stamp_times(path)
             changed = real_paths("", map(os.fsencode, after.changes_since(before)))
             self._written.add(key, ((file, state_of(file)) for file in changed))
             if not self._written.leave_out(key, after).present.any():
@@ -307,7 +315,7 @@ class NamedFiles:
         return sets
 
     def note_open_files(self) -> None:
-        """Note what is held open to be written, also by a library that Python's hook doesn't see.
+        """Note the files that are open for writing, also in libraries that the hook doesn't see.
 
         A database is often opened to be read and written, so that counts only once it has changed.
         """
@@ -325,12 +333,12 @@ class NamedFiles:
     def note_new_files(self) -> None:
         """Note what has appeared, by the job's end, at the paths where it had nothing to read."""
         for key, path in self._without_input:
-            stamps = _times(path)
+            stamps = _stamp_times(path)
             files = real_paths(stamps.files.root, compress(stamps.files, stamps.present))
             self._written.add(key, ((file, state_of(file)) for file in files))
 
-    def _listen(self) -> None:
-        """Hear of each file that Python opens, and of each that tensors are saved to."""
+    def _install_hooks(self) -> None:
+        """Call `_on_event` for each file that Python opens, or that tensors are saved to."""
         sys.addaudithook(self._on_event)
         # These two open their files in compiled code, which the audit hook doesn't see.
         torch.save = self._noting_writes(torch.save, "f")
@@ -408,7 +416,7 @@ def _files_at(path: str) -> FileSet:
     return replace(FileSet.of(root, []), pattern=pattern).with_new_files()
 
 
-def _times(path: str) -> Stamps:
+def _stamp_times(path: str) -> Stamps:
     try:
         return Stamps.of_times(_files_at(path))
     except OSError:  # text that is too long for a path, or a folder that can't be listed
@@ -424,7 +432,7 @@ def _cache_folder() -> str:
 
 
 def _may_be_data(file: str, folder: str) -> bool:
-    """Return false for code, which has its own record, and for what launcher itself reads."""
+    """Return whether a file may be data, unlike code, hidden files and launcher's own files."""
     if file.endswith((".py", ".pyc")) or "/." in file.removeprefix(folder):
         return False
     if any(_is_in(file, os.path.realpath(other)) for other in (sys.prefix, CONF, _cache_folder())):

@@ -1,6 +1,7 @@
 """Keeps `run.json` up to date while a job runs, and lists attributes for `check --resume`."""
 
 import json
+import math
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -74,7 +75,7 @@ class LiveRecord:
         if status != "running":
             self._inputs.note_outputs()
         progress = self._trainer.progress
-        value = None if objective is None else finite_or_none({"": objective})[""]
+        value = objective if objective is not None and math.isfinite(objective) else None
         self._record |= {
             "status": status,
             "updated": _now(),

@@ -35,16 +35,16 @@ from trainers.system.atomic_write import replace_file
 from trainers.task import Task, check_model
 from trainers.world import World
 
-#: The entry of data.json for what the model's constructor learnt from a user's own data set.
+#: The entry of data.json with the arguments that the model took from a user's own data set.
 MODEL_ARGUMENTS = "model_arguments"
-#: Who was held out, for people to read.
+#: Lists the held-out part of the data, for people to read.
 _HOLDOUT_FILE = "holdout.json"
 #: The keys of the identities or samples that the run, or one that it started from, trained on.
 _TRAINED_FILE = "trained_on.npy"
 
 
 class SavedDataset(SplitDataset[Any]):
-    """Stands in for a user's own data set, with what its run has saved, and refuses the rest."""
+    """Stands in for a user's own data set, with only the attributes that its run has saved."""
 
     def __init__(self, metadata: dict[str, Any]) -> None:
         saved = metadata[MODEL_ARGUMENTS]
@@ -160,7 +160,7 @@ def _model_arguments(dataset: Any, model: Target, built_in: str | None) -> dict[
     metadata: dict[str, Any] = {}
     for name, protocol in (("num_classes", HasNumClasses), ("input_shape", HasInputShape)):
         if built_in and name in model.parameters:
-            offers(dataset, protocol)  # refuses what ours can't take; a user's model knows its own
+            offers(dataset, protocol)  # raises for a value that a shipped model can't take
         if (value := getattr(dataset, name, None)) is not None:
             metadata[name] = value
     if "input_shape" in model.parameters and "input_shape" not in metadata:
@@ -235,7 +235,7 @@ def history_for(config: Tree, directory: Path, related: RunFolder | None) -> Spl
 
 
 def write_holdout(folder: Path, task: Task) -> None:
-    """Record who was held out, and the keys of all that this run and its sources train on."""
+    """Record the hold-out, and the keys of the data that this run and its sources train on."""
     if not isinstance(task, ScoredTask):
         return
     holdout = task.holdout

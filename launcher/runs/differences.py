@@ -18,6 +18,7 @@ from trainers.schema.base import Resume, members_of
 
 #: Data may move while a run is under way. Its fingerprint says whether it is still the same.
 DATA_PATHS = tuple(key for key, setting in SETTINGS.items() if setting.resume == "data")
+#: A resume may change these, but then doesn't equal an unbroken run bit for bit.
 INEXACT = tuple(key for key, setting in SETTINGS.items() if setting.resume == "inexact")
 _BATCH = ("batch_size", "accumulate", "devices", "nodes")
 
@@ -47,15 +48,14 @@ def differences(before: Tree, after: Tree) -> Differences:
 
 def data_moved(before: Tree, after: Tree, hashed: Collection[str]) -> bool:
     """Return whether the inputs are at other paths. See `result_changing` for `hashed`."""
-    return any(select(before, key) != select(after, key) for key in DATA_PATHS) or any(
-        _names_other_files(*values)
-        for key, values in differences(before, after).items()
-        if key in hashed
-    )
+    if any(select(before, key) != select(after, key) for key in DATA_PATHS):
+        return True
+    changed = differences(before, after)
+    return any(_names_other_files(*values) for key, values in changed.items() if key in hashed)
 
 
 def _names_other_files(old: Any, new: Any) -> bool:
-    """Return whether two values differ only in texts, of which the new ones name files."""
+    """Return whether two values differ only in strings, and each new string names a file."""
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return all(a == b or _names_other_files(a, b) for a, b in zip(old, new, strict=True))
     if not (isinstance(old, str) and isinstance(new, str)):
@@ -102,7 +102,7 @@ def result_changing(
     return {key: values for key, values in changed.items() if key in fixed}
 
 
-def identity(config: Tree, also: Collection[str] = ()) -> str:
+def settings_hash(config: Tree, also: Collection[str] = ()) -> str:
     """Return a hash of the settings that affect results, and of the keys in `also`."""
     every = comparable(config)
     settings = {key: x for key, x in every.items() if resume_rule(key) in ("fixed", "data")}
@@ -114,6 +114,7 @@ def identity(config: Tree, also: Collection[str] = ()) -> str:
 
 
 def describe(changes: Differences) -> str:
+    """Return an indented line for each difference, for a message."""
     return "\n".join(
         f"  {k}: was {show(old)}, now {show(new)}" for k, (old, new) in changes.items()
     )

@@ -30,20 +30,21 @@ from trainers.system.atomic_write import replace_file
 
 Record = dict[str, Any]
 FORMAT = migrate.FORMAT
-#: These settings are not stored. So a folder can move, and changed code is refused each time.
+#: These settings are not stored, so that a folder can move and `code=` holds for one launch only.
 _FOR_ONE_LAUNCH = {"output_dir": None, "code": None}
 #: In the folder of a sweep's job that failed before its first step, and so has no run.json.
 FAILURE_FILE = "failure.json"
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _EVENT = msgspec.json.Decoder(dict[str, int | float | None])
-# These are written before run.json.
+#: The files that a run writes before its run.json.
 _FIRST_FILES = (
     *("config.yaml", "data.json", "config.json", "tokenizer.json", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "data_files.zip", "code"),
     *("holdout.json", "trained_on.npy"),
 )
+#: A folder that has one of these, but no run.json, is refused as an output_dir.
 _OUR_FILES = (
     "checkpoints",
     "frozen",
@@ -195,7 +196,7 @@ class RunFolder:
         return self._read_record(file) if not self.holds_run and file.is_file() else None
 
     def write_failure(self, config: Tree, error: str) -> None:
-        """Leave the cause for `runs` and `report`, unless the folder holds a run."""
+        """Write why the job failed, for `runs` and `report`, unless the folder holds a run."""
         if self.holds_run:
             return
         record = {"format": FORMAT, "name": config["name"], "status": "failed", "error": error}
@@ -248,7 +249,7 @@ class RunFolder:
     def read_config(self, any_edit: bool = False) -> Tree:
         """Return config.yaml, in today's format.
 
-        Unless `any_edit` is set, its user may have edited only what a resume may change.
+        Unless `any_edit` is set, a file is refused whose edits would change the run's results.
         """
         record = self.read_record()
         config = self._parse_config(record, to_show=False)
@@ -334,6 +335,7 @@ class RunFolder:
         return code_to_run([config], saved, self.path, offered)
 
     def refusal(self, reason: str, changes: Differences) -> ConfigError:
+        """Return the error for a launch that can't continue this run."""
         fork = f"; to carry this run's state there, add fork_from={shlex.quote(str(self.path))}"
         return ConfigError(
             f"Can't continue {self.path}: {reason}.\n{describe(changes)}\nUndo the change, or "

@@ -24,8 +24,8 @@ from trainers.data.file_sets import FileSet, Stamps
 from trainers.errors import InputError
 from trainers.system.atomic_write import replacing
 
-FILE = "data_files.zip"
-WRITTEN_FILE = "written_files.jsonl"
+INPUT_FILES = "data_files.zip"
+WRITTEN_FILES = "written_files.jsonl"
 
 #: The size and modification time with which a job left a file. After any other change, the file is
 #: an input again. None is for a file that jobs keep writing to.
@@ -45,7 +45,7 @@ class WrittenFiles:
     """
 
     def __init__(self, config: Tree, run: Path) -> None:
-        self._config, self._own_file = config, run / WRITTEN_FILE
+        self._config, self._own_file = config, run / WRITTEN_FILES
         self._entries: dict[str, dict[str, FileState]] = {}
         #: The entries that wait for `save_in_run`. After that call, this is None.
         self._unsaved: bytes | None = b""
@@ -208,7 +208,7 @@ def digests(files: InputFiles) -> dict[str, str]:
 
 def write_input_files(run: Path, files: InputFiles) -> None:
     sets = {f"{label} {n}": x for label, each in files.items() for n, x in enumerate(each)}
-    with replacing(run / FILE) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with replacing(run / INPUT_FILES) as partial, zipfile.ZipFile(partial, "w") as archive:
 
         def add(name: str, content: bytes) -> None:
             # With no date, so that runs on the same data have the same bytes.
@@ -229,11 +229,11 @@ def read_input_files(
 
     A job passes the files that it finds `today`, which the labels of an older list must match.
     """
-    if not os.path.isfile(run / FILE):
+    if not os.path.isfile(run / INPUT_FILES):
         return {}
     files = InputFiles()
     try:
-        with zipfile.ZipFile(io.BytesIO((run / FILE).read_bytes())) as archive:
+        with zipfile.ZipFile(io.BytesIO((run / INPUT_FILES).read_bytes())) as archive:
             sets = json.loads(archive.read("sets.json"))
             for number, (key, (root, *about)) in enumerate(sets.items()):
                 names = FileSet(root, archive.read(f"{number}.names"), *about)

@@ -1,8 +1,11 @@
-"""What a run's result belongs to: its config, data, code and starting weights.
+"""A run's inputs, which are its config, data, code and starting weights, and checks for changes.
 
 `run.json` records them. `inputs.config` is the config, `inputs.files` has a hash of the files of
-each split and of each setting that names any, `fingerprint` is the task's account of its data, and
-`code` has a hash of each of the user's modules. `inputs.accepted` lists what `data=current` let in.
+each split and of each setting that names any, `fingerprint` is the task's summary of its data, and
+`code` has a hash of each of the user's modules. `inputs.accepted` lists the changes that
+`data=current` has accepted.
+
+The checks here need no job. Those that a job makes are in `launcher.job.inputs`.
 """
 
 import hashlib
@@ -57,7 +60,7 @@ def versions(record: Record) -> dict[tuple[str, str], list[str]]:
 
 
 def acceptance(step: int, changes: "Changes", before: Tree | None = None) -> dict[str, Any]:
-    """Return an entry of `inputs.accepted`. `before` has the hashes of what training has left."""
+    """Return an entry of `inputs.accepted`. `before` has the hashes of the inputs used so far."""
     time = datetime.now(UTC).isoformat(timespec="seconds")
     entry = {"time": time, "step": step, "paths": [*changes][:_SHOWN_PATHS], "count": len(changes)}
     return entry | ({"before": before} if before else {})
@@ -98,7 +101,7 @@ class LostFileList(ConfigError):
 
 
 class InputCheck:
-    """Compares runs' files where they were read. Files that runs share are looked at once."""
+    """Checks runs' files at their recorded paths. Files that runs share are checked only once."""
 
     def __init__(self) -> None:
         self._seen: dict[object, tuple[InputFiles, Changes]] = {}
@@ -129,13 +132,13 @@ class InputCheck:
     ) -> tuple["InputFiles", "Changes"]:
         from launcher.runs import input_files
 
-        # An unfinished run goes on from its own checkpoint, wherever its source has got to.
+        # An unfinished run goes on from its own checkpoint, so its starting weights may change.
         is_over = record["status"] in ("finished", "pruned")
         starts = {key: config[key] for key in STARTING_POINTS if config[key] and is_over}
-        lists = (folder.path / input_files.FILE, folder.path / input_files.WRITTEN_FILE)
-        content = [*map(_hash_of, lists)]
-        key = (*content, *starts.items(), is_over)
-        if key in self._seen and content[0]:
+        lists = (folder.path / input_files.INPUT_FILES, folder.path / input_files.WRITTEN_FILES)
+        hashes = [*map(_hash_of, lists)]
+        key = (*hashes, *starts.items(), is_over)
+        if key in self._seen and hashes[0]:
             return self._seen[key]
 
         earlier = input_files.read_input_files(folder.path)
@@ -156,7 +159,7 @@ class InputCheck:
 
 
 def record_acceptance(folder: RunFolder, changes: "Changes") -> None:
-    """Note `data=current` in a run that has ended. Its hashes stay those it was trained with."""
+    """Record `data=current` in a run that has ended, which keeps its original hashes."""
     record = folder.read_record()
     accepted = record.setdefault("inputs", {}).setdefault("accepted", [])
     accepted.append(acceptance(record["step"], changes))

@@ -171,7 +171,7 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """Upgrade the content of run.json, in place."""
     if record["format"] == 1 and "provenance" in record:  # which is that of the last launch
         record.setdefault("launches", [record["provenance"]])
-    if record["format"] < 3 and "fingerprint" in record:  # which describes its data
+    if record["format"] < 3 and "fingerprint" in record:  # unlike in a failure.json
         record["holdout_format"] = 2
     return record
 

@@ -1,4 +1,4 @@
-"""`launcher -m`, and `launcher resume` of a sweep."""
+"""`launcher -m`, also under Hydra's plugins, and `launcher resume` of a sweep."""
 
 import os
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from launcher.job.hydra_job import HydraCallbacks
 from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import check_junit_path, print_training_outcome, write_junit
 from launcher.results.rows import find_rows
-from launcher.runs.differences import describe, identity, result_changing
+from launcher.runs.differences import describe, result_changing, settings_hash
 from launcher.runs.folder import RunFolder, Unreadable, hashed_keys, new_run_path
 from launcher.runs.lock import lock_folder
 from launcher.secrets import redact_override
@@ -90,7 +90,7 @@ def resume_sweep(
     folder.load()
     if search := folder.command.get("search"):
         # New trials are still to be composed, so a search repeats its command.
-        extra = [os.path.abspath(folder) for folder in config_dirs]
+        extra = [os.path.abspath(config_dir) for config_dir in config_dirs]
         if os.path.isdir(search["cwd"]):
             os.chdir(search["cwd"])
         source = Source(**search["source"])
@@ -136,7 +136,9 @@ def _refuse_changed_defaults(folder: SweepFolder, composer: Composer, given: lis
             continue
         number = select(job["config"], f"{META}.hydra.job.num", 0)
         try:
-            today = composer.finish(composer.draft(job["overrides"]), False, number)
+            today = composer.finish(
+                composer.draft(job["overrides"]), complete=False, job_number=number
+            )
         except ConfigError:  # an option of that job is gone, so no command can repeat it
             continue
         changes = result_changing(folder.comparable_config(name, today), today)
@@ -180,7 +182,9 @@ def _composes_as_before(matrix: Matrix, folder: SweepFolder, name: str) -> bool:
             texts[axis.repeat] if axis.repeat < len(texts) else axis.choices_or_ends[0]
         )
     config = matrix.point(values, select(trial["config"], f"{META}.hydra.job.num", 0)).config
-    return bool(config) and identity(folder.comparable_config(name, config)) == identity(config)
+    if not config:
+        return False
+    return settings_hash(folder.comparable_config(name, config)) == settings_hash(config)
 
 
 def _objective_of(config: Tree) -> Sequence[str]:
@@ -231,8 +235,9 @@ def sweep_with_plugins(
         hydra = HydraConfig.get()
         own, folder = list(hydra.overrides.task), hydra.runtime.output_dir
         typed = [*(text for text in overrides if text.lstrip("+").startswith("hydra")), *own]
-        jobs_composer = source.composer(typed)
-        config = jobs_composer.finish(jobs_composer.draft(typed), True, hydra.job.num)
+        composer_for_job = source.composer(typed)
+        draft = composer_for_job.draft(typed)
+        config = composer_for_job.finish(draft, complete=True, job_number=hydra.job.num)
         config[META]["hydra"].pop("callbacks", None)  # Hydra's runner calls them
         outcome = launch(config | {"output_dir": folder}, own, from_server=True)
         if outcome.error:
@@ -242,17 +247,18 @@ def sweep_with_plugins(
             raise TrainingError(f"{folder}: {outcome.error or outcome.status}")
         return RunFolder(outcome.directory).read_record()["objective"]["value"]
 
-    # Hydra saves its arguments, and the values of env_copy, which jobs inherit anyway.
+    # Hydra saves its arguments and the values of env_copy, so secrets must stay out of both. Jobs
+    # inherit the environment anyway.
     arguments = [redact_override(text) for text in overrides if not text.startswith("output_dir=")]
     arguments += [f"hydra.sweep.dir={quoted(folder)}", "hydra.job.chdir=false"]
     arguments.append("hydra.job.env_copy=[]")
-    code = 0
+    exit_code = 0
     try:
         composer.search_path.run_main(composer.root, ["--multirun", *arguments], run_job)
     except TrainingError:  # the job has printed its cause
-        code = 1
+        exit_code = 1
     # A launcher plugin may have run the jobs elsewhere, so only their folders know.
     rows = {os.path.relpath(row.dir, folder): row for row in find_rows(Path(folder))}
     jobs = [(name, Outcome.of_record(row.record, row.config)) for name, row in rows.items()]
     write_junit(junit, "launcher sweep", jobs)
-    return 1 if any(row.unmet for row in rows.values()) else code
+    return 1 if any(row.unmet for row in rows.values()) else exit_code

@@ -37,14 +37,19 @@ class Strategy(Protocol):
 
     total: int
 
-    def next_jobs(self, active: int) -> Sequence[Job]: ...
+    def next_jobs(self, active: int) -> Sequence[Job]:
+        """Return the jobs to submit now, given how many are waiting or running."""
 
-    def should_prune(self, job: Job) -> bool: ...
+    def should_prune(self, job: Job) -> bool:
+        """Return whether to stop this job early."""
 
-    def tell(self, job: Job, status: str) -> None: ...
+    def tell(self, job: Job, status: str) -> None:
+        """Note that a job has ended."""
 
 
 class Grid:
+    """Submits a fixed list of jobs at once."""
+
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs, self.total = jobs, len(jobs)
 
@@ -66,21 +71,21 @@ class Dispatcher:
         self, folder: SweepFolder, lock: FolderLock, strategy: Strategy, runner: Runner
     ) -> None:
         self._folder, self._lock, self._strategy, self._runner = folder, lock, strategy, runner
-        self._status = ProgressDisplay(strategy.total)
+        self._display = ProgressDisplay(strategy.total)
         self._active: dict[str, Job] = {}
         self._pruning: set[str] = set()
         self._outcomes: dict[str, Outcome] = {}  # by folder name
 
-    def run(self, junit: Path | None, command: Tree) -> int:
-        """Run the sweep, and return its exit code. `command` is the config of any of its jobs."""
+    def run(self, junit: Path | None, config: Tree) -> int:
+        """Run the sweep, and return its exit code. `config` is that of any of its jobs."""
         self._folder.save()
         print(f"Sweep folder: {self._folder.path} ({self._strategy.total} jobs)", file=sys.stderr)
-        accept = accepts_changes(command)
-        if changed := next(self._changed_inputs(accept), None):
-            raise changed[1]
+        accept = accepts_changes(config)
+        for _, error in self._changed_inputs(accept):
+            raise error
         signals: list[int] = []
         passed_on = 0
-        with on_signals(signals.append), self._status:
+        with on_signals(signals.append), self._display:
             while (not signals and self._submit_next()) or self._active:
                 for number in signals[passed_on:]:
                     passed_on += 1
@@ -92,7 +97,7 @@ class Dispatcher:
                 for job, outcome in ended:
                     self._finish_job(self._active.pop(job.id), outcome)
                 self._prune()
-                self._status.draw(self._active.values())
+                self._display.draw(self._active.values())
             # The data may have changed while the sweep ran.
             for name, error in self._changed_inputs(accept):
                 self._outcomes[name] = Outcome.of_exception(error)
@@ -132,7 +137,7 @@ class Dispatcher:
                 self._finish_job(job, Outcome.of_exception(error))
                 continue
             if record and is_over:
-                self._finish_job(job, Outcome.of_record(record, job.config), "earlier")
+                self._finish_job(job, Outcome.of_record(record, job.config), is_earlier=True)
             else:
                 run.clear_failure()
                 fresh.append(job)
@@ -147,7 +152,8 @@ class Dispatcher:
                 self._pruning.add(job.id)
                 self._runner.stop(job, signal.SIGTERM)
 
-    def _finish_job(self, job: Job, outcome: Outcome, remark: str = "") -> None:
+    def _finish_job(self, job: Job, outcome: Outcome, is_earlier: bool = False) -> None:
+        """Record and show a job's outcome. With `is_earlier`, it is from an earlier command."""
         run = RunFolder(job.directory)
         if job.id in self._pruning and outcome.status == "interrupted":
             outcome = Outcome("pruned")
@@ -156,9 +162,10 @@ class Dispatcher:
         if outcome.error:
             run.write_failure(job.config, outcome.error)
         self._outcomes[self._folder.name_of(job)] = outcome
-        if not remark and not outcome.error:
+        if not is_earlier and not outcome.error:
             self._folder.store_code_snapshot(job)
         self._strategy.tell(job, outcome.status)
+        remark = "earlier" if is_earlier else ""
         if outcome.error:
             remark = f"{outcome.error.splitlines()[0]}\n    log: {job.log}"
         elif outcome.status == "finished":
@@ -167,14 +174,14 @@ class Dispatcher:
                 remark = f"{objective['name']} {objective['value']:.4g}  {remark}"
             remark = "\n    ".join([remark.rstrip(), *outcome.unmet])
         if outcome.status != "pending":
-            self._status.ended(job, outcome.status, remark)
+            self._display.ended(job, outcome.status, remark)
 
     def _write_results(self) -> None:
         rows = [self._row(name, entry["config"]) for name, entry in self._folder.jobs.items()]
         # A search doesn't offer the trials of earlier commands again, but they are part of it.
         if "search" in self._folder.command:
             for name, row in zip(self._folder.jobs, rows, strict=True):
-                if row.record["status"] != "pending":  # or else its folder has been deleted
+                if row.record["status"] != "pending":  # a pending one's folder was deleted
                     self._outcomes.setdefault(name, Outcome.of_record(row.record, row.config))
         replace_file(self._folder.path / "results.csv", csv_text(rows).encode())
         print_table(rows)

@@ -15,7 +15,7 @@ from launcher.config.tree import META, Tree, select, to_tree, to_yaml
 from launcher.errors import ConfigError
 from launcher.job.job import Job
 from launcher.runs.code import Code, code_to_run, read_code, write_code
-from launcher.runs.differences import differences, identity, resume_rule
+from launcher.runs.differences import differences, resume_rule, settings_hash
 from launcher.runs.folder import RunFolder, for_storage
 from launcher.runs.migrate import FORMAT, complete_config, migrate_sweep
 from launcher.secrets import redact_override
@@ -97,18 +97,19 @@ class SweepFolder:
 
     def register_jobs(self, points: Sequence[Point]) -> list[Job]:
         """Return the jobs for these points. One that the sweep already knows keeps its folder."""
-        # A key that doesn't affect results, such as log.every, is part of a job's identity only
+        # A key that doesn't affect results, such as log.every, is part of a job's hash only
         # if some jobs differ in nothing else. Otherwise a rerun may change it.
         first: dict[str, Tree] = {}
         distinguishing_keys: set[str] = set()
         for point in points:
-            alike = first.setdefault(identity(point.config), point.config)
+            alike = first.setdefault(settings_hash(point.config), point.config)
             distinguishing_keys |= differences(alike, point.config).keys()
         known = {
-            identity(job["config"], distinguishing_keys): name for name, job in self.jobs.items()
+            settings_hash(job["config"], distinguishing_keys): name
+            for name, job in self.jobs.items()
         }
-        keys = [identity(point.config, distinguishing_keys) for point in points]
-        # The config of a job in an older format may lack values, and so have another identity.
+        keys = [settings_hash(point.config, distinguishing_keys) for point in points]
+        # The config of a job in an older format may lack values, and so have another hash.
         unclaimed: dict[str, list[str]] = {}
         claimed = {known.get(key) for key in keys}
         # The order is kept, since it alone tells apart the jobs that differ only in secrets.
@@ -119,7 +120,7 @@ class SweepFolder:
             candidates = [] if key in known else unclaimed.get(_numeric_settings(point.config), [])
             for name in candidates:
                 stored = self.comparable_config(name, point.config)
-                if identity(stored, distinguishing_keys) == key:
+                if settings_hash(stored, distinguishing_keys) == key:
                     known[key] = name
                     candidates.remove(name)
                     break

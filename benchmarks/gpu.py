@@ -25,7 +25,7 @@ from trainers.system.gpus import why_no_gpu
 from trainers.system.isolation import CallFailed, call_isolated
 from trainers.world import World
 
-Row = tuple[str, str]  # "ok", "missed", "failed", "skipped" or "not run", and what was found
+RunRow = tuple[str, str]  # "ok", "missed", "failed", "skipped" or "not run", and what was found
 
 _ROOT = Path(__file__).parent.parent
 
@@ -64,14 +64,14 @@ SIZES = {
 }
 
 
-def doctor(sizes: Sizes) -> Row:
+def doctor(sizes: Sizes) -> RunRow:
     checks = _launcher("doctor", "--json")["checks"]
     faults = [check for check in checks if check["status"] != "ok"]
     shown = faults or [c for c in checks if c["name"] in ("versions", "head triton", "ranks")]
     return "failed" if faults else "ok", " ".join(f"{c['name']}: {c['detail']}" for c in shown)
 
 
-def main_job(sizes: Sizes, amp: str) -> Row:
+def main_job(sizes: Sizes, amp: str) -> RunRow:
     if amp == "bf16" and sizes.device == "cuda" and _half(sizes) != "bf16":
         return "skipped", "This GPU has no bf16."
     with tempfile.TemporaryDirectory() as folder:
@@ -80,14 +80,14 @@ def main_job(sizes: Sizes, amp: str) -> Row:
     return _verdict(accuracy > 0.9), f"Accuracy {accuracy:.3f}."
 
 
-def head_speed(sizes: Sizes) -> Row:
+def head_speed(sizes: Sizes) -> RunRow:
     case = Case(sizes.head_classes, sizes.head_batch, 0.1, 512, sizes.device, _half(sizes), "auto")
     ours, usual = (r.seconds for r in measure([("ours", case), ("baseline", case)], sizes.steps))
     times = f"{ours * 1e3:.2f} ms against {usual * 1e3:.2f} ms, in {case.precision}"
     return _verdict(usual >= 5 * ours), f"{usual / ours:.1f} times as fast: {times}."
 
 
-def tests(sizes: Sizes) -> Row:
+def tests(sizes: Sizes) -> RunRow:
     # By name, since importing every test would need every extra and half a minute.
     files = [f for f in sorted(_ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in f.read_text()]
     workers = 4 * (sizes.device == "cuda")
@@ -97,7 +97,7 @@ def tests(sizes: Sizes) -> Row:
     return "failed" if done.returncode else "ok", "; ".join([lines[-1], *failures[:5]])
 
 
-def most_classes(sizes: Sizes) -> Row:
+def most_classes(sizes: Sizes) -> RunRow:
     on_gpu = sizes.device == "cuda"
     if on_gpu and (total := torch.cuda.mem_get_info()[1]) < 78 * 2**30:
         return "skipped", f"This GPU has {total / 2**30:.0f} GiB."
@@ -113,7 +113,7 @@ def most_classes(sizes: Sizes) -> Row:
     return "ok" if result.applied else "failed", found
 
 
-def loop_speed(sizes: Sizes) -> Row:
+def loop_speed(sizes: Sizes) -> RunRow:
     """The real command against a loop that loads nothing, logs nothing and never waits."""
     # The last stretch of the three is timed, so that cuDNN has chosen its algorithms.
     lengths = f"trainer.duration={3 * sizes.steps}steps", f"log.every={sizes.steps}"
@@ -147,7 +147,7 @@ def _bare_samples_per_second(sizes: Sizes) -> float:
 
 
 #: By name: the target, the seconds that it may take, and the function that measures it.
-STAGES: dict[str, tuple[str, int, Callable[[Sizes], Row]]] = {
+STAGES: dict[str, tuple[str, int, Callable[[Sizes], RunRow]]] = {
     "doctor": ("launcher doctor finds no fault", 240, doctor),
     "bf16": ("The main job's accuracy is above 0.9 in bf16", 90, partial(main_job, amp="bf16")),
     "head": ("At 2M classes, 5 times as fast as the usual design", 120, head_speed),
@@ -159,7 +159,7 @@ STAGES: dict[str, tuple[str, int, Callable[[Sizes], Row]]] = {
 }
 
 
-def run_stage(name: str, size: str) -> Row:
+def run_stage(name: str, size: str) -> RunRow:
     return STAGES[name][2](SIZES[size])
 
 
@@ -228,7 +228,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0 if {*statuses} <= {"ok", "skipped"} else 1
 
 
-def _row(name: str, size: str, seconds_left: float) -> Row:
+def _row(name: str, size: str, seconds_left: float) -> RunRow:
     """Each stage has its own process, so it finds the card empty and can't stop the others."""
     out_of_time = "not run", f"The time was up. Run it with --only {name}."
     if seconds_left <= 0:

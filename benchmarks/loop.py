@@ -75,7 +75,7 @@ def bare_default_job(trainer: Trainer, config: Tree) -> Iterator[None]:
     device = trainer.world.device
     model, head, data = trainer.task.model, trainer.task.head, trainer.task.train_data
     assert isinstance(head, PartialFC)
-    optimizer, steps = trainer.stepper.optimizers.main, trainer.plan.timeline.total_steps
+    optimizer, steps = trainer.stepper.optimizers.main, trainer.settings.timeline.total_steps
     size = config["trainer"]["batch_size"]
     per_epoch = len(data) // size
 
@@ -100,7 +100,7 @@ def bare_new_project(trainer: Trainer, config: Tree, fused: bool | None = None) 
     """Train as a PyTorch tutorial would. Only the model and the data set come from `trainer`."""
     model, device = trainer.task.model, trainer.world.device
     data: Any = trainer.task.dataset
-    steps = trainer.plan.timeline.total_steps
+    steps = trainer.settings.timeline.total_steps
     loader = DataLoader(data, config["trainer"]["batch_size"], shuffle=True, drop_last=True)
     optimizer = torch.optim.AdamW(model.parameters(), config["optimizer"]["lr"], fused=fused)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: warmup_and_cosine(t, steps))

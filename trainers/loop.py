@@ -65,17 +65,17 @@ class Trainer:
         self,
         stepper: Stepper,
         loader: Loader,
-        plan: LoopSettings,
+        settings: LoopSettings,
         store: CheckpointStore,
         recorder: Recorder,
         callbacks: CallbackRunner,
     ) -> None:
-        self.stepper, self.loader, self.plan = stepper, loader, plan
+        self.stepper, self.loader, self.settings = stepper, loader, settings
         self.store, self.recorder, self.callbacks = store, recorder, callbacks
         self.task, self.world = stepper.task, stepper.world
         self.state = TrainingState(stepper, callbacks, loader)
         self._evaluator = Evaluator(self.task, loader, stepper.precision)
-        self._validates = plan.eval_every is not None
+        self._validates = settings.eval_every is not None
         self._baseline: Values | None = None  # the scores at step 0; None in a resumed run
         self._has_plots = False
         self._timings = Timings()
@@ -87,14 +87,14 @@ class Trainer:
     @property
     def position(self) -> int:
         """How far the run is, out of the timeline's `total_steps`."""
-        return self.plan.timeline.position(self.progress.step, self.progress.tokens)
+        return self.settings.timeline.position(self.progress.step, self.progress.tokens)
 
     @property
     def done(self) -> bool:
         """Whether the run has reached its length, lost its patience, or been asked to stop."""
-        patience = self.plan.patience or math.inf
+        patience = self.settings.patience or math.inf
         return (
-            self.position >= self.plan.timeline.total_steps
+            self.position >= self.settings.timeline.total_steps
             or self.progress.stale >= patience
             or self.progress.stopped
         )
@@ -113,7 +113,7 @@ class Trainer:
     def run(self, stop: StopRequest, after_step: Callable[[], None], model: Path) -> Ending:
         """Train from the current step. If the run finishes, write its weights to `model`."""
         self._report(self._baseline or {})
-        ending = self._train(stop, self.plan.stop_after, self.save, after_step)
+        ending = self._train(stop, self.settings.stop_after, self.save, after_step)
         return ending or Ending("finished", objective=self._finish(model))
 
     def train_until(self, step: int) -> None:
@@ -143,7 +143,7 @@ class Trainer:
 
     def validate(self) -> bool:
         """Score the validation data, and return whether the objective is the best so far."""
-        progress, objective = self.progress, self.plan.objective
+        progress, objective = self.progress, self.settings.objective
         values = self._evaluate("val")
         self._has_plots = any(isinstance(value, Plot) for value in values.values())
         # An earlier score that this evaluation lacks is of other weights, and must go.
@@ -184,13 +184,18 @@ class Trainer:
         after_step: Callable[[], None],
     ) -> Ending | None:
         """Take steps until the run is done, or else return why it has stopped early."""
-        plan, progress, began = self.plan, self.progress, time.perf_counter()
+        settings, progress, began = self.settings, self.progress, time.perf_counter()
         logs, evaluations, saves, pause = (
-            Interval(every, plan.timeline)
-            for every in (plan.log_every, plan.eval_every, plan.checkpoint_every, stop_after)
+            Interval(every, settings.timeline)
+            for every in (
+                settings.log_every,
+                settings.eval_every,
+                settings.checkpoint_every,
+                stop_after,
+            )
         )
         self.loader.damage.skipped |= progress.damaged
-        last = sys.maxsize if plan.timeline.total_tokens else plan.timeline.total_steps
+        last = sys.maxsize if settings.timeline.total_tokens else settings.timeline.total_steps
         with closing(self.loader.steps(self.task.train_data, progress.step, last)) as steps:
             while not self.done:
                 tokens = progress.tokens
@@ -255,7 +260,7 @@ class Trainer:
         replay = f"To find the cause, run: launcher replay {run} --step {first}"
         hint = replay if progress.failures == 1 else ""
         log.warning("step %d skipped: %s. %s", progress.step, cause, hint)
-        if progress.failures >= min(_MAX_FAILURES, max(1, self.plan.timeline.total_steps // 2)):
+        if progress.failures >= min(_MAX_FAILURES, max(1, self.settings.timeline.total_steps // 2)):
             remedy = "Lower optimizer.lr, set trainer.clip_norm, or check the data for NaN"
             if scale and bad_loss:
                 remedy += "; if fp16's range is the cause, use amp=bf16 or amp.force_fp32"
@@ -293,30 +298,30 @@ class Trainer:
         if self.loader.damage.allowed:
             values["train/damaged"] = len(self.loader.damage.skipped)
         values |= self.stepper.optimizers.logged_rates()
-        if self.plan.timeline.step_tokens:
+        if self.settings.timeline.step_tokens:
             values["tokens"] = progress.tokens
         if precision.loss_scale:
             values["amp/scale"] = precision.scale
         values |= self._timings.take(self.loader.global_batch)
-        if self.plan.log_memory:
+        if self.settings.log_memory:
             values |= peak_memory(self.world.device)
         self._record(values)
-        objective = self.plan.objective.name
+        objective = self.settings.objective.name
         if objective.startswith("train/") and objective not in progress.metrics:
             raise _unknown_objective(objective, list(progress.metrics))
-        log.info(training_line(progress.step, self.plan.timeline, values), extra=ROUTINE)
+        log.info(training_line(progress.step, self.settings.timeline, values), extra=ROUTINE)
 
     def _check_objective(self) -> None:
-        name = self.plan.objective.name
+        name = self.settings.objective.name
         known = self.known_metrics([name])
         if name not in known and not name.startswith("train/"):  # `_log` checks those
             raise _unknown_objective(name, known)
-        if self.plan.patience and not name.startswith("val/"):
+        if self.settings.patience and not name.startswith("val/"):
             raise InputError(
                 f"trainer.patience needs a validation score, but the objective is {name}. "
                 "Give validation data, or set trainer.patience=null."
             )
-        if self.plan.patience and name in self._evaluator.final_names:
+        if self.settings.patience and name in self._evaluator.final_names:
             raise InputError(
                 f"trainer.patience can't follow {name}, which is scored only after the last step. "
                 "Choose another objective.name, or set trainer.patience=null."
@@ -333,7 +338,7 @@ class Trainer:
     def _finish(self, model: Path) -> float | None:
         """Write the weights that the run keeps to `model`, and return their objective."""
         best = self.progress.best_step
-        if self.plan.patience and best is not None and best != self.progress.step:
+        if self.settings.patience and best is not None and best != self.progress.step:
             self._return_to(best)
         with self.callbacks.scored_weights():
             self.state.export_model(model)  # first, since the test data may prove to be damaged
@@ -341,7 +346,7 @@ class Trainer:
                 self._report(self._evaluator.final_scores())
             self._report(self._evaluator.scores("test"))
             self._report(self.callbacks.end(self.progress))
-        return self.progress.metrics.get(self.plan.objective.name)
+        return self.progress.metrics.get(self.settings.objective.name)
 
     def _return_to(self, best_step: int) -> None:
         """Load the best weights, and draw the plots again, since they show the last weights."""
@@ -358,7 +363,7 @@ class Trainer:
         numbers = self._record(scores)
         if numbers:
             log_scores(
-                self.progress.step, numbers, self.plan.objective.name, self.task.shown_scores
+                self.progress.step, numbers, self.settings.objective.name, self.task.shown_scores
             )
         return numbers
 

@@ -33,7 +33,7 @@ def state_of(module: nn.Module) -> State:
 
 
 @dataclass
-class Fit:
+class FitReport:
     """How saved state fitted a module. All names are those after the module's load hooks.
 
     Attributes:
@@ -66,7 +66,7 @@ def load_state(
     state: Mapping[str, Any],
     skip: Callable[[str], bool] = lambda name: False,
     resize_buffers: bool = False,
-) -> Fit:
+) -> FitReport:
     """Load all of a state dict that fits the module. The caller decides if that is enough.
 
     This is the one check that weights fit. It has to load them, since a module's load hooks may
@@ -83,7 +83,7 @@ def load_state(
     Raises:
         InputError: If the module's own code refuses the state.
     """
-    fit = Fit()
+    fit = FitReport()
     device = next(module.parameters(), torch.empty(0)).device
 
     def take_what_fits(part: nn.Module, local: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -166,7 +166,7 @@ def first_names(names: Iterable[str]) -> str:
 
 def load_own_state(
     module: nn.Module, state: Mapping[str, Any], optional: Sequence[str] = ()
-) -> Fit:
+) -> FitReport:
     """Load state that the same model has saved, and report how it fitted.
 
     Args:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Infer = Callable[[Samples], Any]
-Stream = Callable[[Samples], Iterator[Any]]
+PredictEach = Callable[[Samples], Iterator[Any]]
 Scores = Mapping[str, Loggable]
 Row = Mapping[str, Any]
 #: A task that names `build_model` in place of `model` can offer the model more arguments.
@@ -156,7 +156,7 @@ class Task(nn.Module):
         """
         raise NotImplementedError
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterable[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterable[Row]:
         """Produce the rows that `launcher predict` writes.
 
         Args:
@@ -261,6 +261,12 @@ def score_mode(task: Task, metric: str) -> str | None:
     """
     score = metric.rpartition("/")[2]
     objective, objective_mode = task.objective
+    for mode in (objective_mode, *task.score_modes.values()):
+        if mode not in ("max", "min"):
+            raise InputError(
+                f"task: {type(task).__name__} has the mode {mode!r} in its objective or "
+                'score_modes. Write "max" or "min".'
+            )
     if score == objective.rpartition("/")[2]:
         return objective_mode
     for glob, mode in task.score_modes.items():

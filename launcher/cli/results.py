@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.cli.parser import path_argument
 from launcher.errors import ConfigError
 from launcher.results.cells import printable
-from launcher.results.rows import Row, read_row, rows_below
+from launcher.results.rows import RunRow, read_row, rows_below
 from launcher.results.table import csv_text, json_text, print_diff, print_table
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import check_output, writing
@@ -41,7 +41,7 @@ def _diff(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read_undamaged_run(folder: Path) -> Row:
+def _read_undamaged_run(folder: Path) -> RunRow:
     row = read_row(RunFolder.existing(folder).path)
     if row.record["status"] == "damaged":
         raise ConfigError(f"{folder}: {row.record['error']}")

@@ -71,7 +71,7 @@ def _is_exported(key: str, options: dict[str, str | None]) -> bool:
     if option is None:
         return False
     schema: Any = OPTIONS[group][option]
-    return "path" not in setting.type.expected or name in schema.exported_names
+    return not setting.type.is_path or name in schema.exported_names
 
 
 class ModelFile(NamedTuple):

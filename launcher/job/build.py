@@ -92,7 +92,7 @@ def build_trainer(
 
     loader = build_loader(config, world, task)
     timeline = build_timeline(config, task, loader, timeline)
-    plan = LoopSettings(
+    loop = LoopSettings(
         timeline=timeline,
         objective=_objective(config, task, directory, related),
         log_every=config["log"]["every"],
@@ -103,13 +103,13 @@ def build_trainer(
         log_memory=config["log"]["memory"],
     )
     resumes = bool(saved_steps(directory / "checkpoints"))
-    scheduler = partial(build_scheduler, config, task, timeline, plan.objective, resumes=resumes)
+    scheduler = partial(build_scheduler, config, task, timeline, loop.objective, resumes=resumes)
     stepper = build_stepper(config, task, world, precision, optimizer, scheduler)
     store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
     output_dir = scratch or directory
     callbacks = CallbackRunner(_callbacks(config), stepper, output_dir, timeline.total_steps)
     recorder = Recorder(trackers, config["log"]["images"])
-    return Trainer(stepper, loader, plan, store, recorder, callbacks)
+    return Trainer(stepper, loader, loop, store, recorder, callbacks)
 
 
 def build_stepper(

@@ -140,7 +140,7 @@ class _Rank:
         self._expected.check_at_start(checked)
         if self.job.dry_run:
             trainer.dry_run()
-            objective = trainer.plan.objective
+            objective = trainer.settings.objective
             return Outcome("finished", objective=(objective.name, objective.mode))
 
         stop = StopRequest()
@@ -197,12 +197,12 @@ class _Rank:
             directory=self.folder.path,
             first_step=progress.step + 1 if progress.events else 0,
             settings=dict(leaves(self.config)),
-            objective=trainer.plan.objective.name,
+            objective=trainer.settings.objective.name,
         )
         trainer.recorder.start(run, progress.events, redact)
 
     def _train(self, trainer: Trainer, stop: StopRequest, result: JobReturn) -> Outcome:
-        progress, total = trainer.progress, trainer.plan.timeline.total_steps
+        progress, total = trainer.progress, trainer.settings.timeline.total_steps
         first_step = progress.step + 1
         with self._log.progress_bar(trainer.position, total) as update_bar:
 

@@ -59,7 +59,7 @@ class LiveRecord:
             "started": earlier["started"] if earlier else _now(),
             "launch": job.id,
             "asked_accumulate": job.config["trainer"]["accumulate"],
-            "timeline": asdict(trainer.plan.timeline),
+            "timeline": asdict(trainer.settings.timeline),
             "fingerprint": trainer.state.fingerprint,
             "provenance": made_with,
             "launches": [*(earlier["launches"] if earlier else ()), self._launch],
@@ -82,7 +82,7 @@ class LiveRecord:
             "step": progress.step,
             "samples": progress.samples,
             "metrics": finite_or_none(progress.metrics),
-            "objective": asdict(self._trainer.plan.objective) | {"value": value},
+            "objective": asdict(self._trainer.settings.objective) | {"value": value},
             "error": error,
         }
         code = self._importer.used() if self._importer else None

@@ -111,7 +111,7 @@ def continue_run(trainer: Trainer, config: Tree, folder: RunFolder, earlier: Rec
     log.info("Continuing from step %d.", step)
     if causes := why_inexact(config, changes | autos, was, now):
         log.warning("The run won't equal an unbroken one bit for bit:\n%s", "\n".join(causes))
-    past = Interval(stop_after, trainer.plan.timeline).past(step, trainer.progress.tokens)
+    past = Interval(stop_after, trainer.settings.timeline).past(step, trainer.progress.tokens)
     if "trainer.stop_after" in changes and past:
         log.warning("trainer.stop_after=%s is already past, so the run won't pause.", stop_after)
     return True
@@ -147,7 +147,7 @@ def _ways_to_split(planned: int, size: int, ranks: int) -> str:
 
 def _fork(trainer: Trainer, config: Tree, source: Path) -> None:
     fork(trainer.state, str(source))
-    step, total = trainer.progress.step, trainer.plan.timeline.total_steps
+    step, total = trainer.progress.step, trainer.settings.timeline.total_steps
     if trainer.done:
         raise ConfigError(
             f"trainer.duration: {source} is at step {step}, and this run ends at step {total}. "

@@ -27,8 +27,8 @@ def resolved_autos(trainer: Trainer) -> dict[str, str | float]:
 
 
 def log_summary(config: Tree, trainer: Trainer) -> None:
-    stepper, timeline, loader = trainer.stepper, trainer.plan.timeline, trainer.loader
-    precision, objective = stepper.precision, trainer.plan.objective
+    stepper, timeline, loader = trainer.stepper, trainer.settings.timeline, trainer.loader
+    precision, objective = stepper.precision, trainer.settings.objective
     parameters = sum(parameter.numel() for parameter in trainer.task.model.parameters())
     samples = length_of(trainer.task.train_data)
     amount = "a stream" if samples is None else f"{samples:,}"
@@ -72,7 +72,7 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
 
 def _warnings_for_unused_settings(config: Tree, trainer: Trainer) -> list[str]:
     """Return a warning for each setting that is valid, but has no effect in this run."""
-    scheduler, timeline = config["scheduler"], trainer.plan.timeline
+    scheduler, timeline = config["scheduler"], trainer.settings.timeline
     amp = built_in_option("amp", config["amp"])
     amp_defaults = option_defaults("amp", amp) if amp else {}
     warnings = {

@@ -9,7 +9,7 @@ from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import COMPONENTS, OPTIONS
 from launcher.config.tree import META, Tree, leaves, select
-from launcher.results.rows import Row
+from launcher.results.rows import RunRow
 from launcher.runs.code import syntax_hash
 from launcher.runs.differences import DATA_PATHS, resume_rule
 from launcher.runs.folder import comparable_configs
@@ -91,7 +91,7 @@ class Differing(NamedTuple):
         return sorted([*self.setting_keys, *self.input_keys], key=lambda key: key == "seed")
 
 
-def differing_runs(rows: Sequence[Row]) -> Differing:
+def differing_runs(rows: Sequence[RunRow]) -> Differing:
     """Return the settings that differ, and the inputs that differ where no setting explains it."""
     keys, settings = differing_settings(comparable_configs([row.config or {} for row in rows]))
     inputs = _differing_inputs(rows)
@@ -105,12 +105,12 @@ def differing_runs(rows: Sequence[Row]) -> Differing:
     return Differing(keys, [*map(_title, shown)], settings)
 
 
-def differing_inputs(rows: Sequence[Row]) -> list[dict[str, str]]:
+def differing_inputs(rows: Sequence[RunRow]) -> list[dict[str, str]]:
     """Return each run's version of each input in which the runs differ, by the input's title."""
     return [{_title(key): value for key, value in run.items()} for run in _differing_inputs(rows)]
 
 
-def _differing_inputs(rows: Sequence[Row]) -> list[dict[_Input, str]]:
+def _differing_inputs(rows: Sequence[RunRow]) -> list[dict[_Input, str]]:
     histories = _varying([{k: tuple(x) for k, x in versions(row.record).items()} for row in rows])
     for row, run in zip(rows, histories, strict=True):
         for kind, name in run:
@@ -125,7 +125,7 @@ def _varying(runs: list[dict[_Input, tuple[str, ...]]]) -> list[dict[_Input, tup
     return [{key: x for key, x in run.items() if counts[key] > 1} for run in runs]
 
 
-def _without_comments(row: Row, file: str, hashes: tuple[str, ...]) -> tuple[str, ...]:
+def _without_comments(row: RunRow, file: str, hashes: tuple[str, ...]) -> tuple[str, ...]:
     """Return hashes of a module's stored versions that ignore comments, if they can be read."""
     copies = [*(f"{file}.{earlier}" for earlier in hashes[:-1]), file]
     with suppress(OSError):
@@ -134,7 +134,7 @@ def _without_comments(row: Row, file: str, hashes: tuple[str, ...]) -> tuple[str
 
 
 def _varies_under_same_settings(
-    key: _Input, rows: Sequence[Row], inputs: list[dict[_Input, str]]
+    key: _Input, rows: Sequence[RunRow], inputs: list[dict[_Input, str]]
 ) -> bool:
     """Return whether the input differs between runs that agree on the settings that choose it."""
     kind, name = key

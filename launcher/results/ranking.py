@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from launcher.results.comparison import Settings, differing_runs, is_bookkeeping
-from launcher.results.rows import Row
+from launcher.results.rows import RunRow
 
 
 class RankedObjective(NamedTuple):
@@ -28,7 +28,7 @@ class RankedObjective(NamedTuple):
 class Entry:
     """A run in a ranking."""
 
-    row: Row
+    row: RunRow
     name: str  # the folder's path, without the part that all runs share
     settings: Settings
     score: float | None  # the objective's value; until the run has one, its latest score
@@ -102,9 +102,9 @@ class Ranking:
         return sorted(averages, key=lambda average: cost(average.mean))
 
 
-def rank_runs(rows: Sequence[Row]) -> list[Ranking]:
+def rank_runs(rows: Sequence[RunRow]) -> list[Ranking]:
     """Return a separate ranking for each objective, beginning with the one that has most runs."""
-    groups: dict[RankedObjective | None, list[Row]] = defaultdict(list)
+    groups: dict[RankedObjective | None, list[RunRow]] = defaultdict(list)
     for row in rows:
         groups[_objective_of(row)].append(row)
     unknown = groups.pop(None, [])
@@ -117,12 +117,12 @@ def rank_runs(rows: Sequence[Row]) -> list[Ranking]:
     return [_ranking(objective, members, root) for objective, members in ordered]
 
 
-def _objective_of(row: Row) -> RankedObjective | None:
+def _objective_of(row: RunRow) -> RankedObjective | None:
     objective = row.record.get("objective")
     return RankedObjective(objective["name"], objective["mode"]) if objective else None
 
 
-def _ranking(objective: RankedObjective | None, rows: list[Row], root: str) -> Ranking:
+def _ranking(objective: RankedObjective | None, rows: list[RunRow], root: str) -> Ranking:
     differing, entries = differing_runs(rows), []
     for row, values in zip(rows, differing.values, strict=True):
         name = str(row.dir.absolute()).removeprefix(root).lstrip("/")

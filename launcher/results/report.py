@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from launcher.results import cells
 from launcher.results.ranking import Entry, Ranking, rank_runs
-from launcher.results.rows import Row
+from launcher.results.rows import RunRow
 from launcher.runs.folder import RunFolder
 from trainers import domains
 
@@ -37,7 +37,7 @@ _RUNS_IN_FULL = 8
 Curve = dict[str, list[float | None]]
 
 
-def report_html(title: str, rows: Sequence[Row]) -> str:
+def report_html(title: str, rows: Sequence[RunRow]) -> str:
     curves = sum(len(row.record.get("metrics", {})) for row in rows)
     points = max(_FEWEST_POINTS, min(_MOST_POINTS, _PAGE_POINTS // max(curves, 1)))
     rankings = rank_runs(rows)

@@ -14,7 +14,7 @@ _RUN_PARTS = ("checkpoints", "tensorboard", "wandb")
 
 
 @dataclass
-class Row:
+class RunRow:
     """A run as the tables and the report show it."""
 
     dir: Path
@@ -36,7 +36,7 @@ class Row:
         return "failed" if self.unmet else "passed"
 
 
-def find_rows(dir: Path) -> list[Row]:
+def find_rows(dir: Path) -> list[RunRow]:
     """Return every run at or below `dir`, once each and sorted by path. Links are followed."""
     rows, seen = [], set()
     for folder, children, files in os.walk(dir, followlinks=True):
@@ -52,7 +52,7 @@ def find_rows(dir: Path) -> list[Row]:
     return rows
 
 
-def rows_below(folder: Path) -> list[Row]:
+def rows_below(folder: Path) -> list[RunRow]:
     """Return the runs at or below a folder, and refuse a folder without any."""
     if not os.path.isdir(folder):
         raise ConfigError(f"There is no folder {folder}. Name one that holds runs.")
@@ -61,7 +61,7 @@ def rows_below(folder: Path) -> list[Row]:
     return rows
 
 
-def read_row(dir: Path) -> Row:
+def read_row(dir: Path) -> RunRow:
     """Read a run. A bad file raises nothing, but is named in the record's `error`.
 
     If the record itself is bad, the status is "damaged".
@@ -73,9 +73,9 @@ def read_row(dir: Path) -> Row:
         latest = _record(folder)
         record = record | {"status": "interrupted"} if latest == record else latest
     try:
-        return Row(dir, record, folder.recorded_config(record, to_show=True))
+        return RunRow(dir, record, folder.recorded_config(record, to_show=True))
     except Unreadable as error:
-        return Row(dir, record | {"error": record.get("error") or error.cause}, {})
+        return RunRow(dir, record | {"error": record.get("error") or error.cause}, {})
 
 
 def _record(folder: RunFolder) -> Record:

@@ -15,13 +15,13 @@ from launcher.results.comparison import (
     differing_settings,
 )
 from launcher.results.ranking import Average, Entry, Ranking, rank_runs
-from launcher.results.rows import Row
+from launcher.results.rows import RunRow
 
 _CSV_FIELDS = ("rank", "dir", "status", "step", "objective", "mode", "value")
 _ABSENT = "-"
 
 
-def print_table(rows: Sequence[Row]) -> None:
+def print_table(rows: Sequence[RunRow]) -> None:
     for index, ranking in enumerate(rank_runs(rows)):
         if index > 0:
             print()
@@ -41,7 +41,7 @@ def print_table(rows: Sequence[Row]) -> None:
             print("\n".join(wrapped(f"{name}: {cause}", hanging="  ")))
 
 
-def csv_text(rows: Sequence[Row]) -> str:
+def csv_text(rows: Sequence[RunRow]) -> str:
     """Return a line for each run, best first, with the settings that differ and all metrics."""
     entries = _ranked(rows)
     differing = differing_runs([entry.row for entry in entries])
@@ -62,13 +62,13 @@ def csv_text(rows: Sequence[Row]) -> str:
     return "".join(lines)
 
 
-def json_text(rows: Sequence[Row]) -> str:
+def json_text(rows: Sequence[RunRow]) -> str:
     """Return the runs' records as a JSON list in ranked order, with a run on each line."""
     objects = (entry.row.record | {"dir": str(entry.row.dir)} for entry in _ranked(rows))
     return "[" + ",\n ".join(map(json.dumps, objects)) + "]\n"
 
 
-def _ranked(rows: Sequence[Row]) -> list[Entry]:
+def _ranked(rows: Sequence[RunRow]) -> list[Entry]:
     return [entry for ranking in rank_runs(rows) for entry in ranking.entries]
 
 
@@ -106,7 +106,7 @@ def _csv_cell(value: Any) -> Any:
     return printable(show(value)) if value != "" else ""
 
 
-def print_diff(first: Row, second: Row) -> None:
+def print_diff(first: RunRow, second: RunRow) -> None:
     """Print the settings, inputs and results that differ between two runs."""
     for label, row in (("A", first), ("B", second)):
         print(printable(f"{label}: {row.dir}"))
@@ -121,13 +121,13 @@ def print_diff(first: Row, second: Row) -> None:
     _print_section("environment", _environment(first), _environment(second))
 
 
-def _results(row: Row) -> dict[str, Any]:
+def _results(row: RunRow) -> dict[str, Any]:
     fields = ("status", "step", "samples", "objective")
     head = dict(leaves({field: row.record.get(field) for field in fields}))
     return head | dict(sorted(row.record.get("metrics", {}).items()))
 
 
-def _environment(row: Row) -> dict[str, Any]:
+def _environment(row: RunRow) -> dict[str, Any]:
     provenance = row.record.get("provenance")
     return dict(leaves(provenance)) if isinstance(provenance, dict) else {}
 

@@ -21,7 +21,7 @@ from launcher.execution.runner import Runner
 from launcher.execution.signals import on_signals
 from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import write_junit
-from launcher.results.rows import Row, read_row
+from launcher.results.rows import RunRow, read_row
 from launcher.results.table import csv_text, print_table
 from launcher.runs.folder import Record, RunFolder, Unreadable
 from launcher.runs.inputs import InputCheck, accepts_changes
@@ -186,12 +186,12 @@ class Dispatcher:
         replace_file(self._folder.path / "results.csv", csv_text(rows).encode())
         print_table(rows)
 
-    def _row(self, name: str, config: Tree) -> Row:
+    def _row(self, name: str, config: Tree) -> RunRow:
         path, outcome = self._folder.path / name, self._outcomes.get(name)
         has_run = RunFolder(path).holds_run or RunFolder(path).read_failure()
-        row = read_row(path) if has_run else Row(path, {"status": "pending"}, config)
+        row = read_row(path) if has_run else RunRow(path, {"status": "pending"}, config)
         if outcome and outcome.error:
-            return Row(path, row.record | {"status": "failed", "error": outcome.error}, config)
+            return RunRow(path, row.record | {"status": "failed", "error": outcome.error}, config)
         if row.config:  # the conditions may have changed since the job ran
             row.config["expect"] = config.get("expect", [])
         return row

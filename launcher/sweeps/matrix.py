@@ -145,7 +145,7 @@ def _parse_axis(override: Override, search_path: SearchPath) -> Axis:
         )
     if parsed.is_interval_sweep():
         known = SETTINGS.get(override.key)
-        takes_integer = known is not None and known.type.expected.startswith("a whole number")
+        takes_integer = known is not None and known.type.is_integer
         is_integer = isinstance(sweep.start, int) or takes_integer
         span = SearchRange(sweep.start, sweep.end, "log" in sweep.tags, is_integer)
         if not 0 < span.high - span.low < math.inf or (span.log and span.low <= 0):

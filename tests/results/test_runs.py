@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from launcher.results.rows import Row, find_rows, read_row
+from launcher.results.rows import RunRow, find_rows, read_row
 from launcher.results.table import csv_text, print_table
 from launcher.runs.folder import RunFolder
 from tests.command import TINY, Run, wait_until
@@ -183,8 +183,8 @@ def test_linked_runs_are_found_once(write_run, tmp_path):
 def test_jobs_without_a_folder_are_listed(write_run, capsys):
     failed = {"status": "failed", "error": "Killed by SIGKILL."}
     rows = [
-        Row(write_run.root / "dead", failed, composed("seed=1")),
-        Row(write_run.root / "later", {"status": "pending", "error": None}, composed("seed=2")),
+        RunRow(write_run.root / "dead", failed, composed("seed=1")),
+        RunRow(write_run.root / "later", {"status": "pending", "error": None}, composed("seed=2")),
     ]
     for listed in (rows, [*rows, read_row(write_run("done", 0.5))]):
         print_table(listed)

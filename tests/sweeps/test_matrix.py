@@ -141,7 +141,7 @@ def test_recipes_that_only_split_the_batch_differently_are_two_jobs(tmp_path):
 
 def test_an_interval_of_a_whole_key_gives_integers():
     axes = Matrix(COMPOSER, ["seed=interval(1,9)", "loss.scale=interval(8,64)"]).swept
-    assert [axis.values.whole for axis in axes] == [True, False]
+    assert [axis.values.is_integer for axis in axes] == [True, False]
 
 
 def test_a_job_keeps_its_folder_whatever_else_is_typed(tmp_path):

@@ -77,7 +77,7 @@ def test_a_step_waits_for_the_device_once_and_validation_runs_on_it(choices, tmp
 
         loader = replace(trainer.loader, batch_size=1000)
         evaluator = Evaluator(trainer.task, loader, trainer.stepper.precision)
-        assert trainer.plan.objective.name in evaluator.scores("val")
+        assert trainer.settings.objective.name in evaluator.scores("val")
 
 
 def test_a_transposed_buffer_is_broadcast_in_a_layout_that_nccl_takes():

@@ -52,7 +52,7 @@ def test_any_text_is_a_duration_or_our_own_error(text):
 def test_the_default_length_covers_a_users_own_data(own_modules, samples, steps):
     assert COMPOSER.compose([])["trainer"]["duration"] == "auto"
     trainer = trainer_of("trainer.duration=auto", f"+dataset.size={samples}")
-    assert trainer.plan.timeline.total_steps == steps
+    assert trainer.settings.timeline.total_steps == steps
 
 
 @pytest.mark.parametrize(("task", "steps"), [("classification", "2,400"), ("recognition", "600")])

@@ -28,6 +28,13 @@ def test_a_task_states_the_modes_of_its_scores(metric, mode):
     assert score_mode(Language(None, []), metric) == mode
 
 
+def test_a_misspelled_mode_is_not_taken_for_min():
+    task = Language(None, [])
+    task.objective = ("val/top1", "maximize")
+    with pytest.raises(ValueError, match="has the mode 'maximize'"):
+        score_mode(task, "val/top1")
+
+
 def test_an_unknown_mode_is_asked_for(launcher):
     assert "Add objective.mode=max" in launcher.refused(*REGRESSION, "objective.name=val/ppl")
 

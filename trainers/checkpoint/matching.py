@@ -16,7 +16,7 @@ from trainers.checkpoint.result import TASK_PREFIX
 from trainers.checkpoint.weights_file import StateDict
 from trainers.errors import InputError
 from trainers.globs import matches
-from trainers.module_state import Fit, load_state
+from trainers.module_state import FitReport, load_state
 
 # DistributedDataParallel, torch.compile and others put these at any depth of a name.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
@@ -40,7 +40,7 @@ class Match:
         other_copy: The prefix of another copy of the model with other values, if the file has one.
     """
 
-    fit: Fit
+    fit: FitReport
     state: StateDict
     prefix: str
     other_copy: str | None

@@ -34,7 +34,7 @@ from trainers.checkpoint.store import Checkpoint, load_from
 from trainers.checkpoint.training import TrainingState
 from trainers.checkpoint.weights_file import StateDict, download, read_weights, shown_url
 from trainers.errors import InputError, suggest
-from trainers.module_state import EXTRA_STATE, Fit, first_names, is_dense, load_state
+from trainers.module_state import EXTRA_STATE, FitReport, first_names, is_dense, load_state
 from trainers.protocols import HasEmbeddingSize, offers, sharded_modules
 from trainers.task import Task, enter_training_mode
 
@@ -224,7 +224,7 @@ def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bo
 
 def _load_outside_model(
     task: Task, match: Match, skip: Callable[[str], bool], same_model: bool
-) -> Fit:
+) -> FitReport:
     """Load the task's state that is outside its model, and return how the whole task fitted."""
     heads = tuple(f"{name}." for name in sharded_modules(task))
 
@@ -242,7 +242,7 @@ def _load_outside_model(
         del state[name]
     state |= {name.removeprefix(TASK_PREFIX): match.state[name] for name in saved}
     inside, outside = match.fit, load_state(task, state, is_left_out, same_model)
-    return Fit(
+    return FitReport(
         loaded=inside.loaded | {TASK_PREFIX + k: x for k, x in outside.loaded.items()},
         missing=inside.missing + [TASK_PREFIX + name for name in outside.missing],
         misshapen=inside.misshapen | {TASK_PREFIX + k: x for k, x in outside.misshapen.items()},
@@ -284,7 +284,7 @@ def _refuse_poor_fit(
         largest = max(lacking, key=sizes.__getitem__)
         cause = f"it lacks {first_names(name for name in lacking if name in fit.missing)}"
         if largest in fit.misshapen:
-            cause = str(Fit(misshapen={largest: fit.misshapen[largest]}).problem)
+            cause = str(FitReport(misshapen={largest: fit.misshapen[largest]}).problem)
         cause, names = f"only {1 - lost / total:.0%} of the model's weights: {cause}", lacking
     elif sum(unused[name].numel() for name in further) > _MAX_MISFIT * total:
         cause, names = f"a deeper model: this one lacks {first_names(further)}", further
@@ -296,7 +296,7 @@ def _refuse_poor_fit(
     )
 
 
-def _output_tensors(task: Task, fit: Fit) -> set[str]:
+def _output_tensors(task: Task, fit: FitReport) -> set[str]:
     """Return the tensors that weren't loaded only because the model has outputs of its own.
 
     Those are known in two ways. A layer has another number of outputs than in the file, and no

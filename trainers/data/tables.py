@@ -47,7 +47,7 @@ _PARQUET, _ARROW = b"PAR1\x15", b"\xff\xff\xff\xff"  # how their files begin
 _SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 SPLIT_COLUMN = "split"
 
-Row = list[str]
+Cells = list[str]
 Record = tuple[int, dict[str, str]]  # a row's line, and its cells by column
 
 
@@ -77,13 +77,13 @@ class Table:
     def __init__(
         self,
         path: Path,
-        begins: Callable[[Row], object] = any,
+        begins: Callable[[Cells], object] = any,
         separators: str = "\t;|,",
         quotes: Literal["none", "usual", "csv"] = "usual",
         max_gib: int = 64,
     ) -> None:
         self.path, self._shards = path, sorted(path.glob("data-*.arrow")) or [path]
-        self.names: Row = []  # for delimited text, the caller picks them from `head`
+        self.names: Cells = []  # for delimited text, the caller picks them from `head`
         self.delimited: Delimited | None = None
         if splits := sorted(path.glob("*/data-00000-*.arrow")):
             raise InputError(f"{path} holds several splits. Name one, such as {splits[-1].parent}.")
@@ -121,7 +121,7 @@ class Table:
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{place(self.path, line)}: {problem}")
 
-    def header(self) -> Row:
+    def header(self) -> Cells:
         """Return `names`, or else the row above `start` if it names every cell but an index."""
         if self.names or not self.above:
             return self.names
@@ -208,7 +208,7 @@ class Table:
         apart = len(set(lines[1:])) == len(items)
         return [*zip(lines[1:] if apart else range(-1, -1 - len(items), -1), items, strict=True)]
 
-    def _batches(self, names: Row | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, names: Cells | None) -> Iterator[pa.RecordBatch]:
         from pyarrow.parquet import ParquetFile  # it loads the clients of cloud file systems
 
         for shard in self._shards:
@@ -237,12 +237,12 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def _head(rows: Numbered) -> dict[int, Row]:
+def _head(rows: Numbered) -> dict[int, Cells]:
     stripped = ((line, [(cell or "").strip() for cell in row]) for line, row in rows)
     return dict(islice(((line, row) for line, row in stripped if any(row)), _HEAD_ROWS))
 
 
-def _rank(head: dict[int, Row], begins: Callable[[Row], object]) -> tuple[float, int]:
+def _rank(head: dict[int, Cells], begins: Callable[[Cells], object]) -> tuple[float, int]:
     """Return a sort key for a separator: the earlier that its rows fit `begins`, the better."""
     fits = ((line, len(row) == 1) for line, row in head.items() if begins(row))
     return next(fits, (np.inf, -sum(len(row) > 1 for row in head.values())))
@@ -365,7 +365,7 @@ class Columns:
             table.names.append(SPLIT_COLUMN)  # it may first appear further down
         return table
 
-    def _absent(self, header: Row) -> list[str]:
+    def _absent(self, header: Cells) -> list[str]:
         names = set(map(folded, header))
         names |= {name for name, alias in self.aliases if alias in names}
         return [name for name in self.required if folded(name) not in names]

@@ -30,6 +30,8 @@ class FieldType:
     json_schema: dict[str, Any]
     is_text: bool = False  # on the command line, 1.10 and a,b stay as they were typed
     is_list: bool = False
+    is_integer: bool = False
+    is_path: bool = False  # it may name a file or a folder
     is_open: bool = False  # the keys inside it are the user's own
 
 
@@ -66,7 +68,8 @@ def _number(kind: type, bounds: Mapping[str, float]) -> FieldType:
     if "gt" not in limits:
         limits.setdefault("ge", -largest)
     noun = "a whole number" if kind is int else "a number"
-    return _checked(noun + words, Annotated[kind, msgspec.Meta(**limits)], schema)
+    number = _checked(noun + words, Annotated[kind, msgspec.Meta(**limits)], schema)
+    return replace(number, is_integer=kind is int)
 
 
 def _choice(options: tuple[Any, ...]) -> FieldType:
@@ -100,7 +103,8 @@ def _list(item: FieldType, length: int | None) -> FieldType:
     else:
         schema = {"anyOf": [schema, item.json_schema, {"const": None}]}
     noun = f"a list of {length}" if length else "a list"
-    return FieldType(f"{noun}, each {item.expected}", convert, schema, item.is_text, is_list=True)
+    expected = f"{noun}, each {item.expected}"
+    return FieldType(expected, convert, schema, item.is_text, is_list=True, is_path=item.is_path)
 
 
 def _text(value: Any) -> str:
@@ -143,6 +147,10 @@ def _textual(expected: str, convert: Callable[[Any], str]) -> FieldType:
     return FieldType(expected, convert, {"type": ["string", "integer"]}, is_text=True)
 
 
+def _path_like(expected: str, convert: Callable[[Any], str]) -> FieldType:
+    return replace(_textual(expected, convert), is_path=True)
+
+
 def _duration(expected: str, allowed: Callable[[Duration, str], bool]) -> FieldType:
     def convert(value: Any) -> str | int:
         if isinstance(value, float) and value.is_integer():
@@ -167,12 +175,12 @@ _RUN_LENGTH = _duration(
     "a length with its unit, such as 500steps, 20epochs or 1e6samples",
     lambda d, text: d.unit not in ("%", "seconds") and text.strip()[-1].isalpha(),
 )
-_URL = _textual("a path or URL", lambda value: value if "://" in _text(value) else _path(value))
+_URL = _path_like("a path or URL", lambda value: value if "://" in _text(value) else _path(value))
 _INSTANCE = FieldType("settings with a _target_", _with_target, {"type": "object"}, is_open=True)
 
 Instance = Annotated[Any, _INSTANCE]
-FilePath = Annotated[str, _textual("a path", _path)]
-NameOrPath = Annotated[str, _textual("a name or a path", _name_or_path)]
+FilePath = Annotated[str, _path_like("a path", _path)]
+NameOrPath = Annotated[str, _path_like("a name or a path", _name_or_path)]
 PathOrUrl = Annotated[str, _URL]
 SlurmTime = Annotated[str, _textual("a time such as 30min, 24h or 1-12:00:00", _slurm_time)]
 Time = Annotated[str, _TIME]

@@ -47,7 +47,9 @@ class Optimizer(Component):
 
     lr: float = setting("Peak learning rate.", gt=0)
     weight_decay: float = setting("Weight decay, for the model and the sampled centers.", ge=0)
-    no_decay: list[str] = setting("Globs of the parameters that don't decay, such as *.bias.")
+    no_decay: list[str] = setting(
+        "Globs of the modules or parameters that don't decay, such as [*.bias,layer1]."
+    )
     groups: Groups
 
 

@@ -30,7 +30,7 @@ from trainers.errors import InputError, nearest
 from trainers.monitor.plots import confusion
 from trainers.protocols import HasEmbeddingSize, offers
 from trainers.seeds import Keys
-from trainers.task import Graph, Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import Graph, Infer, PredictEach, Row, Scores, fingerprint_of
 
 
 class Classification(ImageTask):
@@ -91,7 +91,7 @@ class Classification(ImageTask):
             return dict.fromkeys(numbers, math.nan)
         return numbers | confusion(labels, guesses[:, 0], self._names)
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         for name, given, output in self.labelled_outputs(path, stream):
             label = self._names[output["classes"][0]]
             row = {"path": name, "label": label, "probability": output["probability"]}

@@ -22,7 +22,7 @@ from trainers.data.labels import label_key, merge_labels, refuse_lists
 from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
 from trainers.data.splits import SPLIT_OF, TRAINING, existing
-from trainers.data.tables import Row, Table, folded, lines_by_split, lines_of_others
+from trainers.data.tables import Cells, Table, folded, lines_by_split, lines_of_others
 from trainers.domains.images.decode import IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing, Unreadable
 from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, ScanProgress
 from trainers.domains.images.pickles import as_bytes, load_plain
@@ -314,7 +314,7 @@ def _whole_number(cell: str) -> int | None:
     return int(number) if 0 <= number < 10**18 and number == int(number) else None
 
 
-def _names_a_file(row: Row) -> bool:
+def _names_a_file(row: Cells) -> bool:
     if len(row) == 1:  # a broken first row is no title
         return bool(re.search(rf"{IMAGE_SUFFIX}\b", row[0], re.IGNORECASE))
     name, label = ["", "", *filter(None, row)][-2:]
@@ -322,7 +322,7 @@ def _names_a_file(row: Row) -> bool:
     return bool(is_packed or any(map(ends_like_an_image, row)))
 
 
-def _path_column(names: Row, first: Row) -> int:
+def _path_column(names: Cells, first: Cells) -> int:
     """Return the column of the paths, found by its name or by the suffix in the first row."""
     files = [at for at, cell in enumerate(first) if ends_like_an_image(cell)]
     named = [names.index(name) for name in _PATH_NAMES if name in names]
@@ -336,7 +336,9 @@ def _path_column(names: Row, first: Row) -> int:
     return filled[-2] if len(filled) > 1 else 0
 
 
-def _has_index(rows: list[Row], header: Row, path: int, others: list[int], spaced: bool) -> bool:
+def _has_index(
+    rows: list[Cells], header: Cells, path: int, others: list[int], spaced: bool
+) -> bool:
     """Return whether the first column numbers the rows."""
     numbers = [number for row in rows if (number := _whole_number(row[0])) is not None]
     if len(set(numbers)) < len(rows):
@@ -349,7 +351,7 @@ def _has_index(rows: list[Row], header: Row, path: int, others: list[int], space
     return len(others) > 1 and (path > others[-1] or (counts and not in_a_name))
 
 
-def _is_path_and_label(rows: list[Row], path: int, separator: str, has_others: bool) -> bool:
+def _is_path_and_label(rows: list[Cells], path: int, separator: str, has_others: bool) -> bool:
     """Return whether each row is a path and then a label, with nothing else.
 
     PLSC and PaddleClas quote nothing, so what looks like more columns may be part of a path.

@@ -42,7 +42,7 @@ from trainers.module_state import forward_undone
 from trainers.protocols import offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import globals_kept
-from trainers.task import Graph, Stream, check_model, classes_fingerprint, evaluating
+from trainers.task import Graph, PredictEach, check_model, classes_fingerprint, evaluating
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +193,9 @@ class ImageTask(ScoredTask):
             readable = np.delete(readable, list(problems))
         return self.select(data, readable, labels[readable])
 
-    def labelled_outputs(self, path: Path, stream: Stream) -> Iterator[tuple[str, str | None, Any]]:
+    def labelled_outputs(
+        self, path: Path, stream: PredictEach
+    ) -> Iterator[tuple[str, str | None, Any]]:
         """Yield each image's name, its label if the files give one, and its entry of `predict`."""
         if not offers(self.dataset, HasPreprocessing):
             raise InputError(

@@ -14,7 +14,7 @@ import numpy as np
 from trainers.data.delimited import place, quoted
 from trainers.data.labels import label_key
 from trainers.data.ragged import ByteStrings
-from trainers.data.tables import Row, Table, folded
+from trainers.data.tables import Cells, Table, folded
 from trainers.domains.images.decode import Preprocessing, is_image_name
 from trainers.domains.images.files import ImageFiles
 from trainers.domains.images.image_list import SEPARATORS, ends_like_an_image
@@ -123,11 +123,11 @@ def parse_pairs(path: Path) -> dict[int, Pair]:
     return pairs
 
 
-def _names_two_images(row: Row) -> bool:
+def _names_two_images(row: Cells) -> bool:
     return len([cell for cell in row if ends_like_an_image(cell)]) > 1
 
 
-def _pair_in(row: Row, flag: int | None = None) -> Pair | None:
+def _pair_in(row: Cells, flag: int | None = None) -> Pair | None:
     """Return the pair in a row of any of the three forms. `flag` is the column that says "same"."""
     cells = list(filter(None, row))
     paths = [cell.replace("\\", "/") for cell in cells if ends_like_an_image(cell)]

@@ -59,9 +59,9 @@ from trainers.seeds import Keys, Purpose, derive
 from trainers.task import (
     Graph,
     Infer,
+    PredictEach,
     Row,
     Scores,
-    Stream,
     classes_fingerprint,
     digest,
     fingerprint_of,
@@ -159,7 +159,7 @@ class Recognition(ImageTask):
     def evaluate_final(self, infer: Infer) -> Scores:
         return _scores_by_set(self._limited(self._val), lambda each: each.final_scores(infer))
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         for name, label, embedding in self.labelled_outputs(path, stream):
             row = {"path": name, "embedding": embedding}
             yield row if label is None else row | {"label": label}

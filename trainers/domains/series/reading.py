@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainers.data.delimited import quoted
-from trainers.data.tables import SPLIT_COLUMN, Row, Table, folded
+from trainers.data.tables import SPLIT_COLUMN, Cells, Table, folded
 from trainers.domains.series.times import TimeStep, find_step, in_order, read_times, times_after
 from trainers.errors import InputError, suggest
 
@@ -198,7 +198,7 @@ def _two_digits_each(cells: pd.Series) -> pd.Series:
     return padded.str.replace(r"(\d\d)\B", r"\1:", regex=True).where(cells != "", "")
 
 
-def _count_values(row: Row) -> int:
+def _count_values(row: Cells) -> int:
     return sum(bool(_DATE.fullmatch(cell) or _NUMBER.fullmatch(cell)) for cell in row)
 
 

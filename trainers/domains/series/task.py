@@ -15,7 +15,7 @@ from trainers.domains.series.times import TimeStep
 from trainers.errors import InputError
 from trainers.monitor.plots import Floats, Plot, chart, one_line
 from trainers.scored_task import ScoredTask
-from trainers.task import Graph, Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import Graph, Infer, PredictEach, Row, Scores, fingerprint_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,7 +68,7 @@ class Forecasting(ScoredTask):
         plot = _forecast_plot(truth, dataset.scaling.undo(forecast), dataset.metadata["columns"])
         return scores | {"forecast": plot}
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         dataset, metadata = self.dataset, self.dataset.metadata
         series = dataset.read(path, to_score=False)
         (output,) = stream(dataset.last_past(series.values))

@@ -27,7 +27,7 @@ from trainers.errors import InputError
 from trainers.protocols import HasStride, HasVocabulary, offers
 from trainers.scored_task import ScoredTask
 from trainers.seeds import Keys
-from trainers.task import BuildModel, Graph, Infer, Row, Scores, Stream, digest, fingerprint_of
+from trainers.task import BuildModel, Graph, Infer, PredictEach, Row, Scores, digest, fingerprint_of
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class Speech(ScoredTask):
         }
         return dict.fromkeys(scores, math.nan) if math.isnan(scores["loss"]) else scores
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         clips = find_clips(path, self.dataset.sample_hz, self.dataset.damage)
         data = self._utterances(clips)
         if self.dataset.damage.allowed:

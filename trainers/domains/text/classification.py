@@ -27,9 +27,9 @@ from trainers.task import (
     BuildModel,
     Graph,
     Infer,
+    PredictEach,
     Row,
     Scores,
-    Stream,
     classes_fingerprint,
     fingerprint_of,
 )
@@ -102,7 +102,7 @@ class TextClassification(TextTask):
             for name, value in self._scores(data.by_length(), infer).items()
         }
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         texts = self.dataset.inputs(path)
         for index, output in enumerate(stream(self._cut(texts))):
             if not self.dataset.regression:

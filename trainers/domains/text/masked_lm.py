@@ -20,7 +20,7 @@ from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent,
 from trainers.errors import InputError
 from trainers.protocols import offers
 from trainers.seeds import Keys, Purpose, derive
-from trainers.task import BuildModel, Graph, Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import BuildModel, Graph, Infer, PredictEach, Row, Scores, fingerprint_of
 
 IGNORED = -100
 
@@ -147,7 +147,7 @@ class MaskedLM(TextTask):
         loss, accuracy = sums["loss"] / sums["count"], sums["hits"] / sums["count"]
         return {"loss": float(loss), "accuracy": float(accuracy)}
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         """Yield each text with every [MASK], or mask token of the model's, filled in."""
         texts, mask = self.dataset.inputs(path), self.tokenizer.mask_token
 

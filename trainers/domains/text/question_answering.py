@@ -29,7 +29,7 @@ from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent,
 from trainers.errors import InputError
 from trainers.protocols import offers
 from trainers.seeds import Keys
-from trainers.task import BuildModel, Graph, Infer, Row, Scores, Stream, fingerprint_of
+from trainers.task import BuildModel, Graph, Infer, PredictEach, Row, Scores, fingerprint_of
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
@@ -168,7 +168,7 @@ class QuestionAnswering(TextTask):
         scores = answer_scores(guesses, [windows.questions.answers(index) for index in found])
         return dict.fromkeys(scores, math.nan) if np.isnan(output["score"]).any() else scores
 
-    def predict_file(self, path: Path, stream: Stream) -> Iterator[Row]:
+    def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
         windows = self._windows(questions_to_answer(path, self.dataset.damage))
         for index, row in self._answers(windows, stream(windows.tokens)):
             yield {"id": windows.questions.ids[index], **row}

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from sklearn.metrics import roc_auc_score
 
+from launcher.config.schema import OPTIONS
 from launcher.inference.config import compose_for_file
 from launcher.inference.model_file import ModelFile
 from launcher.inference.request import Request
@@ -21,6 +22,8 @@ from tests.command import Command
 from trainers.domains.images.models import ConvNet
 from trainers.domains.images.onnx_model import OnnxModel
 from trainers.errors import InputError
+
+OTHER_TASK = min(OPTIONS["task"].keys() - {"classification", "recognition"})
 
 HEIGHT, WIDTH = 6, 4
 PIXELS = np.random.default_rng(0).integers(256, size=(7, 3, HEIGHT, WIDTH)).astype(np.float32)
@@ -154,7 +157,7 @@ def test_a_weights_file_is_scored_and_audited_without_a_run(folder):
         ("eval m.onnx model=iresnet50", "model: eval --split val has no use for this"),
         ("eval m.onnx", "no labelled val data"),
         ("eval m.onnx dataset.val_path=val dataset.image_size=8", "takes images of 3×6×4"),
-        ("eval m.onnx task=speech", "only task=classification or recognition"),
+        (f"eval m.onnx task={OTHER_TASK}", "only task=classification or recognition"),
         ("eval junk.onnx", "junk.onnx can't be read as an ONNX file"),
         ("export m.onnx --out n.onnx", "exported already"),
         ("export longer.safetensors --out longer.safetensors", "is the input"),

@@ -336,9 +336,10 @@ def parse_idx(idx: Path) -> tuple[Indices, Indices]:
             for lines, columns in table.blocks([0, 1])
         ]
         entries = np.hstack(blocks) if blocks else None
+        del blocks  # as large as the entries
         if entries is None or entries.max() >= 10**18:
             raise InputError(f"{idx}: expected lines of a key and an offset.")
-        keys, offsets = entries.astype(np.int64)
+        keys, offsets = entries.view(np.int64)
         order = np.argsort(offsets, kind="stable")
         return keys[order], offsets[order]
     except InputError as error:

@@ -50,7 +50,9 @@ def page() -> str:
 def _meaning(setting: Setting) -> str:
     """With its choices or its upper limit. The default shows the type of the others."""
     is_limited = re.search("enum|[mM]aximum", str(setting.type.json_schema))
-    return setting.help + f" It takes {setting.type.expected}." * bool(is_limited)
+    if is_limited:
+        return f"{setting.help} It takes {setting.type.expected}."
+    return setting.help
 
 
 _Rows = dict[tuple[str, str, str], Tree]  # each option's default, for each declaration

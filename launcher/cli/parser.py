@@ -107,15 +107,16 @@ def _find_command(arguments: list[str]) -> tuple[str, list[str]]:
         if word in COMMANDS and previous not in _FLAGS_WITH_VALUE:
             return word, arguments[:index] + arguments[index + 1 :]
         if not (word.startswith("-") or previous.startswith("-")):
-            if "=" not in word and not word.startswith("~") and not _is_key(word, arguments):
+            if not _begins_override(word, following=arguments[index + 1 :]):
                 raise _unknown_command(word)
             break
     return "train", arguments
 
 
-def _is_key(word: str, arguments: list[str]) -> bool:
-    """Return whether the word begins an override that lacks its =, or has a space before it."""
-    following = arguments[arguments.index(word) + 1 :]
+def _begins_override(word: str, following: list[str]) -> bool:
+    """Return whether the word is meant as an override, even if its = is missing or set apart."""
+    if "=" in word or word.startswith("~"):
+        return True
     # A bare `sweep` is more likely meant as a command than as the section of that name.
     is_known = word != "sweep" and word.lstrip("+").partition(".")[0] in members_of(Config)
     return is_known or (bool(following) and following[0].startswith("="))

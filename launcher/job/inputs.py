@@ -377,8 +377,9 @@ class NamedFiles:
 
     def _note_write(self, file: str) -> None:
         watched = self._watched if self._is_built else self._read
+        real = os.path.realpath(file)
         for key, path in watched:
-            if _is_in(os.path.realpath(file), path) and not _is_in(file, _cache_folder()):
+            if _is_in(real, path) and not _is_in(file, _cache_folder()):
                 self._written.add(key, [(file, None)])
 
 

@@ -221,9 +221,9 @@ def history_for(config: Tree, directory: Path, related: RunFolder | None) -> Spl
     if source is None:
         return replace(history, seen=NO_KEYS)
     theirs = history_of(source)
-    if not (theirs.legacy_holdout and holds_out(config) and holds_out(source.read_config())):
+    before = source.read_config() if theirs.legacy_holdout and holds_out(config) else None
+    if before is None or not holds_out(before):
         return replace(history, seen=theirs.seen)
-    before = source.read_config()
     return history.starting_from_legacy(
         theirs,
         task=built_in_option("task", before["task"]),

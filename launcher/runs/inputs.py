@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 #: The labels of the files that a data set or a task lists. Any other label is a setting's key.
 SPLITS = ("train", "val", "test", "targets")
 STARTING_POINTS = ("weights", "fork_from")
+#: The statuses of a run that no job will continue.
+_ENDED = ("finished", "pruned")
 _SHOWN_PATHS = 5
 
 
@@ -122,7 +124,7 @@ class InputCheck:
             return
         if not accept:
             raise refusal(folder.path, changes)
-        if record["status"] in ("finished", "pruned"):  # any other run's next job records it
+        if record["status"] in _ENDED:  # any other run's next job records it
             with lock_folder(folder.path):
                 record_acceptance(folder, changes)
                 write_input_files(folder.path, now)
@@ -133,7 +135,7 @@ class InputCheck:
         from launcher.runs import input_files
 
         # An unfinished run goes on from its own checkpoint, so its starting weights may change.
-        is_over = record["status"] in ("finished", "pruned")
+        is_over = record["status"] in _ENDED
         starts = {key: config[key] for key in STARTING_POINTS if config[key] and is_over}
         lists = (folder.path / input_files.INPUT_FILES, folder.path / input_files.WRITTEN_FILES)
         hashes = [*map(_hash_of, lists)]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.config.compose import Composer
-from launcher.job.targets import Target
+from launcher.job.tasks import build_dataset
 from trainers.data.protocols import Indices
 from trainers.domains.images.files import ImageSplits
 from trainers.domains.images.recordio import MAGIC
@@ -14,7 +14,7 @@ from trainers.domains.images.recordio import MAGIC
 
 def dataset(option: str, path: Path, *overrides: str) -> ImageSplits:
     config = Composer().compose([f"dataset={option}", f"dataset.path={path}", *overrides])
-    return Target.of(config, "dataset").build()
+    return build_dataset(config)
 
 
 def headers(keys: Indices, labels: Indices, image_bytes: int | Indices) -> NDArray[np.uint32]:

@@ -27,6 +27,7 @@ SMALL = {
 }
 #: What else a key needs, to matter within a few steps.
 NEEDS = {
+    "dataset.fold": "dataset.folds=5",
     "amp.backoff": "amp.init_scale=1e7",
     "amp.growth_factor": "amp.growth_interval=1",
     "amp.max_scale": "amp.growth_interval=1",
@@ -68,6 +69,8 @@ OTHER = {
     "dataset.augment.freq_masks": "2",
     "dataset.augment.time_masks": "2",
     "dataset.holdout": "0.3",
+    "dataset.folds": "3",
+    "dataset.fold": "1",
     "dataset.samples_per_class": "4",
     "model.embedding_size": "5",
     "model.blocks": "2",

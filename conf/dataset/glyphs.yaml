@@ -4,6 +4,8 @@ num_classes: 1200
 samples_per_class: 16
 image_size: 16
 holdout: 0.1
+folds: null
+fold: 0
 transform: null
 augment:
   flip: false

@@ -11,6 +11,8 @@ channels: 3
 center_crop: null
 pixel_range: null
 holdout: auto
+folds: null
+fold: 0
 max_damaged: 0
 transform: null
 augment:

@@ -5,6 +5,8 @@ val_path: null
 test_path: null
 sample_hz: 16000
 holdout: auto
+folds: null
+fold: 0
 max_damaged: 0
 augment:
   freq_masks: 2

@@ -4,4 +4,6 @@ path: ???
 val_path: null
 test_path: null
 holdout: auto
+folds: null
+fold: 0
 max_damaged: 0

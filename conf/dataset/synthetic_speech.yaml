@@ -3,6 +3,8 @@ _target_: trainers.domains.speech.data.SyntheticSpeech
 num_samples: 640
 sample_hz: 8000
 holdout: 0.1
+folds: null
+fold: 0
 augment:
   freq_masks: 0
   freq_width: 0.2

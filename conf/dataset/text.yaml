@@ -8,4 +8,6 @@ label_column: label
 exact_labels: false
 regression: false
 holdout: auto
+folds: null
+fold: 0
 max_damaged: 0

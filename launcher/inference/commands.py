@@ -21,7 +21,7 @@ from launcher.job.inputs import changed_training_files
 from launcher.job.job import Job, Outcome
 from launcher.job.optimizers import build_optimizer
 from launcher.job.targets import Target
-from launcher.job.tasks import build_head, build_task, history_of
+from launcher.job.tasks import build_dataset, build_head, build_task, history_of
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from launcher.runs.inputs import accepts_changes
@@ -132,7 +132,7 @@ def _task_from_file(
     config: Tree, request: Request, file: ModelFile, head: Callable[..., Any] | None
 ) -> Task:
     """Build the task around a weights file or an ONNX file."""
-    dataset = Target.of(config, "dataset").build(run_folder=None)
+    dataset = build_dataset(config)
     if is_onnx(file.path):
         model = Target.of(config, "model").build(path=str(file.path))
         _set_metadata(dataset, config, request, file, model.input_shape, model.output_size)

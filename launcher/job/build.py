@@ -17,7 +17,13 @@ from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
 from launcher.job.optimizers import build_optimizer, build_scheduler
 from launcher.job.targets import Target
-from launcher.job.tasks import build_head, build_task, history_for
+from launcher.job.tasks import (
+    build_dataset,
+    build_head,
+    build_task,
+    check_fold_is_held_out,
+    history_for,
+)
 from launcher.runs.folder import RunFolder
 from launcher.runs.provenance import cores
 from trainers.callbacks import EMA, Callback, CallbackRunner
@@ -84,6 +90,7 @@ def build_trainer(
         history=history,
         model_from=_run_with_model_files(config, directory),
     )
+    check_fold_is_held_out(config, task)
     if isinstance(task.dataset, SplitDataset):
         world.on_main(task.dataset.check_unseen)
     task.max_eval_samples = config["eval"]["max_samples"]
@@ -181,7 +188,7 @@ def build_loader(config: Tree, world: World, task: Task) -> Loader:
         overfit=settings["overfit"],
     )
     if isinstance(task.dataset, IterableDataset):
-        rebuild = partial(Target.of(config, "dataset").build, run_folder=None)
+        rebuild = partial(build_dataset, config)
         return replace(loader, rebuild_stream=rebuild)
     return loader
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from launcher.config.built_in import built_in_option
+from launcher.config.built_in import built_in_option, schema_of
 from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
 from launcher.job.targets import Target
@@ -30,6 +30,7 @@ from trainers.data.streams import first_samples
 from trainers.module_state import make_buffers_writable
 from trainers.optim.optimizers import OptimizerFactory
 from trainers.protocols import offers
+from trainers.schema.components import Dataset, HoldsOut
 from trainers.scored_task import ScoredTask
 from trainers.system.atomic_write import replace_file
 from trainers.task import Task, check_model
@@ -89,7 +90,7 @@ def build_task(
 
     saved = {"run_folder": trained.path if trained else None}
     if dataset is None:
-        dataset = Target.of(config, "dataset").build(**saved)
+        dataset = build_dataset(config, **saved)
     history = history or (history_of(trained) if trained else SplitHistory())
     if isinstance(dataset, SplitDataset):
         if trained and (metadata := trained.read_metadata()) is not None:
@@ -118,6 +119,26 @@ def build_task(
             plain = json.loads(json.dumps(arguments, default=operator.index))
             task.data_metadata = {**task.data_metadata, MODEL_ARGUMENTS: plain}
     return task
+
+
+def build_dataset(config: Tree, run_folder: Path | None = None) -> Any:
+    """Build the config's data set. `run_folder` is a trained run whose files it may read."""
+    # The task splits the data, so no shipped constructor needs to pass these on.
+    names = ("folds", "fold") if issubclass(schema_of(config, "dataset", Dataset), HoldsOut) else ()
+    dataset = Target.of(config, "dataset", skip=names).build(run_folder=run_folder)
+    for name in names:
+        setattr(dataset, name, config["dataset"][name])
+    return dataset
+
+
+def check_fold_is_held_out(config: Tree, task: Task) -> None:
+    """Refuse `dataset.folds` where all folds would train and be scored on the same data."""
+    has_folds = built_in_option("dataset", config["dataset"]) and select(config, "dataset.folds")
+    if has_folds and not (isinstance(task, ScoredTask) and task.holdout):
+        raise ConfigError(
+            "dataset.folds: this job holds nothing out, since it has validation data of its own, "
+            "dataset.holdout=0, or a task of yours. Leave that out, or set dataset.folds=null."
+        )
 
 
 def build_head(

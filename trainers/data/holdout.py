@@ -3,6 +3,8 @@
 Each identity, speaker or sample has a key, which is a hash of its name. It is held out if its key
 is among the lowest share of all possible keys, whichever others the data has. Data without names,
 such as generated data, has keys that follow from the positions, and gives exactly the share.
+
+For cross-validation, the keys are sorted and cut into folds of equal size.
 """
 
 import hashlib
@@ -14,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from trainers.data.protocols import Indices, Share
+from trainers.data.protocols import Fold, Indices, Share
 from trainers.errors import InputError
 from trainers.seeds import Keys, Purpose, derive
 
@@ -55,7 +57,7 @@ def hold_out_samples(
     labels: Indices,
     keys: Keys | None,
     name: Callable[[int], str],
-    asked: Share,
+    asked: Share | Fold,
     seen: Keys = NO_KEYS,
     unit: str = "samples",
     enough: int = ENOUGH_SAMPLES,
@@ -66,11 +68,32 @@ def hold_out_samples(
         labels: The class of each sample.
         keys: The key of each sample, or None if they have no names.
         name: Gives what the run's record calls a sample.
-        asked: The value of `dataset.holdout`.
+        asked: The value of `dataset.holdout`, or the fold.
         seen: The keys of those that the starting weights were trained on.
         unit: What the samples are, for messages.
         enough: The most samples that "auto" holds out.
     """
+    if isinstance(asked, Fold):
+        is_held = _samples_in_fold(labels, keys, asked, seen, unit)
+    else:
+        is_held = _samples_in_share(labels, keys, asked, seen, unit, enough)
+    trained = None if keys is None else keys[~is_held]
+    return Holdout.of(is_held, unit, lambda: _named(is_held, name), trained)
+
+
+def _samples_in_fold(labels: Indices, keys: Keys | None, fold: Fold, seen: Keys, unit: str) -> Mask:
+    """Choose a fold in which each class has its share. Repeats of a name are in the same fold."""
+    if keys is None:
+        keys, seen = derive(Purpose.SPLIT, np.arange(len(labels))), NO_KEYS
+    distinct, first, position = np.unique(keys, return_index=True, return_inverse=True)
+    classes = labels[first]
+    eligible = np.bincount(classes)[classes] > 1
+    return in_fold(distinct, eligible, fold, seen, 1, unit, classes)[position]
+
+
+def _samples_in_share(
+    labels: Indices, keys: Keys | None, asked: Share, seen: Keys, unit: str, enough: int
+) -> Mask:
     if keys is not None:
         highest = np.zeros(labels.max() + 1, np.uint64)
         np.maximum.at(highest, labels, keys)
@@ -94,14 +117,13 @@ def hold_out_samples(
             f"dataset.holdout={asked}: of {len(labels)} {unit}, that leaves none to validate on. "
             "Raise it, give dataset.val_path, or set dataset.holdout=0."
         )
-    trained = None if keys is None else keys[~is_held]
-    return Holdout.of(is_held, unit, lambda: _named(is_held, name), trained)
+    return is_held
 
 
 def hold_out_groups(
     groups: Iterable[str],
     name: Callable[[int], str],
-    asked: Share,
+    asked: Share | Fold,
     seen: Keys,
     unit: str,
     enough: int = ENOUGH_SAMPLES,
@@ -111,7 +133,7 @@ def hold_out_groups(
     Args:
         groups: The name of each sample's group. A sample with an empty one stays in training.
         name: Gives what the run's record calls the group of a sample.
-        asked: The value of `dataset.holdout`.
+        asked: The value of `dataset.holdout`, or the fold.
         seen: The keys of the groups that the starting weights were trained on.
         unit: What the groups are, for messages.
         enough: The most samples that "auto" holds out.
@@ -123,9 +145,12 @@ def hold_out_groups(
     count = int(np.count_nonzero(eligible))
     if count < 2:
         return None
-    eligible = without_dominant_group(eligible, sizes, asked, fewest=1)
-    is_held = lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
-    is_held = limit_held(is_held, keys, count - 1)
+    if isinstance(asked, Fold):
+        is_held = in_fold(keys, eligible, asked, seen, 1, unit)
+    else:
+        eligible = without_dominant_group(eligible, sizes, asked, fewest=1)
+        is_held = lowest_keys(keys, sizes, eligible, asked, seen, 1, enough, unit)
+        is_held = limit_held(is_held, keys, count - 1)
     members = np.sort(first[is_held]).tolist()
     return Holdout.of(is_held[group_of], unit, lambda: [*map(name, members)], keys[~is_held])
 
@@ -184,17 +209,59 @@ def lowest_keys(
     if len(chosen) < wanted and np.count_nonzero(eligible) >= fewest:
         chosen = np.flatnonzero(eligible & ~np.isin(keys, seen))
         if len(chosen) < fewest:
-            raise InputError(
-                f"dataset.holdout={asked}: the run that this one starts from was trained on these "
-                f"{unit}, so too few unseen ones are left to validate on. Give dataset.val_path, "
-                "or set dataset.holdout=0. If they only have the same names, export that run's "
-                "weights to a file, and start from the file."
-            )
+            remedy = "Give dataset.val_path, or set dataset.holdout=0."
+            raise _seen_error(f"dataset.holdout={asked}", unit, remedy)
         last = min(wanted, len(chosen)) - 1
         chosen = chosen[keys[chosen] <= np.partition(keys[chosen], last)[last]]
     is_held = np.zeros(len(keys), bool)
     is_held[chosen] = True
     return is_held
+
+
+def in_fold(
+    keys: Keys,
+    eligible: Mask,
+    fold: Fold,
+    seen: Keys,
+    fewest: int,
+    unit: str,
+    classes: Indices | None = None,
+) -> Mask:
+    """Return which of the distinct `keys` are in the fold. See `lowest_keys` for the arguments.
+
+    The folds' sizes differ by at most one, in all and within each of the `classes`.
+    """
+    candidates = np.flatnonzero(eligible)
+    if len(candidates) < fewest * fold.count:
+        raise InputError(
+            f"dataset.folds={fold.count}: each fold needs at least {fewest}, and only "
+            f"{len(candidates)} {unit} can be held out. Use fewer folds, or more data."
+        )
+    classes = np.zeros(len(candidates), np.int64) if classes is None else classes[candidates]
+    order = np.lexsort((keys[candidates], classes))
+    # Dealing in turn gives each fold its number of a class. It takes that many neighbouring keys,
+    # so that a new sample moves few others.
+    dealt = np.arange(len(candidates)) % fold.count
+    fold_of = dealt[np.lexsort((dealt, classes[order]))]
+    chosen = candidates[order[fold_of == fold.index]]
+    unseen = chosen[~np.isin(keys[chosen], seen)]
+    if len(unseen) < fewest:
+        raise _seen_error(f"dataset.fold={fold.index}", unit, "Start from a run of the same fold.")
+    if len(unseen) < len(chosen):
+        log.warning(
+            "dataset.fold=%d: the starting weights were trained on %d of its %d %s, so those stay "
+            "in training.",
+            *(fold.index, len(chosen) - len(unseen), len(chosen), unit),
+        )
+    return np.isin(np.arange(len(keys)), unseen)
+
+
+def _seen_error(setting: str, unit: str, remedy: str) -> InputError:
+    return InputError(
+        f"{setting}: the run that this one starts from was trained on these {unit}, so too few "
+        f"unseen ones are left to validate on. {remedy} If they only have the same names, export "
+        "that run's weights to a file, and start from the file."
+    )
 
 
 def without_dominant_group(eligible: Mask, sizes: Indices, asked: Share, fewest: int) -> Mask:

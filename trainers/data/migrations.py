@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from trainers.data.holdout import NO_KEYS, Holdout, exact_share, keys_of
-from trainers.data.protocols import Indices, Share
+from trainers.data.protocols import Fold, Indices, Share
 from trainers.errors import InputError
 from trainers.seeds import Keys, Purpose, derive
 
@@ -89,31 +89,42 @@ class SplitHistory:
         """Return whether a run with a legacy hold-out took whole speakers, and not single clips."""
         return self.holdout_format == 2 and bool(speakers.max() > 0)
 
-    def legacy_samples(self, labels: Indices, asked: Share, noun: str = "sample") -> Holdout:
+    def legacy_samples(self, labels: Indices, asked: Share | Fold, noun: str = "sample") -> Holdout:
         """Hold out that share of each class."""
+        asked = _no_fold(asked)
         return _checked(exact_share(labels, _share(asked, len(labels), noun)), asked)
 
     def legacy_identities(
-        self, labels: Indices, names: Sequence[str] | None, asked: Share
+        self, labels: Indices, names: Sequence[str] | None, asked: Share | Fold
     ) -> Holdout | None:
         """Hold out whole classes. Return None if the starting weights have learnt one of them."""
-        holdout = _legacy_identities(labels, asked)
+        holdout = _legacy_identities(labels, _no_fold(asked))
         if names is None:
             return holdout
         held = keys_of(names[label] for label in np.unique(labels[holdout.held]).tolist())
         return None if np.isin(held, self.seen).any() else holdout
 
-    def legacy_clips(self, speakers: Indices, asked: Share) -> Holdout:
+    def legacy_clips(self, speakers: Indices, asked: Share | Fold) -> Holdout:
         """Hold out whole speakers or single clips, as the run did."""
         if self.holds_out_speakers(speakers):
-            return _legacy_speakers(speakers, asked)
+            return _legacy_speakers(speakers, _no_fold(asked))
         return self.legacy_samples(np.zeros(len(speakers), np.int64), asked, "clip")
 
-    def legacy_end(self, groups: Indices, asked: Share, noun: str) -> Holdout:
+    def legacy_end(self, groups: Indices, asked: Share | Fold, noun: str) -> Holdout:
         """Hold out the last of `groups`, which are rising numbers."""
+        asked = _no_fold(asked)
         total = int(groups[-1]) + 1
         count = np.clip(round(_share(asked, total, noun) * total), 1, total - 1)
         return _checked(groups >= total - count, asked)
+
+
+def _no_fold(asked: Share | Fold) -> Share:
+    if isinstance(asked, Fold):
+        raise InputError(
+            "dataset.folds: this job takes its hold-out from a run of an earlier version, which "
+            "had no folds. Use a new sweep, and start from no weights that trained on this data."
+        )
+    return asked
 
 
 def _legacy_identities(labels: Indices, asked: Share) -> Holdout:

@@ -39,6 +39,14 @@ Indices = NDArray[np.int64]
 Share = float | Literal["auto"]
 
 
+@dataclass(frozen=True)
+class Fold:
+    """One of the `count` disjoint parts of a cross-validation. They are numbered from 0."""
+
+    index: int
+    count: int
+
+
 def must_be(meaning: str, fits: Fits) -> Callable[[P], P]:
     """Return a decorator that makes `offers` check the one member of a protocol."""
 
@@ -245,6 +253,13 @@ class HasHoldout(Protocol):
     holdout: Share
 
 
+class HasFolds(Protocol):
+    """Asks that its hold-out be the part number `fold` of `folds` disjoint parts."""
+
+    folds: int
+    fold: int
+
+
 @must_be("a data set with __len__ and __getitem__", is_split)
 class HasValidation(Protocol):
     """Brings its own validation split."""
@@ -368,9 +383,19 @@ def damage_of(dataset: object) -> Damage:
     return Damage()
 
 
-def holdout_of(dataset: object) -> Share:
-    """Return the share that the data set asks to hold out, which is 0 by default."""
-    return dataset.holdout if offers(dataset, HasHoldout) else 0
+def holdout_of(dataset: object) -> Share | Fold:
+    """Return what the data set asks to hold out. By default that is a share of 0."""
+    share = dataset.holdout if offers(dataset, HasHoldout) else 0
+    if not share or not offers(dataset, HasFolds):
+        return share
+    folds, fold = dataset.folds, dataset.fold
+    if not (is_count(folds, dataset) and folds > 1 and fold in range(folds)):
+        raise InputError(
+            f"dataset: its `folds` is {reprlib.repr(folds)} and its `fold` is "
+            f"{reprlib.repr(fold)}. Give at least 2 folds, and number them from 0. If they mean "
+            "something else, rename them."
+        )
+    return Fold(int(fold), int(folds))
 
 
 def may_read_early(data: object) -> bool:

@@ -1,10 +1,10 @@
 """The bases of every data set, model, task, head and loss, and the settings that several share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from trainers.schema.base import OPTIONS, Component, Section, setting
+from trainers.schema.base import OPTIONS, Component, Section, rule, setting
 from trainers.schema.field_types import FilePath, NameOrPath
 
 
@@ -118,6 +118,19 @@ class HoldsOut(Dataset):
         ge=0,
         lt=1,
     )
+    folds: int | None = setting(
+        "For cross-validation, cut the training data into this many disjoint parts, and hold out "
+        "one of them in place of the share dataset.holdout.",
+        ge=2,
+    )
+    fold: int = setting("Which of dataset.folds to hold out, counted from 0.", ge=0)
+
+    @rule
+    def fold_exists(self, config: Section) -> Iterator[str]:
+        if self.fold and not self.folds:
+            yield "dataset.fold: also give the number of parts, as in dataset.folds=5."
+        elif self.folds and self.fold >= self.folds:
+            yield f"dataset.fold={self.fold}: the folds are numbered from 0 to {self.folds - 1}."
 
 
 class Generated(Dataset):

@@ -17,7 +17,7 @@ from launcher.config.schema import OPTIONS
 from launcher.inference.config import compose_for_file
 from launcher.inference.model_file import ModelFile
 from launcher.inference.request import Request
-from launcher.job.targets import Target
+from launcher.job.tasks import build_dataset
 from tests.command import Command
 from trainers.domains.images.models import ConvNet
 from trainers.domains.images.onnx_model import OnnxModel
@@ -187,7 +187,7 @@ def test_an_export_of_the_first_release_gives_its_crop(tmp_path):
     write_onnx(tmp_path / "m.onnx", preprocessing=json.dumps(about), classes='["a", "b"]')
     request = Request("predict", file=tmp_path / "m.onnx")
     config = compose_for_file(request, ModelFile.read(request.file), [], [])
-    preprocessing = Target.of(config, "dataset").build().preprocessing
+    preprocessing = build_dataset(config).preprocessing
     assert preprocessing.describe().items() >= about.items()
     assert config["task"]["_target_"].endswith("Classification")
 

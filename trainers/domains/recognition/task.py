@@ -17,6 +17,7 @@ from trainers.data.holdout import (
     USUAL_SHARE,
     Holdout,
     Mask,
+    in_fold,
     keys_of,
     limit_held,
     lowest_keys,
@@ -24,6 +25,7 @@ from trainers.data.holdout import (
 )
 from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import (
+    Fold,
     Indices,
     Samples,
     Share,
@@ -292,16 +294,17 @@ class Recognition(ImageTask):
 
 
 def hold_out_identities(
-    labels: Indices, names: Sequence[str] | None, asked: Share, seen: Keys = NO_KEYS
+    labels: Indices, names: Sequence[str] | None, asked: Share | Fold, seen: Keys = NO_KEYS
 ) -> Holdout:
     """Hold out whole classes, from among those that have a pair to verify."""
     sizes = np.bincount(labels, minlength=len(names or ()))
     eligible = sizes > 1
-    if names is None:
-        keys = derive(Purpose.SPLIT, np.arange(len(sizes)))
+    keys = derive(Purpose.SPLIT, np.arange(len(sizes))) if names is None else keys_of(names)
+    if isinstance(asked, Fold):
+        is_held = in_fold(keys, eligible, asked, seen, 2, "identities")
+    elif names is None:
         is_held = _first_identities(keys, sizes, eligible, asked)
     else:
-        keys = keys_of(names)
         eligible = without_dominant_group(eligible, sizes, asked, fewest=2)
         is_held = lowest_keys(keys, sizes, eligible, asked, seen, 2, ENOUGH_SAMPLES, "identities")
         is_held = limit_held(is_held, keys, int(np.count_nonzero(sizes)) - 2)

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples, keys_of
 from trainers.data.labels import label_key
 from trainers.data.loader import problem_of
-from trainers.data.protocols import Damage, Indices, Samples
+from trainers.data.protocols import Damage, Indices, Samples, holdout_of
 from trainers.domains.speech.data import Clips, SpeechDataset, find_clips
 from trainers.domains.speech.features import BANDS, LogMel, SpecAugment, Wave
 from trainers.domains.speech.model import Vocabulary
@@ -241,7 +241,7 @@ class Speech(ScoredTask):
 
     @cached_property
     def holdout(self) -> Holdout | None:
-        share = self.dataset.holdout
+        share = holdout_of(self.dataset)
         if not share or self.dataset.val is not None:
             return None
         clips, history = self.dataset.train, self.split_history

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from trainers.data.delimited import row_name
 from trainers.data.holdout import Holdout, hold_out_samples, keys_of
 from trainers.data.labels import class_numbers, label_key, merge_labels, refuse_lists
-from trainers.data.protocols import Indices
+from trainers.data.protocols import Indices, holdout_of
 from trainers.domains.text.data import LabelledTexts, Texts
 from trainers.domains.text.task import Batch, TextTask, Tokens, wrong_dataset
 from trainers.errors import InputError, nearest
@@ -146,7 +146,7 @@ class TextClassification(TextTask):
 
     @cached_property
     def holdout(self) -> Holdout | None:
-        share = self.dataset.holdout
+        share = holdout_of(self.dataset)
         if not share or self.dataset.val is not None:
             return None
         texts, labels = self.dataset.train, self._train.targets["label"]

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from trainers.data.holdout import Holdout, hold_out_groups, hold_out_samples, keys_of
-from trainers.data.protocols import Indices, must_be, takes
+from trainers.data.protocols import Indices, holdout_of, must_be, takes
 from trainers.data.ragged import Ragged, Strings
 from trainers.domains.text.data import TextFiles
 from trainers.domains.text.task import Batch, Encoder, TextTask, Tokens, extent, wrong_dataset
@@ -249,7 +249,7 @@ class MaskedLM(TextTask):
     @cached_property
     def holdout(self) -> Holdout | None:
         """The held-out paragraphs, chosen by their text. Of a single paragraph, some sequences."""
-        share = self.dataset.holdout
+        share = holdout_of(self.dataset)
         if not share or self.dataset.documents("val") is not None:
             return None
         if self.split_history.legacy_holdout:

@@ -211,8 +211,8 @@ class QuestionAnswering(TextTask):
         )
         if holdout is None:
             raise InputError(
-                f"dataset.holdout={share}: the data has just one passage. Add more, give "
-                "dataset.val_path, or set dataset.holdout=0."
+                "dataset.holdout: the data has just one passage. Add more, give dataset.val_path, "
+                "or set dataset.holdout=0."
             )
         return holdout
 

@@ -13,6 +13,7 @@ from launcher.errors import ConfigError
 from launcher.execution.launch import launch
 from launcher.results.rows import read_row
 from launcher.runs.folder import RunFolder
+from launcher.runs.sources import resolve_source
 from launcher.source import Source, as_saved_config
 from trainers.errors import TrainingError
 
@@ -41,6 +42,11 @@ class Run:
     config: DictConfig
     error: str | None
     unmet: tuple[str, ...] = ()
+
+    @property
+    def history(self) -> list[dict[str, float | None]]:
+        """The events that `metrics.jsonl` holds now. Each has a "step", and the values of it."""
+        return list(RunFolder(self.dir).read_events())
 
 
 def compose(
@@ -102,12 +108,12 @@ def load_run(path: PathLike) -> Run:
     """Read a run's status, metrics and config. This is safe while the run is training.
 
     Args:
-        path: The run's folder.
+        path: The run's folder, or a sweep's for its best run.
 
     Raises:
         ValueError: If the folder holds no run, or one that can't be read.
     """
-    folder = RunFolder.existing(Path(path).expanduser().absolute())
+    folder = RunFolder.existing(_source(path))
     config, row = _as_omegaconf(folder.recorded_config()), read_row(folder.path)
     status, metrics, error = (row.record[name] for name in ("status", "metrics", "error"))
     return Run(folder.path, status, metrics, config, error, row.unmet or ())
@@ -125,7 +131,7 @@ def load_model(
     The run's config names classes that are imported, so load only runs that you trust.
 
     Args:
-        path: A run's folder, or one of its checkpoints.
+        path: A run's folder, one of its checkpoints, or a sweep's folder for its best run.
         *overrides: Overrides of your own classes' arguments, such as a path that has moved.
         code: If your code has changed since the run, "saved" builds the model from the copy in
             the run's folder, and "current" from today's files.
@@ -145,7 +151,11 @@ def load_model(
     from launcher.inference.load_model import load_trained_model  # imports torch
 
     given = [*overrides, f"code={code}"] if code else overrides
-    return load_trained_model(Path(path).expanduser().absolute(), given, _folders(config_dir))
+    return load_trained_model(_source(path), given, _folders(config_dir))
+
+
+def _source(path: PathLike) -> Path:
+    return resolve_source(Path(path).expanduser().absolute())
 
 
 def _compose(source: Source, overrides: tuple[str, ...]) -> DictConfig:

@@ -18,11 +18,12 @@ from launcher.config.search_path import (
     extend_import_path,
     find_project,
 )
-from launcher.config.tree import REQUIRED, Tree, assign, select
+from launcher.config.tree import REQUIRED, Tree, assign, escape, select, unescape
 from launcher.config.yaml_files import ConfigFile, read_config_file
 from launcher.errors import ConfigError
 from launcher.runs.folder import RunFolder
 from launcher.runs.migrate import migrate_saved_config
+from launcher.runs.sources import resolve_source
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,8 @@ class Source:
         if self.saved:
             saved = _with_new_start(read_saved(Path(self.saved).expanduser()), overrides)
         if saved and is_whole(saved):
-            return Composer(
-                _with_hydra_searchpath(search_path, {}, overrides), BUILT_IN_ROOT, saved
-            )
+            search_path = _with_hydra_searchpath(search_path, {}, overrides)
+            return Composer(search_path, BUILT_IN_ROOT, saved, _find_start)
 
         root = self.root or project.config_name or "config"
         if not search_path.source_of(root):
@@ -66,7 +66,19 @@ class Source:
         elif "defaults" not in content and is_file:  # settings for the default job
             with_ours = {"defaults": [BUILT_IN_ROOT, "_self_"], **content}
             search_path.replaced[root] = ConfigFile(with_ours, None)
-        return Composer(search_path, root, saved)
+        return Composer(search_path, root, saved, _find_start)
+
+
+def _find_start(key: str, frozen_path: str) -> str:
+    """Return the run or checkpoint that is meant today, so that the config names it for good."""
+    path = Path(unescape(frozen_path))
+    if not path.is_absolute():  # a URL, or a value that is not known yet
+        return frozen_path
+    try:
+        found = resolve_source(path, whole_state=key == "fork_from")
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from error
+    return frozen_path if found == path else escape(str(found))
 
 
 def _with_hydra_searchpath(
@@ -91,6 +103,7 @@ def _with_hydra_searchpath(
 
 def read_saved(path: Path) -> Tree:
     """Read the config in a run's folder, or in a YAML or JSON file, for a new run."""
+    path = resolve_source(path)
     file = path / "config.yaml" if path.is_dir() else path
     if file.name == "config.yaml" and RunFolder(file.parent).holds_run:
         saved = RunFolder(file.parent).read_config(any_edit=True)

@@ -21,6 +21,7 @@ from launcher.results.outcomes import print_errors, print_result
 from launcher.runs.code import imported_code
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import check_output, note_output, paths_in
+from launcher.runs.sources import resolve_source
 from trainers.checkpoint.shards import files_of
 from trainers.export.metadata import is_onnx
 
@@ -86,7 +87,7 @@ def _audit(args: argparse.Namespace) -> int:
 
 def _add_run(parser: argparse.ArgumentParser, command: str) -> None:
     files = "or a weights file" if command == "export" else "a weights file, or an ONNX file"
-    text = f"A run's folder, one of its checkpoints, {files}."
+    text = f"A run's folder, one of its checkpoints, a sweep's folder for its best run, {files}."
     parser.add_argument("run", type=path_argument, metavar="RUN", help=text)
     parser.set_defaults(out=None)
     add_config_dir(parser)
@@ -119,7 +120,7 @@ def _add_overrides(parser: argparse.ArgumentParser, command: str) -> None:
 
 def _run_request(args: argparse.Namespace, request: Request) -> int:
     request = replace(request, given=frozenset(values_in(args.overrides)))
-    path = _run_or_file(args.run, request)
+    path = _run_or_file(resolve_source(args.run), request)
     make_job = _job_for_file if path.is_file() else _job_for_run
     job, inputs = make_job(path, request, args)
     if request.command == "predict":

@@ -13,6 +13,7 @@ from launcher.job.job import Job
 from launcher.results.outcomes import print_errors
 from launcher.runs.differences import describe, result_changing
 from launcher.runs.folder import RunFolder
+from launcher.runs.sources import resolve_source
 from launcher.secrets import redact
 from launcher.source import Source
 
@@ -29,7 +30,7 @@ def define_replay(parser: argparse.ArgumentParser) -> None:
 
 
 def _replay(args: argparse.Namespace) -> int:
-    folder = RunFolder.existing(args.run)
+    folder = RunFolder.existing(resolve_source(args.run))
     timeline = folder.read_record()["timeline"]
     if args.step < 1 or (args.step > timeline["total_steps"] and not timeline.get("total_tokens")):
         raise ConfigError(f"--step: this run has the steps 1 to {timeline['total_steps']}.")

@@ -11,6 +11,7 @@ from launcher.results.rows import RunRow, read_row, rows_below
 from launcher.results.table import csv_text, json_text, print_diff, print_table
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import check_output, writing
+from launcher.runs.sources import resolve_source
 from trainers.system.atomic_write import replace_file
 
 
@@ -42,7 +43,7 @@ def _diff(args: argparse.Namespace) -> int:
 
 
 def _read_undamaged_run(folder: Path) -> RunRow:
-    row = read_row(RunFolder.existing(folder).path)
+    row = read_row(RunFolder.existing(resolve_source(folder)).path)
     if row.record["status"] == "damaged":
         raise ConfigError(f"{folder}: {row.record['error']}")
     if not row.config:

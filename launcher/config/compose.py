@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
@@ -66,13 +66,19 @@ class _Composition(NamedTuple):
 class Composer:
     """Composes configs from one search path, with one call to Hydra for each set of options.
 
-    `saved` is a config that is laid over the files, such as that of a run.
+    `saved` is a config that is laid over the files, such as that of a run. `find_start` is given
+    the key `weights` or `fork_from` and its path, and returns the path that the config keeps.
     """
 
     def __init__(
-        self, search_path: SearchPath | None = None, root: str = "config", saved: Tree | None = None
+        self,
+        search_path: SearchPath | None = None,
+        root: str = "config",
+        saved: Tree | None = None,
+        find_start: Callable[[str, str], str] = lambda key, path: path,
     ) -> None:
         self.search_path, self.root, self.saved = search_path or SearchPath(), root, saved
+        self._find_start = cache(find_start)  # so that all jobs of a sweep get the same answer
         #: The notes for the user about the configs composed so far, as an ordered set.
         self.notes: dict[str, None] = {}
         self._recipes = RecipeFiles(self.search_path, root)
@@ -178,6 +184,9 @@ class Composer:
         found = SchemaCheck(config, skipped=resolver.problems | resolver.waiting)
         problems = [*draft.problems, *draft.unknown.values(), *resolver.problems.values()]
         problems += [*found.problems.values(), *found.conflicts]
+        for key in ("weights", "fork_from"):
+            if isinstance(config[key], str):
+                config[key] = self._find_start(key, config[key])
         if complete:
             problems += [*found.incomplete, *resolver.waiting.values(), *missing_extras(config)]
             folder = config["output_dir"]

@@ -217,6 +217,9 @@ class _Rank:
             ending = trainer.run(stop, after_step, self.folder.path / "model.safetensors")
         trainer.recorder.sync()
         result.return_value = ending.objective
+        if progress.best_step is not None:
+            best = progress.best_step, trainer.settings.objective.name, progress.best_value
+            log.info("The best checkpoint is that of step %d, with %s %.4g.", *best)
         log.info("%s at step %d.", ending.status.capitalize(), progress.step)
 
         def record_ending() -> None:

@@ -76,6 +76,7 @@ class LiveRecord:
             self._inputs.note_outputs()
         progress = self._trainer.progress
         value = objective if objective is not None and math.isfinite(objective) else None
+        best = {"step": progress.best_step, "value": progress.best_value}
         self._record |= {
             "status": status,
             "updated": _now(),
@@ -83,6 +84,7 @@ class LiveRecord:
             "samples": progress.samples,
             "metrics": finite_or_none(progress.metrics),
             "objective": asdict(self._trainer.settings.objective) | {"value": value},
+            "best": None if progress.best_step is None else best,
             "error": error,
         }
         code = self._importer.used() if self._importer else None

@@ -22,6 +22,7 @@ from launcher.runs.differences import (
     global_batch,
 )
 from launcher.runs.folder import Record, RunFolder
+from launcher.runs.sources import checkpoints_of
 from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
@@ -146,6 +147,7 @@ def _ways_to_split(planned: int, size: int, ranks: int) -> str:
 
 
 def _fork(trainer: Trainer, config: Tree, source: Path) -> None:
+    _check_last_checkpoint_is_there(RunFolder(source))
     fork(trainer.state, str(source))
     step, total = trainer.progress.step, trainer.settings.timeline.total_steps
     if trainer.done:
@@ -159,6 +161,16 @@ def _fork(trainer: Trainer, config: Tree, source: Path) -> None:
         changes |= differences(folder.read_record()["fingerprint"], trainer.state.fingerprint)
         changes.pop("fork_from", None)
         log.info("%s", f"Changed:\n{describe(changes)}" if changes else "Nothing changed.")
+
+
+def _check_last_checkpoint_is_there(run: RunFolder) -> None:
+    """Refuse to fork a finished run from an earlier step, which `launcher clean` may have left."""
+    record = run.read_record() if run.holds_run else {}
+    if record.get("status") == "finished" and record["step"] not in checkpoints_of(run.path):
+        raise ConfigError(
+            f"fork_from: {run.path} has no checkpoint of its last step, {record['step']}. Name "
+            "another of its checkpoints, or use weights= to start from its weights."
+        )
 
 
 def _origin_of_weights(config: Tree) -> Origin:

@@ -62,6 +62,11 @@ class _Objective(msgspec.Struct):
     value: _Finite | None
 
 
+class _Best(msgspec.Struct):
+    step: int
+    value: _Finite
+
+
 class _Module(msgspec.Struct):
     hash: str
     origin: str
@@ -79,6 +84,7 @@ class _Record(msgspec.Struct):
     status: str
     step: int | None = None
     objective: _Objective | None = None
+    best: _Best | None = None
     metrics: dict[str, _Finite | None] = {}
     error: str | None = None
     overrides: list[str] = []
@@ -146,8 +152,6 @@ class RunFolder:
         """Return the run in a folder that the user has named, or refuse the folder."""
         if cls(path).holds_run:
             return cls(path)
-        if (path / "sweep.json").is_file():
-            raise ConfigError(f"{path} is a sweep. Name one of its runs; launcher runs lists them.")
         if not os.path.exists(path):
             raise ConfigError(f"{path} is not a run folder, since it does not exist.")
         if (run := cls.around(path)) and run.owns(path):

@@ -1,0 +1,110 @@
+"""Finds the run or the checkpoint that a sweep's folder or `checkpoints/best` stands for."""
+
+import json
+import re
+from pathlib import Path
+
+from launcher.errors import ConfigError
+from launcher.runs.folder import Record, RunFolder
+from trainers.progress import Objective
+
+
+def resolve_source(path: Path, whole_state: bool = False) -> Path:
+    """Return the path with a sweep's best run, and a run's best checkpoint, written out.
+
+    Any other path is returned as it is.
+
+    Args:
+        path: What the user has named. It may go on, as `SWEEP/checkpoints/best/model.safetensors`.
+        whole_state: Whether more than the weights is needed, so that only a checkpoint will do.
+    """
+    if _is_sweep(path):
+        return best_run(path)
+    if path.exists():
+        return path
+    folder = next((parent for parent in path.parents if parent.exists()), path)
+    if folder.name == "checkpoints" and RunFolder(folder.parent).holds_run:
+        folder = folder.parent
+    rest = path.relative_to(folder).parts
+    if _is_sweep(folder) and rest[0] in ("checkpoints", "model.safetensors"):
+        folder = best_run(folder)
+    if rest[:2] == ("checkpoints", "best") and RunFolder(folder).holds_run:
+        return _best_checkpoint(RunFolder(folder), whole_state).joinpath(*rest[2:])
+    return folder.joinpath(*rest)
+
+
+def best_run(sweep: Path) -> Path:
+    """Return the finished run that comes first in a sweep's ranking."""
+    try:
+        names = list(json.loads((sweep / "sweep.json").read_bytes())["jobs"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"{sweep / 'sweep.json'} is damaged. Name one of its runs.") from error
+    scores: dict[Objective, dict[str, float]] = {}
+    for name in filter(lambda name: RunFolder(sweep / name).holds_run, names):
+        record = RunFolder(sweep / name).read_record()
+        found = record.get("objective")
+        if record["status"] == "finished" and found and found["value"] is not None:
+            scores.setdefault(Objective(found["name"], found["mode"]), {})[name] = found["value"]
+    remedy = "Name one of its runs; launcher runs lists them."
+    if not scores:
+        raise ConfigError(f"{sweep} is a sweep in which no run has finished with a score. {remedy}")
+    if len(scores) > 1:
+        objectives = " and ".join(f"{each.mode} {each.name}" for each in scores)
+        raise ConfigError(f"{sweep} is a sweep with several objectives, {objectives}. {remedy}")
+    objective, by_name = scores.popitem()
+    choose = max if objective.mode == "max" else min
+    return sweep / choose(sorted(by_name), key=by_name.__getitem__)
+
+
+def checkpoints_of(run: Path) -> dict[int, Path]:
+    """Return the folder of each of a run's checkpoints by its step, oldest first."""
+    manifests = run.glob("checkpoints/step-*/manifest.json")
+    folders = (x.parent for x in manifests if re.fullmatch(r"step-\d+", x.parent.name))
+    return dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
+
+
+def best_step(run: RunFolder, record: Record) -> int | None:
+    """Return the step of the validation with the best objective, or None if there was none."""
+    if record.get("best") and record["status"] not in ("running", "failed"):
+        return int(record["best"]["step"])
+    # The record may lag behind the checkpoints, or be ahead of them.
+    saved = checkpoints_of(run.path)
+    if not saved:
+        return None
+    file = saved[max(saved)] / "state.json"
+    try:
+        return json.loads(file.read_bytes())["progress"]["best_step"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(f"{file} is damaged, so the run's best step is unknown.") from error
+
+
+def result_is_best(run: RunFolder, record: Record) -> bool:
+    """Return whether the run's `model.safetensors` holds the weights of its best step."""
+    best = record.get("best")
+    if record["status"] != "finished" or not best or best["value"] != record["objective"]["value"]:
+        return False
+    if best["step"] == record["step"]:
+        return True
+    return bool(run.recorded_config(record)["trainer"]["patience"])
+
+
+def _best_checkpoint(run: RunFolder, whole_state: bool) -> Path:
+    record, saved = run.read_record(), checkpoints_of(run.path)
+    step = best_step(run, record)
+    if step is None:
+        raise ConfigError(
+            f"{run.path} has no best checkpoint, since none of its checkpoints has a finite "
+            "validation score for the objective. To use its last weights, name the run's folder."
+        )
+    if step in saved:
+        return saved[step]
+    if not whole_state and result_is_best(run, record):  # `launcher clean` keeps only one copy
+        return run.path
+    raise ConfigError(
+        f"{run.path}: its best checkpoint, step-{step}, was removed. For the weights that the run "
+        "ended with, name its folder, and use weights= in place of fork_from=."
+    )
+
+
+def _is_sweep(path: Path) -> bool:
+    return (path / "sweep.json").is_file()

@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -113,13 +113,18 @@ class Trainer:
     def run(self, stop: StopRequest, after_step: Callable[[], None], model: Path) -> Ending:
         """Train from the current step. If the run finishes, write its weights to `model`."""
         self._report(self._baseline or {})
-        ending = self._train(stop, self.settings.stop_after, self.save, after_step)
+        try:
+            ending = self._train(stop, self.settings.stop_after, self.save, after_step)
+        except Exception:
+            with suppress(Exception):  # the first error is the one to report
+                self.store.wait()  # a checkpoint from before the error is worth keeping
+            raise
         return ending or Ending("finished", objective=self._finish(model))
 
     def train_until(self, step: int) -> None:
         """Train as `run` does, but save nothing."""
         if self.progress.step < step:
-            self._train(StopRequest(), step, save=lambda: None, after_step=lambda: None)
+            self._train(StopRequest(), step, save=lambda _: None, after_step=lambda: None)
 
     def take_step(self, batches: Sequence[Any], sync_flags: SyncFlags = tuple) -> StepResult:
         """Take the run's next step, but don't count or log it."""
@@ -137,9 +142,10 @@ class Trainer:
             raise TrainingError(f"The first step's loss is {result.means['loss']}.")
         self.state.check()
 
-    def save(self) -> None:
+    def save(self, background: bool = False) -> None:
+        """Write a checkpoint. In the `background`, it is whole only some time after this call."""
         self.world.on_main(self.recorder.sync)
-        self.state.save(self.store)
+        self.state.save(self.store, background)
 
     def validate(self) -> bool:
         """Score the validation data, and return whether the objective is the best so far."""
@@ -180,7 +186,7 @@ class Trainer:
         self,
         stop: StopRequest,
         stop_after: str | int | None,
-        save: Callable[[], None],
+        save: Callable[[bool], None],
         after_step: Callable[[], None],
     ) -> Ending | None:
         """Take steps until the run is done, or else return why it has stopped early."""
@@ -213,7 +219,8 @@ class Trainer:
                 halts = signal or pause.first_reached(*now)
                 # While steps keep failing, a routine save could push out the last healthy one.
                 if (saves.due(*now) and not progress.failures) or improved or halts or done:
-                    save()
+                    background = not (halts or done)
+                    save(background)
                 after_step()
                 if halts and not done:
                     return Ending("interrupted" if signal else "paused", signal)
@@ -227,14 +234,16 @@ class Trainer:
         def sync_flags() -> list[float]:
             elapsed = (time.perf_counter() - began) / self.world.size
             signalled = (float(stop.signal == number) for number in STOP_SIGNALS)
-            return [elapsed, len(self.loader.unread), *signalled]
+            return [elapsed, len(self.loader.unread), self.store.has_failed, *signalled]
 
         progress, started = self.progress, time.perf_counter()
         batches = next(steps)
         loaded = time.perf_counter()
         result = self.take_step(batches, sync_flags)
         self._timings.add(time.perf_counter() - started, loaded - started)
-        elapsed, unread, *signalled = result.sync_flags
+        elapsed, unread, write_failed, *signalled = result.sync_flags
+        if write_failed:
+            self.store.wait()  # which raises the cause on every rank
         if unread:
             self._note_damage()
         progress.count_step(self.loader.global_batch, result.means, result.count, result.applied)

@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    group: dist.ProcessGroup | None = None  # None is the default group
 
     @classmethod
     def join(cls, device: str, size: int, timeout: str = "30min") -> "World":
@@ -54,25 +55,34 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def for_another_thread(self) -> "World":
+        """Return these ranks in a group of their own, for objects. All ranks call this together."""
+        if self.size == 1:
+            return self
+        # Nearly the longest that torch allows. The main thread has the job's own time limit.
+        group = dist.new_group(backend="gloo", timeout=timedelta(hours=500))
+        assert isinstance(group, dist.ProcessGroup)
+        return replace(self, group=group)
+
     def sum(self, values: list[float]) -> list[float]:
         """Return each value's sum over the ranks."""
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=self.group)
         return tensor.tolist()
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
         """Overwrite the tensor with that of rank 0."""
         if self.size > 1:
-            dist.broadcast(tensor, src=0)
+            dist.broadcast(tensor, src=0, group=self.group)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=self.group)
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
@@ -80,7 +90,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
-        dist.gather_object(value, values or None, dst=0)
+        dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
 
     def together(self, action: Callable[[], T]) -> list[T]:

@@ -25,7 +25,7 @@ from launcher.job.tasks import (
     history_for,
 )
 from launcher.runs.folder import RunFolder
-from launcher.runs.provenance import cores
+from launcher.runs.provenance import cores, spare_memory
 from trainers.callbacks import EMA, Callback, CallbackRunner
 from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
@@ -112,11 +112,21 @@ def build_trainer(
     resumes = bool(saved_steps(directory / "checkpoints"))
     scheduler = partial(build_scheduler, config, task, timeline, loop.objective, resumes=resumes)
     stepper = build_stepper(config, task, world, precision, optimizer, scheduler)
-    store = CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"])
+    store = build_store(config, world, directory)
     output_dir = scratch or directory
     callbacks = CallbackRunner(_callbacks(config), stepper, output_dir, timeline.total_steps)
     recorder = Recorder(trackers, config["log"]["images"])
     return Trainer(stepper, loader, loop, store, recorder, callbacks)
+
+
+def build_store(config: Tree, world: World, directory: Path) -> CheckpointStore:
+    """Return the store of checkpoints, which knows how many ranks share this machine's memory."""
+    settings = config["trainer"]
+    # A cluster gives each of a sweep's jobs memory of its own.
+    jobs = 1 if "cluster" in config else config["sweep"]["parallel"] or 1
+    fraction = settings["memory_fraction"] if world.device.type == "cpu" else None
+    spare = partial(spare_memory, jobs * settings["devices"], fraction or 1)
+    return CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"], spare)
 
 
 def build_stepper(

@@ -3,7 +3,9 @@
 import math
 import os
 import platform
+import resource
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -47,19 +49,57 @@ def host_memory() -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *chain(*limits)])
 
 
+def spare_memory(processes: int, fraction: float = 1) -> int:
+    """Return how many more bytes this process could take, if it were back at its peak.
+
+    Args:
+        processes: How many ranks share the machine, whether or not they have started yet.
+        fraction: The share of the memory that they may take together.
+    """
+    import psutil  # slow to import, and commands don't need it
+
+    unit = 1 if sys.platform == "darwin" else 2**10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    now, total = psutil.Process().memory_info(), host_memory()
+    # Slurm may enforce its limit without a cgroup.
+    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdecimal() and int(megabytes):
+        total = min(total, int(megabytes) * 2**20)
+    free = min([psutil.virtual_memory().available, *_free_in_cgroups()]) // processes
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, address_space - now.vms)
+    return min(int(total * fraction) // processes - peak, free - (peak - now.rss))
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """Yield the memory that is left under each cgroup's limit. Cached files count as free."""
+    for folder, is_version_1 in _cgroups("memory"):
+        files = ("limit_in_bytes", "usage_in_bytes") if is_version_1 else ("max", "current")
+        prefix = "total_" if is_version_1 else ""
+        with suppress(OSError, ValueError):  # no such file, or the limit is "max"
+            limit, used = (int((folder / f"memory.{file}").read_text()) for file in files)
+            stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            cached = sum(int(stat.get(prefix + x, 0)) for x in ("active_file", "inactive_file"))
+            yield limit - used + cached
+
+
 def _cgroup_limits(controller: str, file: str, version_1: list[str]) -> Iterator[list[int]]:
     """Yield the limits of this process's cgroup and its parents, as containers and Slurm set."""
+    for folder, is_version_1 in _cgroups(controller):
+        files = version_1 if is_version_1 else [file]  # version 1 has a file for each number
+        with suppress(OSError, ValueError):  # no such file, or the limit is "max"
+            yield [int(word) for each in files for word in (folder / each).read_text().split()]
+
+
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """Yield the folders of this process's cgroup and its parents, and whether each is version 1."""
     if not _OWN_CGROUPS.exists():
         return
     for line in _OWN_CGROUPS.read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        # Version 1 names its controllers, and keeps each number in a file of its own.
-        files, group = version_1 if controllers else [file], Path(name.lstrip("/"))
-        for folder in (_CGROUPS / controllers / part for part in (group, *group.parents)):
-            with suppress(OSError, ValueError):  # no such file, or the limit is "max"
-                yield [int(word) for each in files for word in (folder / each).read_text().split()]
+        _, controllers, name = line.split(":", 2)  # only version 1 names its controllers
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for part in (group, *group.parents):
+                yield _CGROUPS / controllers / part, bool(controllers)
 
 
 def _git(*arguments: str) -> str | None:

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -36,6 +37,9 @@ class Faulty(ConvNet):
             case "infinite":
                 images = images * torch.inf
             case str(name):
+                for thread in threading.enumerate():
+                    if thread.name.startswith("checkpoint"):
+                        thread.join()  # so that a test knows which checkpoints are whole
                 os.kill(os.getpid(), signal.Signals[name])
         return super().forward(images)
 

@@ -21,14 +21,13 @@ from trainers.checkpoint.state_file import (
     CHECKSUM,
     DamagedCheckpoint,
     read_state_file,
-    serialise,
     tensor_digest,
+    write_state_file,
 )
 from trainers.checkpoint.store import MANIFEST, Checkpoint, load_from, saved_steps
 from trainers.errors import InputError
 from trainers.module_state import Shape, State, is_dense, load_own_state, state_of
 from trainers.protocols import HasShardedState, sharded_modules
-from trainers.system.atomic_write import replace_file
 from trainers.task import Task, enter_training_mode
 from trainers.world import World
 
@@ -111,7 +110,7 @@ def write_result(task: Task, state: State, path: Path, about: Mapping[str, str])
     """Write what `collect_result` has returned, with `about` as the file's metadata."""
     if task.keeps_heads and sharded_modules(task):
         about = {**about, _HEADS: json.dumps(head_prefixes(task))}
-    replace_file(path, serialise(state, about))
+    write_state_file(path, state, about)
 
 
 def has_result(folder: Path) -> bool:

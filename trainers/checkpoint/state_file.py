@@ -3,34 +3,53 @@
 A state dict is one safetensors file, in which each tensor has its own name. What safetensors can't
 hold, such as extra state or a complex128 tensor, is packed as JSON in the file's metadata. Packed
 JSON marks each type that JSON lacks with a tag, as in `{"$tuple": [1, 2]}`.
+
+Files are written and read piece by piece, so that their bytes never lie in memory beside the
+tensors. safetensors' own writer needs all tensors on the host at once, and gives no checksum.
 """
 
 import json
 import math
 import zlib
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
+import safetensors
 import torch
 
 from trainers.errors import InputError
 from trainers.module_state import State
+from trainers.system.atomic_write import replacing
 
 CHECKSUM = "state_crc32"  # the entry of the metadata that holds the file's own checksum
 _PACKED = "packed_state"  # the entry that holds what is no plain tensor
 _METADATA = "__metadata__"  # the metadata's key in a safetensors header
+CHUNK_BYTES = 4 * 2**20
 
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
-# The dtypes that safetensors has. A tensor of any other is stored as its bytes.
+# The dtypes that safetensors has, in the order of its files, which keeps every tensor aligned.
+# A tensor of any other dtype is stored as its bytes.
 _STORABLE_DTYPES = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.bool),
-    *(torch.int64, torch.int32, torch.int16, torch.int8),
-    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+    torch.float32: "F32",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
 }
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -39,39 +58,72 @@ class DamagedCheckpoint(InputError):
     """A file of a checkpoint is missing or changed. An earlier checkpoint may still be whole."""
 
 
-def serialise(state: Mapping[str, Any], about: Mapping[str, str] | None = None) -> bytes:
-    """Return a state dict as the bytes of a safetensors file.
+@dataclass(frozen=True)
+class StateFile:
+    """What a safetensors file will hold. The tensors are not copies, and may be on any device.
 
-    Args:
-        state: What to store.
-        about: The metadata of a file that is used on its own. Such a file also gets a checksum of
-            its content, since no manifest has one for it.
+    Attributes:
+        checks_itself: Whether the metadata also gets a checksum of the content.
     """
-    tensors = {name: value for name, value in state.items() if _is_storable(value)}
-    metadata = {**(about or {}), "format": "pt"}
-    others = [name for name in state if name not in tensors]
-    if others:
-        packer = Packer()
-        packed = {name: packer.pack(state[name], name) for name in others}
-        metadata[_PACKED] = json.dumps({"state": packed, "tensors": list(packer.tensors)})
-        tensors |= packer.tensors
-    # Tied weights share memory, which safetensors refuses, so repeats are copied.
-    seen, separate = set(), {}
-    for name, tensor in tensors.items():
-        memory = tensor.untyped_storage().data_ptr()
-        values = tensor.detach().resolve_conj().resolve_neg()
-        separate[name] = values.to("cpu", copy=memory in seen).contiguous()
-        seen.add(memory)
-    if about is not None:
-        metadata[CHECKSUM] = _checksum(separate, metadata)
-    data = safetensors.torch.save(separate, metadata=metadata)
-    return data if len(metadata) == 1 else _with_sorted_metadata(data)
+
+    tensors: dict[str, torch.Tensor]
+    metadata: dict[str, str]
+    checks_itself: bool
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], about: Mapping[str, str] | None = None) -> "StateFile":
+        """Return the file for a state dict.
+
+        Args:
+            state: What to store.
+            about: The metadata of a file that is used on its own. Such a file also gets a checksum
+                of its content, since no manifest has one for it.
+        """
+        tensors = {name: value for name, value in state.items() if _is_storable(value)}
+        metadata = {**(about or {}), "format": "pt"}
+        others = [name for name in state if name not in tensors]
+        if others:
+            packer = Packer()
+            packed = {name: packer.pack(state[name], name) for name in others}
+            metadata[_PACKED] = json.dumps({"state": packed, "tensors": list(packer.tensors)})
+            tensors |= packer.tensors
+        return cls({name: x.detach() for name, x in tensors.items()}, metadata, about is not None)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """Yield the file's bytes. Each tensor is read only when its turn comes."""
+        metadata = dict(self.metadata)
+        if self.checks_itself:
+            metadata[CHECKSUM] = _checksum(self.tensors, metadata)
+        dtypes = list(_STORABLE_DTYPES)
+        names = sorted(self.tensors, key=lambda x: (dtypes.index(self.tensors[x].dtype), x))
+        header: dict[str, object] = {_METADATA: dict(sorted(metadata.items()))}
+        start = 0
+        for name in names:
+            tensor = self.tensors[name]
+            header[name] = {
+                "dtype": _STORABLE_DTYPES[tensor.dtype],
+                "shape": [*tensor.shape],
+                "data_offsets": [start, start + tensor.nbytes],
+            }
+            start += tensor.nbytes
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)  # which keeps the tensors aligned
+        yield len(text).to_bytes(8, "little") + text
+        for name in names:
+            yield from _bytes_of(self.tensors[name])
 
 
-def deserialise(data: bytes) -> State:
-    """Return the state in a safetensors file's bytes, which the caller has already verified."""
-    header, _ = _split(data)
-    return _unpacked(safetensors.torch.load(data), header.get(_METADATA, {}))
+def write_state_file(path: Path, state: Mapping[str, Any], about: Mapping[str, str]) -> None:
+    """Write a file that is used on its own, as a whole or not at all. `about` is its metadata."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(StateFile.of(state, about).chunks())
+
+
+def read_verified_file(path: Path) -> State:
+    """Return the state in a safetensors file, which the caller has already verified."""
+    # Not mapped, since an optimizer may keep these tensors after their checkpoint is deleted.
+    with safetensors.safe_open(path, "pt", backend="pread") as file:
+        return _unpacked(file.get_tensors(), file.metadata() or {})
 
 
 def read_state_file(path: Path) -> tuple[State, dict[str, str]]:
@@ -96,24 +148,24 @@ def damaged(path: Path, reason: str) -> InputError:
 
 def tensor_digest(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
     """Return a tensor's dtype, its shape, and a checksum of its values."""
-    values = tensor.detach().resolve_conj().cpu().contiguous().reshape(-1)
-    content = values.view(torch.uint8).numpy().data if len(values) else b""
-    return str(tensor.dtype), tuple(tensor.shape), zlib.crc32(content)
+    crc = 0
+    for chunk in _bytes_of(tensor.detach()):
+        crc = zlib.crc32(chunk, crc)
+    return str(tensor.dtype), tuple(tensor.shape), crc
 
 
-def _split(data: bytes) -> tuple[dict[str, Any], memoryview]:
-    """Return a file's header, and the tensors' bytes."""
-    end = 8 + int.from_bytes(data[:8], "little")
-    return json.loads(data[8:end]), memoryview(data)[end:]
-
-
-def _with_sorted_metadata(data: bytes) -> bytes:
-    """Sort the metadata, whose order safetensors leaves random, to make the file reproducible."""
-    header, values = _split(data)
-    header[_METADATA] = dict(sorted(header[_METADATA].items()))
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # which keeps the tensors aligned
-    return b"".join([len(text).to_bytes(8, "little"), text, values])
+def _bytes_of(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Yield a tensor's values in row-major order, in pieces that are cheap to bring to the host."""
+    if tensor.nbytes <= CHUNK_BYTES:
+        if tensor.numel():
+            values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+            # Unlike `reshape`, this gives a single element the stride that `view` demands.
+            yield values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
+    elif len(tensor) == 1:
+        yield from _bytes_of(tensor[0])
+    else:
+        for rows in tensor.split(max(1, CHUNK_BYTES // tensor[0].nbytes)):
+            yield from _bytes_of(rows)
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:

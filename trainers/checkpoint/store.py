@@ -17,25 +17,32 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trainers.checkpoint.migrations import FORMAT, migrate_model, migrate_rank_state, migrate_state
+from trainers.checkpoint.snapshot import Snapshot
 from trainers.checkpoint.state_file import (
+    CHUNK_BYTES,
     DamagedCheckpoint,
     Packer,
-    deserialise,
-    serialise,
+    StateFile,
+    read_verified_file,
     tensor_digest,
     unpack,
 )
 from trainers.errors import InputError, TrainingError
 from trainers.module_state import State
 from trainers.protocols import HasShardedState
-from trainers.system.atomic_write import replace_file, sync, write_synced
+from trainers.rows import copy_rows
+from trainers.system.atomic_write import sync
 from trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -44,35 +51,46 @@ MANIFEST = "manifest.json"
 _FROZEN = "frozen"  # the folder beside `checkpoints/`, and the manifest's list of files in it
 _TIED = " = "  # joins the names of a tied weight in a frozen file
 _ROW_FILE_BYTES = 64 * 2**20
+# Files that are written at once, so that one's checksum and sync overlap with another's write.
+_PARALLEL_FILES = 4
 
 Tensors = Mapping[str, torch.Tensor]
+Chunks = Iterable[bytes | memoryview]
 
 
 class CheckpointWriter:
     """Writes one rank's files of a checkpoint.
+
+    Once a method has returned, its tensors may change. Either they are on disk by then, or the
+    snapshot has a copy of them, and `flush` will write that.
 
     Attributes:
         checksums: The checksum of each file that it has written.
         frozen: The checksums, and so the names, of the frozen files that the checkpoint needs.
     """
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path, snapshot: Snapshot | None = None) -> None:
+        self._directory, self._snapshot = directory, snapshot
+        self._waiting: dict[str, Chunks] = {}
         self.checksums: dict[str, str] = {}
         self.frozen: list[str] = []
 
     def write_tensors(self, name: str, state: Mapping[str, Any]) -> None:
-        self._write(f"{name}.safetensors", serialise(state))
+        self.write_files({name: StateFile.of(state)})
 
     def write_model(self, state: Mapping[str, Any]) -> None:
         """Write the model's file as a run's result is written, so that it can replace one."""
-        self._write("model.safetensors", serialise(state, about={}))
+        self.write_files({"model": StateFile.of(state, about={})})
 
     def write_tree(self, name: str, tree: Mapping[str, Any]) -> None:
         """Write nested state as a JSON file, and a file with its tensors."""
         packer = Packer()
         packed = {key: packer.pack(value, key) for key, value in tree.items()}
-        self._write(f"{name}.json", json.dumps(packed, indent=1).encode())
+        text = {f"{name}.json": [json.dumps(packed, indent=1).encode()]}
+        if self._snapshot:
+            self._waiting |= text
+        else:
+            self._write(text)
         self.write_tensors(name, packer.tensors)
 
     def write_rows(self, name: str, module: HasShardedState) -> None:
@@ -80,21 +98,45 @@ class CheckpointWriter:
         tables, first = module.rows(), module.first_row
         count = _count_rows(tables)
         per_file = max(1, _ROW_FILE_BYTES // sum(table[0].nbytes for table in tables.values()))
+        files = {}
         for start in range(0, count, per_file):
             stop = min(start + per_file, count)
             rows = {key: table[start:stop] for key, table in tables.items()}
-            self.write_tensors(f"{name}-{first + start}-{first + stop}", rows)
+            files[f"{name}-{first + start}-{first + stop}"] = StateFile.of(rows)
+        self.write_files(files)
+
+    def write_files(self, files: Mapping[str, StateFile]) -> None:
+        """Write safetensors files by name. The snapshot copies either all of them or none."""
+        files = {f"{name}.safetensors": file for name, file in files.items()}
+        tensors = [tensor for file in files.values() for tensor in file.tensors.values()]
+        copies = self._snapshot.copy(min(files), tensors) if self._snapshot and files else None
+        if copies is None:
+            self._write({name: file.chunks() for name, file in files.items()})
+            return
+        remaining = iter(copies)
+        for name, file in files.items():
+            copied = {key: next(remaining) for key in file.tensors}
+            self._waiting[name] = replace(file, tensors=copied).chunks()
+
+    def flush(self) -> dict[str, str]:
+        """Write the files that the snapshot has copied, and return the checksums of all files."""
+        waiting, self._waiting = self._waiting, {}
+        self._write(waiting)
+        return self.checksums
 
     def write_manifest(self, checksums: Mapping[str, str]) -> None:
         """Write the manifest, given the checksums of all ranks' files."""
         manifest = {"format": FORMAT, "crc32": dict(sorted(checksums.items()))}
         if self.frozen:
             manifest[_FROZEN] = sorted(self.frozen)
-        write_synced(self._directory / MANIFEST, json.dumps(manifest, indent=1).encode())
+        _write_synced(self._directory / MANIFEST, [json.dumps(manifest, indent=1).encode()])
 
-    def _write(self, file: str, data: bytes) -> None:
-        write_synced(self._directory / file, data)
-        self.checksums[file] = _checksum(data)
+    def _write(self, files: Mapping[str, Chunks]) -> None:
+        paths = [self._directory / name for name in files]
+        with ThreadPoolExecutor(_PARALLEL_FILES, "checkpoint-file") as threads:
+            each = threads.map if len(files) > 1 else map
+            checksums = each(_write_synced, paths, files.values())
+            self.checksums.update(zip(files, checksums, strict=True))
 
 
 class Checkpoint:
@@ -105,11 +147,12 @@ class Checkpoint:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        data = self._read_bytes(MANIFEST)
         try:
-            manifest = json.loads(data)
+            manifest = json.loads((directory / MANIFEST).read_bytes())
             self.format, self._checksums = int(manifest["format"]), dict(manifest["crc32"])
             self._frozen = [f"{int(crc, 16):08x}" for crc in manifest.get(_FROZEN, ())]
+        except FileNotFoundError as error:
+            raise DamagedCheckpoint(f"{directory / MANIFEST} is missing.") from error
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{directory / MANIFEST} is damaged.") from error
         if self.format > FORMAT:
@@ -138,11 +181,13 @@ class Checkpoint:
         return migrate_rank_state(self.format, self.read_tree(f"rank-{rank}"))
 
     def read_tensors(self, name: str) -> State:
-        return deserialise(self._read_verified(f"{name}.safetensors"))
+        with self.verified(f"{name}.safetensors") as path:
+            return read_verified_file(path)
 
     def read_tree(self, name: str, tensors: bool = True) -> dict[str, Any]:
         """Return what `write_tree` has written, in the format that it was written in."""
-        packed = json.loads(self._read_verified(f"{name}.json"))
+        with self.verified(f"{name}.json") as path:
+            packed = json.loads(path.read_bytes())
         return unpack(packed, self.read_tensors(name) if tensors else None)
 
     @torch.no_grad()
@@ -161,9 +206,9 @@ class Checkpoint:
             start, stop = max(first, offset), min(first + count, int(match[3]))
             if start < stop:
                 saved = self.read_tensors(match[1])
+                source = slice(start - offset, stop - offset)
                 for key in keys:
-                    rows = saved[key][start - offset : stop - offset]
-                    tables[key][start - first : stop - first].copy_(rows)
+                    copy_rows(key, saved, source, tables, slice(start - first, stop - first))
                 loaded += stop - start
         if loaded != count:
             raise DamagedCheckpoint(f"{self.directory} lacks some of the {name}'s rows.")
@@ -171,7 +216,19 @@ class Checkpoint:
     def verify(self) -> None:
         """Check every file of the checkpoint, one at a time."""
         for file in self._checksums:
-            self._read_verified(file)
+            with self.verified(file):
+                pass
+
+    @contextmanager
+    def verified(self, file: str) -> Iterator[Path]:
+        """Check one file, and yield its path to read it. A running job may prune it meanwhile."""
+        path = self.directory / file
+        try:
+            if _checksum_of(path) != self._checksums.get(file):
+                raise DamagedCheckpoint(f"{path} is damaged: its checksum is wrong.")
+            yield path
+        except FileNotFoundError as error:
+            raise DamagedCheckpoint(f"{path} is missing.") from error
 
     def _read_frozen(self, crc: str) -> dict[str, torch.Tensor]:
         # Either the checkpoint or `checkpoints/` may be a link.
@@ -183,77 +240,125 @@ class Checkpoint:
                 f"{files[0]} is missing. It holds the frozen weights of {self.directory.name}, so "
                 "copy a whole run folder, and not its checkpoints alone."
             )
-        data = file.read_bytes()
-        if _checksum(data) != crc:
+        if _checksum_of(file) != crc:
             raise DamagedCheckpoint(f"{file} is damaged: its checksum is wrong.")
-        return _deserialise_frozen(data)
-
-    def _read_verified(self, file: str) -> bytes:
-        data = self._read_bytes(file)
-        if _checksum(data) != self._checksums.get(file):
-            raise DamagedCheckpoint(f"{self.directory / file} is damaged: its checksum is wrong.")
-        return data
-
-    def _read_bytes(self, file: str) -> bytes:
-        try:
-            return (self.directory / file).read_bytes()
-        except FileNotFoundError as error:
-            raise DamagedCheckpoint(f"{self.directory / file} is missing.") from error
+        return _read_frozen_file(file)
 
 
 class CheckpointStore:
     """A run's `checkpoints/` folder.
 
     A checkpoint is written under a hidden name, synced and renamed. Only then are older ones
-    deleted, down to the newest `keep` and the best.
+    deleted, down to the newest `keep` and the best. One checkpoint is written at a time.
+
+    Args:
+        spare_memory: Returns how many more bytes this process could take, even at its peak.
     """
 
-    def __init__(self, directory: Path, world: World, keep: int | None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        world: World,
+        keep: int | None,
+        spare_memory: Callable[[], int] = lambda: 0,
+    ) -> None:
         self.directory, self._world, self._keep = directory, world, keep
         self.frozen = FrozenWeights(directory.parent / _FROZEN)
+        self._snapshot = Snapshot(world.device, spare_memory)
+        self._in_flight: Future[None] | None = None
 
     def path(self, step: int) -> Path:
         return self.directory / f"step-{step}"
 
-    def save(self, step: int, write: Callable[[CheckpointWriter], None], best: int | None) -> None:
+    @property
+    def has_failed(self) -> bool:
+        """Whether the write in the background has failed. All ranks must then call `wait`."""
+        writing = self._in_flight
+        return writing is not None and writing.done() and writing.exception() is not None
+
+    def save(
+        self,
+        step: int,
+        write: Callable[[CheckpointWriter], None],
+        best: int | None,
+        background: bool = False,
+    ) -> None:
         """Write a checkpoint. All ranks call this together.
 
         Args:
             step: The step that it is named after.
-            write: Adds this rank's files.
+            write: Adds this rank's files. It is called at once, in the caller's thread.
             best: The step whose checkpoint is never deleted.
+            background: Whether to return as soon as the state is copied, and let a thread write it.
+                What is too large to copy is written before this returns.
         """
-        partial = self.directory / f".step-{step}.partial"
-        writer = CheckpointWriter(partial)
+        self.wait()
+        partial = self._partial_path(step)
+        writer = CheckpointWriter(partial, self._snapshot if background else None)
 
-        def write_own() -> dict[str, str]:
+        def write_own() -> None:
             if not partial.is_dir():
                 raise TrainingError(f"output_dir: all nodes must share {self.directory.parent}.")
             write(writer)
-            return writer.checksums
 
-        def commit(checksums: list[dict[str, str]]) -> None:
+        if background:
+            self._snapshot.begin()
+        with self._reporting_failure(step):
+            self._world.on_main(lambda: partial.mkdir(parents=True))
+            self._world.together(write_own)
+        if not background:
+            self._commit(step, writer, best, self._world)
+            return
+        self._snapshot.complete()
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._in_flight = thread.submit(self._commit, step, writer, best, self._writers)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Wait for the write in the background, if there is one, and raise its error."""
+        writing, self._in_flight = self._in_flight, None
+        if writing:
+            writing.result()
+
+    @cached_property
+    def _writers(self) -> World:
+        """The ranks' writer threads, whose exchanges must not mix with those of training."""
+        return self._world.for_another_thread()
+
+    def _commit(self, step: int, writer: CheckpointWriter, best: int | None, world: World) -> None:
+        """Write what is left, and give the checkpoint its name once all ranks have done so."""
+        partial = self._partial_path(step)
+
+        def finish(checksums: list[dict[str, str]]) -> None:
             writer.write_manifest({file: crc for own in checksums for file, crc in own.items()})
             sync(partial)
             partial.rename(self.path(step))
             sync(self.directory)
+            self._prune(best)
 
+        with self._reporting_failure(step):
+            checksums = world.together(writer.flush)
+            self._snapshot.release()
+            world.on_main(lambda: finish(checksums))
+        log.debug("Saved %s", self.path(step))
+
+    @contextmanager
+    def _reporting_failure(self, step: int) -> Iterator[None]:
+        """If a write fails, remove what there is of the checkpoint, and say what to do."""
         try:
-            self._world.on_main(lambda: partial.mkdir(parents=True))
-            checksums = self._world.together(write_own)
-            self._world.on_main(lambda: commit(checksums))
+            yield
         except OSError as error:
             if self._world.is_main:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(self._partial_path(step), ignore_errors=True)
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             remedy = "Free some disk space or lower checkpoint.keep" if full else "Fix that"
             raise TrainingError(
                 f"Could not write {self.path(step)}: {error.strerror}. Earlier checkpoints are "
                 f"whole. {remedy}, then run the same command to continue."
             ) from error
-        if self._world.is_main:
-            self._prune(best)
-        log.debug("Saved %s", self.path(step))
+
+    def _partial_path(self, step: int) -> Path:
+        return self.directory / f".step-{step}.partial"
 
     def _prune(self, best: int | None) -> None:
         if not self._keep:
@@ -261,7 +366,7 @@ class CheckpointStore:
         for step in saved_steps(self.directory)[self._keep :]:
             if step != best:
                 # Renamed first, so that a half-deleted folder never looks like a checkpoint.
-                hidden = self.path(step).rename(self.directory / f".step-{step}.partial")
+                hidden = self.path(step).rename(self._partial_path(step))
                 shutil.rmtree(hidden, ignore_errors=True)
 
     def tidy(self, step: int, best: int | None) -> None:
@@ -322,10 +427,9 @@ class FrozenWeights:
         files: dict[str, Mapping[str, object]] = {}
         remaining = set(model)
         for path in sorted(self._directory.glob("*.safetensors")):
-            data = path.read_bytes()
-            if _checksum(data) != path.stem:
+            if _checksum_of(path) != path.stem:
                 continue  # it is damaged, and will be written again
-            stored = {name: tensor_digest(x) for name, x in _deserialise_frozen(data).items()}
+            stored = {name: tensor_digest(x) for name, x in _read_frozen_file(path).items()}
             # A run that has begun again from step 0 may have another model.
             if stored.keys() <= remaining and any(
                 stored[k] == tensor_digest(model[k]) for k in stored
@@ -336,11 +440,15 @@ class FrozenWeights:
 
     def _write_file(self, tensors: Tensors) -> str:
         """Store the tensors in a new file, and return its checksum."""
-        data = _serialise_frozen(tensors)
-        crc = _checksum(data)
         self._directory.mkdir(exist_ok=True)
         sync(self._directory.parent)
-        replace_file(_frozen_file(self._directory, crc), data)
+        partial = self._directory / ".new.partial"
+        try:
+            crc = _write_synced(partial, _as_frozen_file(tensors).chunks())
+            partial.replace(_frozen_file(self._directory, crc))
+        finally:
+            partial.unlink(missing_ok=True)
+        sync(self._directory)
         return crc
 
 
@@ -386,16 +494,16 @@ def _frozen_file(directory: Path, crc: str) -> Path:
     return directory / f"{crc}.safetensors"
 
 
-def _serialise_frozen(tensors: Tensors) -> bytes:
-    """Return a frozen file's bytes. A tied weight is stored once, under all its names joined."""
+def _as_frozen_file(tensors: Tensors) -> StateFile:
+    """Return a frozen file. A tied weight is stored once, under all its names joined."""
     tied: dict[object, list[str]] = {}
     for name, x in tensors.items():
         tied.setdefault((x.data_ptr(), x.dtype, x.shape, x.stride()), []).append(name)
-    return serialise({_TIED.join(names): tensors[names[0]] for names in tied.values()})
+    return StateFile.of({_TIED.join(names): tensors[names[0]] for names in tied.values()})
 
 
-def _deserialise_frozen(data: bytes) -> dict[str, torch.Tensor]:
-    stored = deserialise(data)
+def _read_frozen_file(path: Path) -> dict[str, torch.Tensor]:
+    stored = read_verified_file(path)
     return {name: tensor for names, tensor in stored.items() for name in names.split(_TIED)}
 
 
@@ -403,5 +511,21 @@ def _count_rows(tables: Tensors) -> int:
     return len(next(iter(tables.values())))
 
 
-def _checksum(data: bytes) -> str:
-    return f"{zlib.crc32(data):08x}"
+def _write_synced(path: Path, chunks: Chunks) -> str:
+    """Put a file on disk, and return its checksum."""
+    crc = 0
+    with path.open("wb") as file:
+        for chunk in chunks:
+            crc = zlib.crc32(chunk, crc)
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    return f"{crc:08x}"
+
+
+def _checksum_of(path: Path) -> str:
+    crc = 0
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"

@@ -85,8 +85,8 @@ class TrainingState:
 
         self._world.together(check_own)
 
-    def save(self, store: CheckpointStore) -> None:
-        """Write a checkpoint of the present step."""
+    def save(self, store: CheckpointStore, background: bool = False) -> None:
+        """Write a checkpoint of the present step. See `CheckpointStore.save` for `background`."""
         about: dict[str, Any] = {"fingerprint": self.fingerprint}
         if self._stream.groups:
             about["stream"] = self._stream.merged(self._world.gather(self._stream.positions))
@@ -116,7 +116,7 @@ class TrainingState:
                 if head.sharded or self._world.is_main:
                     writer.write_rows(name, head)
 
-        store.save(self.progress.step, write, self.progress.best_step)
+        store.save(self.progress.step, write, self.progress.best_step, background)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore all state, to continue the run that wrote the checkpoint."""

@@ -6,13 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_synced(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def sync(file_or_folder: Path) -> None:
     descriptor = os.open(file_or_folder, os.O_RDONLY)
     try:

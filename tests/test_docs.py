@@ -33,7 +33,7 @@ USES = [
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 def test_the_overrides_that_the_docs_show_compose(words):
     composer = COMPOSER
-    axes = read_axes([word for word in words if "=" in word], composer.search_path)
+    axes = read_axes([word for word in words if "=" in word], composer.search_path.options)
     first = [a.at(a.choices_or_ends[0]) for a in axes]
     assert composer.compose(first, complete=False)
 

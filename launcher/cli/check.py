@@ -19,7 +19,7 @@ from launcher.execution.resume_check import check_resume
 from launcher.execution.runner import LocalRunner
 from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import check_junit_path, write_junit
-from launcher.sweeps.matrix import Matrix, Point
+from launcher.sweeps.matrix import Point, TrainingMatrix
 from trainers.errors import in_units
 
 
@@ -58,13 +58,13 @@ def _check(args: argparse.Namespace) -> int:
 
 def _points(composer: Composer, overrides: Sequence[str]) -> tuple[list[Point], int]:
     """Return the jobs to check, and how many of them may run at once."""
-    matrix = Matrix(composer, overrides)
+    matrix = TrainingMatrix(composer, overrides)
     if not matrix.swept:
         config = composer.compose(overrides)
         if not config["sweep"]["trials"]:
             require_rendezvous(config)
             return [Point([], list(overrides), prepare(config, overrides)[0].config)], 1
-    return matrix.points(), matrix.shared.sweep()["parallel"] or 1
+    return matrix.points(), matrix.settings()["parallel"] or 1
 
 
 def _check_each(

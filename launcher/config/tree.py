@@ -19,7 +19,16 @@ REQUIRED = "???"
 #: - `hidden`: the text by which each hidden value is compared.
 #: - `hydra`: those of Hydra's settings that the job follows.
 #: - `data`: "current" if the command has `data=current`. This entry is never stored.
+#: - `launch`: what the job of a Hydra program needs to start. This entry is never stored.
 META = "_meta_"
+#: A job of a user's Hydra program has the program's whole config under this key, where none of our
+#: names applies. Our own keys beside it say only where the job runs and how it is scored.
+PROGRAM = "_program_"
+
+
+def is_program(config: Tree) -> bool:
+    """Return whether this is the config of a job of `hydra/sweeper=launcher`."""
+    return PROGRAM in config
 
 
 def select(tree: Any, key: str, default: Any = None) -> Any:

@@ -28,6 +28,7 @@ _LIBRARY_FOLDERS = (
     Path(sysconfig.get_path("stdlib")),
     _INSTALLED_IN / "launcher",
     _INSTALLED_IN / "trainers",
+    _INSTALLED_IN / "hydra_plugins",
 )
 _IMPORT = re.compile(
     rb"^(?:\xef\xbb\xbf)?[ \t]*((?:import|from)[ \t](?:\([^)]*\)|\\\r?\n|.)*)", re.M
@@ -110,6 +111,17 @@ def syntax_hash(source: bytes) -> str:
         return checksum(source)
 
 
+def todays_code(saved: Code) -> Code:
+    """Read the saved modules as they are on disk now. Those that are gone are left out."""
+    today = Code()
+    for file, module in saved.items():
+        name = module_name(file)
+        found = _find(name) or own_module(name, module.origin)
+        if file in found:
+            today[file] = found[file]
+    return today
+
+
 def code_to_run(
     configs: list[Tree], saved: Code | None, folder: Path, offered: Code | None = None
 ) -> Code:
@@ -127,12 +139,9 @@ def code_to_run(
     choice = configs[0]["code"]
     if saved is None:
         return imported_code(configs, offered or {}) | (offered or {})
-    today = Code()
-    for file, module in saved.items():
-        name = module_name(file)
-        found = (_find(name) or own_module(name, module.origin)) if offered is None else offered
-        if file in found:
-            today[file] = found[file]
+    today = (
+        todays_code(saved) if offered is None else {f: offered[f] for f in saved if f in offered}
+    )
     needed = imported_code(configs, saved | (offered or {}) | today)
     gone = {syntax_hash(saved[file].source) for file in saved.keys() - today.keys()}
     edited = (file for file in today if today[file].source != saved[file].source)

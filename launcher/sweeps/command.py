@@ -1,7 +1,7 @@
 """`launcher -m`, also under Hydra's plugins, and `launcher resume` of a sweep."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from launcher.job.hydra_job import HydraCallbacks
 from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import check_junit_path, print_training_outcome, write_junit
 from launcher.results.rows import find_rows
+from launcher.runs.code import Code
 from launcher.runs.differences import describe, result_changing, settings_hash
 from launcher.runs.folder import RunFolder, Unreadable, hashed_keys, new_run_path
 from launcher.runs.lock import lock_folder
@@ -30,7 +31,7 @@ from launcher.secrets import redact_override
 from launcher.source import Source
 from launcher.sweeps.dispatch import Dispatcher, Grid, Strategy
 from launcher.sweeps.folder import SweepFolder
-from launcher.sweeps.matrix import Matrix, refuse_problems
+from launcher.sweeps.matrix import Matrix, Point, TrainingMatrix, refuse_problems
 from trainers.errors import TrainingError
 
 
@@ -38,7 +39,7 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
     """Run the sweep that the overrides describe, and return the exit code."""
     if torchrun_sizes():
         raise ConfigError("-m: a sweep starts its own ranks. Use trainer.devices, not torchrun.")
-    matrix = Matrix(composer, overrides)
+    matrix = TrainingMatrix(composer, overrides)
     named = matrix.shared.folder()
     if matrix.shared.uses_plugins:
         named = named or str(new_run_path("sweep"))
@@ -47,39 +48,70 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
     if named:
         earlier = SweepFolder(Path(named))
         earlier.load()  # also refuses a folder before it is locked
-    points, settings = matrix.points(), matrix.shared.sweep()
+    points, settings = matrix.points(), matrix.settings()
     refuse_problems(points)
     configs, parallel = [point.config for point in points], settings["parallel"]
     _refuse_what_cannot_run(configs, min(parallel or 1, settings["trials"] or len(configs)))
     check_junit_path(junit, configs, named)
     composer.print_notes()
     folder = earlier if named else SweepFolder(new_run_path(configs[0]["name"]))
-    runner = _runner(configs[0], folder.path, parallel)
+
+    def prepare() -> None:
+        if settings["trials"]:
+            kept = (x for x in overrides if not x.startswith("code=") and x != "data=current")
+            typed = [redact_override(text) for text in kept]
+            command = {"source": asdict(source), "overrides": typed, "cwd": os.getcwd()}
+            folder.command["search"] |= command
+        else:
+            _refuse_changed_defaults(folder, composer, [axis.key for axis in matrix.axes])
+
     callbacks = HydraCallbacks(matrix.shared.config)
     callbacks.notify("on_multirun_start", config_name=composer.root)
+    exit_code = run_sweep(matrix, points, folder, prepare, junit)
+    callbacks.notify("on_multirun_end", config_name=composer.root)
+    return exit_code
+
+
+def run_sweep(
+    matrix: Matrix,
+    points: Sequence[Point],
+    folder: SweepFolder,
+    prepare: Callable[[], None],
+    junit: Path | None = None,
+    imported: Code | None = None,
+) -> int:
+    """Run a grid or a search of any kind of job, and return the exit code.
+
+    Args:
+        matrix: The sweep's jobs.
+        points: The matrix's points, which have no problems.
+        folder: The sweep's folder, which is loaded if it exists.
+        prepare: Called once the folder is locked, and before any job is added. It may refuse the
+            folder, and adds to `folder.command` what `launcher resume` needs for this kind of job.
+        junit: Where to write the outcomes as JUnit XML.
+        imported: The user's modules that the jobs run besides those which their configs name.
+    """
+    settings, configs = matrix.settings(), [point.config for point in points]
+    runner = _runner(configs[0], folder.path, settings["parallel"])
     search = _describe_search(folder, matrix, configs[0]) if settings["trials"] else None
     with lock_folder(folder.path) as lock:
         folder.load()
         if "search" in folder.command and not search:
             raise ConfigError(f"output_dir: {folder.path} holds a search. Choose another folder.")
-        folder.choose_code_snapshot(configs)
+        folder.choose_code_snapshot(configs, imported)
+        folder.command = {"search": search} if search else {}
+        prepare()
         strategy: Strategy
         if search:
             from launcher.sweeps.search import Search
 
-            kept = (x for x in overrides if not x.startswith("code=") and x != "data=current")
-            typed = [redact_override(text) for text in kept]
-            search |= {"source": asdict(source), "overrides": typed, "cwd": os.getcwd()}
-            folder.command = {"search": search}
             strategy = Search(folder, matrix, configs[0], search["objective"])
         else:
-            _refuse_changed_defaults(folder, composer, [axis.key for axis in matrix.axes])
             jobs = folder.register_jobs(points)
             strategy = Grid(jobs)
-            folder.command = {"jobs": [*map(folder.name_of, jobs)], "parallel": parallel}
-        exit_code = Dispatcher(folder, lock, strategy, runner).run(junit, configs[0])
-    callbacks.notify("on_multirun_end", config_name=composer.root)
-    return exit_code
+            folder.command |= {"jobs": [*map(folder.name_of, jobs)]}
+            folder.command["parallel"] = settings["parallel"]
+        return Dispatcher(folder, lock, strategy, runner).run(junit, configs[0])
 
 
 def resume_sweep(

@@ -14,7 +14,7 @@ from launcher.config.hidden import comparable
 from launcher.config.tree import META, Tree, select, to_tree, to_yaml
 from launcher.errors import ConfigError
 from launcher.job.job import Job
-from launcher.runs.code import Code, code_to_run, read_code, write_code
+from launcher.runs.code import Code, code_to_run, read_code, todays_code, write_code
 from launcher.runs.differences import differences, resume_rule, settings_hash
 from launcher.runs.folder import RunFolder, for_storage
 from launcher.runs.migrate import FORMAT, complete_config, migrate_sweep
@@ -77,12 +77,14 @@ class SweepFolder:
             content["code"] = write_code(self.path, self.code or {})
         replace_file(self.path / "sweep.json", json.dumps(content).encode())
 
-    def choose_code_snapshot(self, configs: list[Tree]) -> None:
+    def choose_code_snapshot(self, configs: list[Tree], imported: Code | None = None) -> None:
         """Choose the code that the jobs run, before any is added.
 
         Code that differs from the sweep's is refused, unless the `code` key says which to use.
+        `imported` are modules that the jobs run, though no config names them.
         """
-        self.code = code_to_run(configs, self.code, self.path)
+        offered = todays_code(self.code or {}) | imported if imported else None
+        self.code = code_to_run(configs, self.code, self.path, offered)
 
     def store_code_snapshot(self, job: Job) -> None:
         """Store the modules that a job imported only as it ran, so that later jobs run them too."""
@@ -158,7 +160,7 @@ class SweepFolder:
 
 def _numeric_settings(config: Tree) -> str:
     """Return a text of the numbers that no migration changes, to narrow the search for a job."""
-    ours = {name: config[name] for name in ("seed", "model", "dataset", "optimizer")}
+    ours = {name: config.get(name) for name in ("seed", "model", "dataset", "optimizer")}
     numbers = ((k, float(x)) for k, x in comparable(ours).items() if type(x) in (int, float))
     return repr(sorted(pair for pair in numbers if resume_rule(pair[0]) == "fixed"))
 

@@ -6,7 +6,8 @@ import multiprocessing
 import os
 import re
 import signal
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -28,7 +29,6 @@ from launcher.config.freeze import (
 )
 from launcher.config.overrides import Override, key_of, parse_with_hydra, split_items
 from launcher.config.schema import SETTINGS
-from launcher.config.search_path import SearchPath
 from launcher.config.tree import Tree, leaves, select, to_tree, without_meta
 from launcher.config.validate import SchemaCheck
 from launcher.errors import ConfigError
@@ -43,6 +43,8 @@ _MANY_COMPOSITIONS = 8
 
 #: One job's values, by the name of their axis.
 _Values = dict[str, object]
+#: Returns the names of a config group's options.
+_Options = Callable[[str], list[str]]
 
 # `_start_worker` sets these in each process that composes jobs.
 _worker_matrix: "Matrix"
@@ -94,8 +96,8 @@ class Axis:
         return str(replace(self.override, text=str(value)) if self.swept else self.override)
 
 
-def read_axes(arguments: Sequence[str], search_path: SearchPath) -> list[Axis]:
-    """Return an axis for each argument.
+def read_axes(arguments: Sequence[str], options: _Options, has_our_keys: bool = True) -> list[Axis]:
+    """Return an axis for each argument. Without `has_our_keys`, no key's name means anything.
 
     As in a single job, the last override with the same key and prefix wins, but dicts merge.
     """
@@ -103,7 +105,11 @@ def read_axes(arguments: Sequence[str], search_path: SearchPath) -> list[Axis]:
     problems = []
     for argument in arguments:
         try:
-            axis = _parse_axis(Override.parse(argument), search_path)
+            axis = _parse_axis(Override.parse(argument), options, has_our_keys)
+            if axis.swept and _is_shared(axis.key, has_our_keys):
+                raise ConfigError(
+                    f"{argument}: the whole sweep shares this. Quote it if it is one value."
+                )
         except ConfigError as error:
             problems += error.problems
             continue
@@ -125,7 +131,13 @@ def too_many_jobs(count: float) -> ConfigError:
     )
 
 
-def _parse_axis(override: Override, search_path: SearchPath) -> Axis:
+def _is_shared(key: str, has_our_keys: bool) -> bool:
+    if key.startswith(("hydra.", "hydra/")):
+        return True
+    return has_our_keys and (key in ("output_dir", "expect") or key.startswith("sweep."))
+
+
+def _parse_axis(override: Override, options: _Options, has_our_keys: bool) -> Axis:
     text = override.text or ""
     # Split here, so that each value keeps its spelling and needs no quotes.
     items = split_items(text)
@@ -140,11 +152,9 @@ def _parse_axis(override: Override, search_path: SearchPath) -> Axis:
     if not parsed.is_sweep_override():
         return Axis(override, [text], swept=False)
     if isinstance(sweep, Glob):
-        return _swept_axis(
-            override, sweep.filter(search_path.options(override.key.partition("@")[0]))
-        )
+        return _swept_axis(override, sweep.filter(options(override.key.partition("@")[0])))
     if parsed.is_interval_sweep():
-        known = SETTINGS.get(override.key)
+        known = SETTINGS.get(override.key) if has_our_keys else None
         takes_integer = known is not None and known.type.is_integer
         is_integer = isinstance(sweep.start, int) or takes_integer
         span = SearchRange(sweep.start, sweep.end, "log" in sweep.tags, is_integer)
@@ -161,11 +171,8 @@ def _parse_axis(override: Override, search_path: SearchPath) -> Axis:
 def _swept_axis(override: Override, values: Sequence[str] | SearchRange) -> Axis:
     if not values:
         raise ConfigError(f"{override}: this gives no values.")
-    key = override.key
-    if key.startswith("hydra.sweeper.params."):
+    if override.key.startswith("hydra.sweeper.params."):
         return Axis(override, [override.text or ""], swept=False)
-    if key in ("output_dir", "expect") or key.startswith(("sweep.", "hydra.", "hydra/")):
-        raise ConfigError(f"{override}: the whole sweep shares this. Quote it if it is one value.")
     return Axis(override, values)
 
 
@@ -258,20 +265,26 @@ class Point:
         return " ".join(self.swept) or "job"
 
 
-class Matrix:
-    """The jobs that a sweep's command stands for."""
+class Matrix(ABC):
+    """The jobs that a sweep's command stands for. A subclass composes one kind of job."""
 
-    def __init__(self, composer: Composer, arguments: Sequence[str]) -> None:
-        self._composer = composer
-        typed = read_axes(arguments, composer.search_path)
-        params = SharedSettings(composer, *_fixed_and_first(typed)).params()
-        self.axes = read_axes([*params, *arguments], composer.search_path)
-        self.swept = [axis for axis in self.axes if axis.swept]
-        self.shared = SharedSettings(composer, *_fixed_and_first(self.axes))
+    def __init__(self, axes: list[Axis], notes: dict[str, None]) -> None:
+        self.axes = axes
+        self.swept = [axis for axis in axes if axis.swept]
+        #: The notes for the user about the jobs composed so far, as an ordered set.
+        self.notes = notes
+
+    @abstractmethod
+    def settings(self) -> Tree:
+        """Return the `sweep` section, checked."""
+
+    @abstractmethod
+    def _compose(self, point: Point, number: int) -> None:
+        """Give the point its config from its overrides, or raise a `ConfigError`."""
 
     def points(self) -> list[Point]:
         """Return the jobs to check before starting: all of a grid, or the extremes of a search."""
-        settings = self.shared.sweep()
+        settings = self.settings()
         if not settings["trials"]:
             return self._grid(settings["paired"])
         if settings["paired"]:
@@ -317,17 +330,67 @@ class Matrix:
         overrides = [axis.at(values.get(axis.name)) for axis in self.axes]
         point = Point([], overrides)
         try:
-            draft = self._composer.draft(overrides)
-            if self.swept:
-                point.absent, draft.unknown = draft.unknown, {}
-            point.notes = draft.notes
-            point.config = self._composer.finish(draft, complete=True, job_number=number)
+            self._compose(point, number)
         except ConfigError as error:
             point.problems = error.problems
         swept = (axis for axis in self.swept if axis.key not in point.absent)
         point.swept = [secrets.redact_override(axis.at(values[axis.name])) for axis in swept]
         point.overrides = [a.at(values.get(a.name)) for a in self.axes if a.key not in point.absent]
         return point
+
+    def _compose_all(self, combinations: list[_Values]) -> list[Point]:
+        return [self.point(values, number) for number, values in enumerate(combinations)]
+
+    def _paired_axes(self, paired: Sequence[str]) -> list[list[Axis]]:
+        keys = [axis.key for axis in self.swept]
+        for key in paired:
+            if key not in keys:
+                raise ConfigError(f"sweep.paired: {key} is not swept. {suggest(key, keys)}")
+        together = [axis for axis in self.swept if axis.key in paired]
+        if len({len(axis.choices_or_ends) for axis in together}) > 1:
+            counts = ", ".join(f"{axis.key} has {len(axis.choices_or_ends)}" for axis in together)
+            raise ConfigError(f"sweep.paired: the lists must be equally long, but {counts}.")
+        alone = [[axis] for axis in self.swept if axis.key not in paired]
+        return [together, *alone] if together else alone
+
+    def _report_absent_keys(self, points: list[Point]) -> list[Point]:
+        """Note each key that only some jobs have. A key that all jobs lack is a problem of each."""
+        for key in dict.fromkeys(key for point in points for key in point.absent):
+            if any(key not in point.absent for point in points):
+                note = f"{key} exists under only some options, and applies to those."
+                self.notes[note] = None
+            else:
+                for point in points:
+                    point.problems.append(point.absent[key])
+        return points
+
+    def _distinct(self, points: list[Point]) -> list[Point]:
+        unique: dict[str, Point] = {}
+        for point in points:
+            key = point.label if point.problems else repr(without_meta(point.config))
+            unique.setdefault(key, point)
+        return list(unique.values())
+
+
+class TrainingMatrix(Matrix):
+    """The jobs of `launcher -m`, which train a task."""
+
+    def __init__(self, composer: Composer, arguments: Sequence[str]) -> None:
+        self._composer, options = composer, composer.search_path.options
+        typed = read_axes(arguments, options)
+        params = SharedSettings(composer, *_fixed_and_first(typed)).params()
+        super().__init__(read_axes([*params, *arguments], options), composer.notes)
+        self.shared = SharedSettings(composer, *_fixed_and_first(self.axes))
+
+    def settings(self) -> Tree:
+        return self.shared.sweep()
+
+    def _compose(self, point: Point, number: int) -> None:
+        draft = self._composer.draft(point.overrides)
+        if self.swept:
+            point.absent, draft.unknown = draft.unknown, {}
+        point.notes = draft.notes
+        point.config = self._composer.finish(draft, complete=True, job_number=number)
 
     def _compose_all(self, combinations: list[_Values]) -> list[Point]:
         """Compose the jobs in batches with the same options, which share one call to Hydra."""
@@ -347,38 +410,8 @@ class Matrix:
                 ]
         numbers = (number for batch in batches.values() for _, number in batch)
         points = dict(zip(numbers, itertools.chain(*composed), strict=True))
-        self._composer.notes |= {note: None for point in points.values() for note in point.notes}
+        self.notes |= {note: None for point in points.values() for note in point.notes}
         return [points[number] for number in range(len(points))]
-
-    def _paired_axes(self, paired: Sequence[str]) -> list[list[Axis]]:
-        keys = [axis.key for axis in self.swept]
-        for key in paired:
-            if key not in keys:
-                raise ConfigError(f"sweep.paired: {key} is not swept. {suggest(key, keys)}")
-        together = [axis for axis in self.swept if axis.key in paired]
-        if len({len(axis.choices_or_ends) for axis in together}) > 1:
-            counts = ", ".join(f"{axis.key} has {len(axis.choices_or_ends)}" for axis in together)
-            raise ConfigError(f"sweep.paired: the lists must be equally long, but {counts}.")
-        alone = [[axis] for axis in self.swept if axis.key not in paired]
-        return [together, *alone] if together else alone
-
-    def _report_absent_keys(self, points: list[Point]) -> list[Point]:
-        """Note each key that only some jobs have. A key that all jobs lack is a problem of each."""
-        for key in dict.fromkeys(key for point in points for key in point.absent):
-            if any(key not in point.absent for point in points):
-                note = f"{key} exists under only some options, and applies to those."
-                self._composer.notes[note] = None
-            else:
-                for point in points:
-                    point.problems.append(point.absent[key])
-        return points
-
-    def _distinct(self, points: list[Point]) -> list[Point]:
-        unique: dict[str, Point] = {}
-        for point in points:
-            key = point.label if point.problems else repr(without_meta(point.config))
-            unique.setdefault(key, point)
-        return list(unique.values())
 
 
 def _start_worker(matrix: Matrix) -> None:

@@ -40,7 +40,7 @@ class Search:
         self, folder: SweepFolder, matrix: Matrix, first: Tree, objective: Sequence[str]
     ) -> None:
         """Open the study. `first` is the first job's config, which gives the seed and `expect`."""
-        settings = matrix.shared.sweep()
+        settings = matrix.settings()
         self._folder, self._matrix, self._seed = folder, matrix, first["seed"]
         self._parallel = settings["parallel"] or 1
         for earlier in folder.jobs.values():

@@ -9,13 +9,13 @@ from omegaconf import OmegaConf
 
 from launcher.source import Source
 from launcher.sweeps.folder import SweepFolder
-from launcher.sweeps.matrix import Matrix, asks_for_sweep
+from launcher.sweeps.matrix import TrainingMatrix, asks_for_sweep
 from tests.command import TINY
 from tests.composing import COMPOSER
 
 
 def points(*arguments, composer=None):
-    return Matrix(composer or COMPOSER, arguments).points()
+    return TrainingMatrix(composer or COMPOSER, arguments).points()
 
 
 def labels(*arguments, **options):
@@ -120,7 +120,7 @@ def test_a_search_in_a_file_is_a_sweep_and_its_mistakes_are_explained(tmp_path):
     assert asks_for_sweep(search, [choice])
     assert asks_for_sweep(search, [choice, "sweep.trials=3"])
     assert not asks_for_sweep(search, ["sweep.trials=3"])
-    matrix = Matrix(search, [choice, "name=fixed", "sweep.trials=9"])
+    matrix = TrainingMatrix(search, [choice, "name=fixed", "sweep.trials=9"])
     assert ([axis.key for axis in matrix.swept], matrix.shared.sweep()["trials"]) == (["seed"], 9)
     with pytest.raises(ValueError, match="# @package _global_"):
         composer(space + "sweep: {trials: 7}").compose([choice])
@@ -140,7 +140,7 @@ def test_recipes_that_only_split_the_batch_differently_are_two_jobs(tmp_path):
 
 
 def test_an_interval_of_a_whole_key_gives_integers():
-    axes = Matrix(COMPOSER, ["seed=interval(1,9)", "loss.scale=interval(8,64)"]).swept
+    axes = TrainingMatrix(COMPOSER, ["seed=interval(1,9)", "loss.scale=interval(8,64)"]).swept
     assert [axis.values.is_integer for axis in axes] == [True, False]
 
 

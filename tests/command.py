@@ -166,7 +166,7 @@ def assert_same_run(actual, expected):
     """Bit for bit, in everything but timings."""
 
     def results(run):
-        timed = ("time/", "samples_per_second")
+        timed = ("time/", "samples_per_second", "tokens_per_second")
         return [{k: v for k, v in event.items() if not k.startswith(timed)} for event in run.events]
 
     assert results(actual) == results(expected)

@@ -240,7 +240,7 @@ class Trainer:
         batches = next(steps)
         loaded = time.perf_counter()
         result = self.take_step(batches, sync_flags)
-        self._timings.add(time.perf_counter() - started, loaded - started)
+        self._timings.add(time.perf_counter() - started, loaded - started, result.count)
         elapsed, unread, write_failed, *signalled = result.sync_flags
         if write_failed:
             self.store.wait()  # which raises the cause on every rank
@@ -311,7 +311,8 @@ class Trainer:
             values["tokens"] = progress.tokens
         if precision.loss_scale:
             values["amp/scale"] = precision.scale
-        values |= self._timings.take(self.loader.global_batch)
+        counts_tokens = progress.tokens > progress.samples
+        values |= self._timings.take(self.loader.global_batch, counts_tokens)
         if self.settings.log_memory:
             values |= peak_memory(self.world.device)
         self._record(values)

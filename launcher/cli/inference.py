@@ -28,6 +28,8 @@ from trainers.export.metadata import is_onnx
 if TYPE_CHECKING:
     from trainers.world import World
 
+_EXPORT_SUFFIXES = (".onnx", ".safetensors")
+
 
 def define_eval(parser: argparse.ArgumentParser) -> None:
     _add_run(parser, "eval")
@@ -63,15 +65,32 @@ def _predict(args: argparse.Namespace) -> int:
 
 def define_export(parser: argparse.ArgumentParser) -> None:
     _add_run(parser, "export")
-    _add_out(parser, (".onnx", ".safetensors"))
+    text = (
+        "A file that ends in .onnx or .safetensors. For a Hugging Face model or a peft adapter, "
+        "also a folder, which from_pretrained then reads."
+    )
+    parser.add_argument("--out", type=_export_path, required=True, metavar="PATH", help=text)
     _add_overrides(parser, "export")
     parser.set_defaults(handler=_export)
 
 
+def _export_path(text: str) -> Path:
+    path = path_argument(text)
+    if path.suffix.lower() in _EXPORT_SUFFIXES:
+        if not path.is_dir():
+            return path
+    elif not path.is_file() and (text.endswith("/") or not path.suffix[1:].isalpha()):
+        return path
+    raise argparse.ArgumentTypeError(
+        "name a file that ends in .onnx or .safetensors, or a folder, as in exported/"
+    )
+
+
 def _export(args: argparse.Namespace) -> int:
-    if args.out.suffix.lower() == ".onnx":
+    if is_onnx(args.out):
         require_extra("--out FILE.onnx", "onnx")
-    return _run_request(args, Request("export", out=args.out))
+    is_folder = args.out.suffix.lower() not in _EXPORT_SUFFIXES
+    return _run_request(args, Request("export", out=args.out, out_is_folder=is_folder))
 
 
 def define_audit(parser: argparse.ArgumentParser) -> None:
@@ -167,6 +186,8 @@ def _job_for_file(path: Path, request: Request, args: argparse.Namespace) -> tup
     """Return the job, and the paths that `--out` must not replace."""
     if is_onnx(path) and request.command == "export":
         raise ConfigError(f"export: {path} is exported already. Name a run or a weights file.")
+    if request.out_is_folder:
+        raise ConfigError("--out: a folder is exported from a run or a checkpoint. Name that.")
     if is_onnx(path):
         require_extra("An ONNX file", "onnx")
     request = replace(request, file=path)

@@ -17,7 +17,7 @@ from launcher.runs.folder import RunFolder
 #: The length of both runs, and the step at which one of them is stopped.
 _STEPS, _STOP = 8, 3
 #: The parts of the names of values that rightly differ between any two runs.
-_NOT_REPRODUCIBLE = ("time/", "samples_per_second", "memory/")
+_NOT_REPRODUCIBLE = ("time/", "samples_per_second", "tokens_per_second", "memory/")
 _MAX_NAMES = 8
 
 

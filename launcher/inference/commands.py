@@ -33,6 +33,7 @@ from trainers.data.splits import SplitDataset
 from trainers.evaluation import Evaluator
 from trainers.export.formats import export
 from trainers.export.metadata import is_onnx
+from trainers.export.pretrained import PretrainedExport
 from trainers.monitor.recorder import finite_or_none
 from trainers.monitor.values import numbers_in
 from trainers.protocols import offers
@@ -82,6 +83,7 @@ def run_inference(job: Job, request: Request, world: World) -> Outcome:
     precision = set_up(config, world.device)
     head = head_builder(config, world)
     source: ModelFile | Path
+    pretrained = None
     if request.file:
         source = ModelFile.read(request.file)
         task = _task_from_file(config, request, source, head)
@@ -90,6 +92,8 @@ def run_inference(job: Job, request: Request, world: World) -> Outcome:
         source = trained.source
         log.info("Using the weights in %s.", source)
         task = build_task(config, head, folder)
+        if request.out_is_folder:
+            pretrained = PretrainedExport(task)
         load_trained(task, trained)
         del trained
     choose_memory_format(task.to(world.device).model, settings, world.device)
@@ -107,6 +111,8 @@ def run_inference(job: Job, request: Request, world: World) -> Outcome:
             result = {"rows": write_rows(request.out, evaluator.rows(request.input))}
         elif request.command == "audit":
             result = _audit(evaluator, request.out)
+        elif pretrained:
+            result = pretrained.write(request.out)
         else:
             scores = _scores_to_export(evaluator, request, config, source)
             # This takes the job's own config, in which secrets are still interpolations.

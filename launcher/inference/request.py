@@ -38,6 +38,7 @@ class Request:
     split: str = "val"
     input: Path = Path()
     out: Path = Path()
+    out_is_folder: bool = False
 
 
 def task_eval_of(config: Tree) -> type[TaskEval]:

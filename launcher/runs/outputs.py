@@ -1,4 +1,4 @@
-"""Guards the file that a command is asked to write, as by --out."""
+"""Guards the file or folder that a command is asked to write, as by --out."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ def check_output(flag: str, out: Path, given: Iterable[Path]) -> None:
 
     Args:
         flag: The option that names the output, for the message.
-        out: The file to write.
+        out: The file or folder to write.
         given: The files and folders that the command reads, or that its run was made from.
     """
     file = out.resolve()
@@ -30,6 +30,11 @@ def check_output(flag: str, out: Path, given: Iterable[Path]) -> None:
             raise ConfigError(
                 f"{flag}: {out} is one of the {kind}'s own files. Choose another name."
             )
+    if file.is_dir() and any(file.iterdir()) and not _is_last_output(file):
+        raise ConfigError(
+            f"{flag}: the folder {out} is not empty, and launcher did not write it as it is now. "
+            "Choose another name, or remove it."
+        )
     if not file.is_file():
         return
     for path in map(Path.resolve, given):
@@ -81,5 +86,6 @@ def _note_file(file: Path) -> Path:
     return platformdirs.user_cache_path("launcher") / "outputs" / name
 
 
-def _stamp(file: Path) -> str:
-    return f"{file.stat().st_size} {file.stat().st_mtime_ns}"
+def _stamp(out: Path) -> str:
+    files = [out, *sorted(out.rglob("*"))] if out.is_dir() else [out]
+    return "\n".join(f"{file.lstat().st_size} {file.lstat().st_mtime_ns}" for file in files)

@@ -250,8 +250,8 @@ def training_line(step: int, timeline: Timeline, values: Mapping[str, float]) ->
     for name, value in values.items():
         if name.startswith("time/"):
             parts.append(f"{name} {value:.3g}s")
-        elif name == "samples_per_second":
-            parts.append(f"{value:.0f} samples/s")
+        elif name in ("samples_per_second", "tokens_per_second"):
+            parts.append(f"{value:.0f} {name.removesuffix('_per_second')}/s")
         elif name.startswith("memory/") or name == "amp/scale":
             parts.append(f"{name} {round(value, 1):.10g}")
         elif name != "train/skipped" or value:

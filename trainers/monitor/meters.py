@@ -14,20 +14,25 @@ class Timings:
     steps: int = 0
     seconds: float = 0.0
     data_seconds: float = 0.0
+    tokens: float = 0.0
 
-    def add(self, seconds: float, data_seconds: float) -> None:
+    def add(self, seconds: float, data_seconds: float, tokens: float) -> None:
+        """Add a step. `tokens` is its sum of `Task.count` over all ranks."""
         self.steps += 1
+        self.tokens += tokens
         self.seconds += seconds
         self.data_seconds += data_seconds
 
-    def take(self, global_batch: int) -> dict[str, float]:
+    def take(self, global_batch: int, counts_tokens: bool) -> dict[str, float]:
         """Return the mean timings, and start counting again."""
         values = {
             "time/step": self.seconds / self.steps,
             "time/data": self.data_seconds / self.steps,
             "samples_per_second": global_batch * self.steps / self.seconds,
         }
-        self.steps, self.seconds, self.data_seconds = 0, 0.0, 0.0
+        if counts_tokens:
+            values["tokens_per_second"] = self.tokens / self.seconds
+        self.steps, self.seconds, self.data_seconds, self.tokens = 0, 0.0, 0.0, 0.0
         return values
 
 

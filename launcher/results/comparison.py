@@ -35,7 +35,7 @@ def differing_settings(
     A group's option appears by name, and stands for the values that came with it. `with_implied`
     lists those values too. An empty config is unknown, and differs from nothing.
     """
-    flat = [_flatten(config) if config else {} for config in spelled_alike(configs)]
+    flat = [all_settings(config) if config else {} for config in spelled_alike(configs)]
     known = [settings for settings in flat if settings]
     keys = [key for key in {k: None for s in known for k in s} if _varies(key, known)]
     for group in COMPONENTS:
@@ -43,12 +43,15 @@ def differing_settings(
             changed = {key for config in configs for key in _changed_keys(config, group)}
             inside = (key for key in keys if key.startswith(f"{group}."))
             implied = {k for k in inside if not (with_implied or k in changed)}
-            keys = [key for key in keys if key not in implied | {f"{group}._target_"}]
+            implied.add(target := f"{group}._target_")
+            if _varies_within_an_option(target, group, known):
+                implied.remove(target)
+            keys = [key for key in keys if key not in implied]
     keys.sort(key=lambda key: (key == "seed", key))
     return keys, [{key: s[key] for key in keys if key in s} for s in flat]
 
 
-def _flatten(config: Tree) -> Settings:
+def all_settings(config: Tree) -> Settings:
     """Return the settings by dotted key, with each group's option, or else its `_target_`."""
     settings = comparable({k: v for k, v in config.items() if k not in _WHERE_IT_RAN})
     own = select(config, f"{META}.own", ())
@@ -69,6 +72,11 @@ def _flatten(config: Tree) -> Settings:
 def _varies(key: str, runs: Sequence[Settings]) -> bool:
     first = runs[0].get(key, ...)
     return any(run.get(key, ...) != first for run in runs)
+
+
+def _varies_within_an_option(key: str, group: str, runs: Sequence[Settings]) -> bool:
+    pairs = {(repr(run.get(group)), repr(run.get(key))) for run in runs}
+    return len(pairs) > len({option for option, _ in pairs})
 
 
 def _changed_keys(config: Tree, group: str) -> list[str]:

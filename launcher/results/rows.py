@@ -52,13 +52,17 @@ def find_rows(dir: Path) -> list[RunRow]:
     return rows
 
 
-def rows_below(folder: Path) -> list[RunRow]:
-    """Return the runs at or below a folder, and refuse a folder without any."""
-    if not os.path.isdir(folder):
-        raise ConfigError(f"There is no folder {folder}. Name one that holds runs.")
-    if not (rows := find_rows(folder)):
-        raise ConfigError(f"{folder} holds no runs: there is no run.json below it.")
-    return rows
+def rows_below(*folders: Path) -> list[RunRow]:
+    """Return the runs at or below the folders, once each, and refuse a folder without any."""
+    found: dict[str, RunRow] = {}
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise ConfigError(f"There is no folder {folder}. Name one that holds runs.")
+        if not (rows := find_rows(folder)):
+            raise ConfigError(f"{folder} holds no runs: there is no run.json below it.")
+        for row in rows:
+            found.setdefault(os.path.realpath(row.dir), row)
+    return list(found.values())
 
 
 def read_row(dir: Path) -> RunRow:

@@ -5,21 +5,17 @@ import gc
 import multiprocessing
 import os
 import signal
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import chdir, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from types import ModuleType
-from typing import Any
 
 from launcher import secrets
 from launcher.config.search_path import extend_import_path
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
+from launcher.execution.server import start_from_server
 from launcher.execution.signals import exit_now, on_signals
 from launcher.job.debugger import Prompt
 from launcher.job.hydra_job import mask_hidden_values
@@ -32,17 +28,6 @@ from trainers.system.signals import (
     handle_stop_signals,
     stop_signals_blocked,
 )
-
-#: The modules that the fork server imports for all jobs. Our own packages are left out, since the
-#: server might find a user's `trainers/` in place of ours.
-_PRELOADED = [
-    "torch._dynamo",
-    "torch.utils.tensorboard",
-    "hydra.utils",
-    "msgspec",
-    "rich.progress",
-    "safetensors.torch",
-]
 
 
 class JobProcess:
@@ -74,7 +59,7 @@ class JobProcess:
         streams = self._output.streams if self._output else []
         arguments = (job, sender, variables, cpus, self._prompt, streams)
         if from_server:
-            self._process = _start_from_server(_job_main, arguments)
+            self._process = start_from_server(_job_main, arguments)
         else:
             # A single job is forked directly, before torch is imported. Starting the server pays
             # only for a sweep, or where the caller may have threads or have used CUDA.
@@ -87,6 +72,11 @@ class JobProcess:
     @property
     def running(self) -> bool:
         return self._process.is_alive()
+
+    @property
+    def sentinel(self) -> int:
+        """A handle for `multiprocessing.connection.wait`, which is ready once the process ends."""
+        return self._process.sentinel
 
     def stop(self, number: int) -> None:
         """Pass a signal on. A second Ctrl-C doesn't wait for the checkpoint."""
@@ -215,21 +205,3 @@ def _job_main(
         outcome = Outcome.of_exception(error)
     reports.send(outcome)
     exit_now(0)
-
-
-def _start_from_server(target: Callable[..., None], arguments: tuple[Any, ...]) -> BaseProcess:
-    """Start a process from a server that has imported torch once, and never touches CUDA."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    # These two must outlive a signal to the whole process group, to report how jobs ended.
-    for helper in (resource_tracker, forkserver):
-        with stop_signals_blocked():
-            helper.ensure_running()
-    process = context.Process(target=target, args=arguments)
-    # Otherwise multiprocessing would run the caller's script again in the child.
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        process.start()
-    finally:
-        sys.modules["__main__"] = main
-    return process

@@ -2,9 +2,9 @@
 
 import os
 import subprocess
-import time
 from collections import deque
 from collections.abc import Sequence
+from multiprocessing.connection import wait
 from typing import NamedTuple, Protocol
 
 from launcher.execution.process import JobProcess
@@ -47,7 +47,7 @@ class LocalRunner:
 
     def poll(self) -> list[tuple[Job, Outcome]]:
         if not self._start_next():
-            time.sleep(0.02)
+            wait([slot.process.sentinel for slot in self._running.values()], timeout=0.05)
         for job_id, slot in list(self._running.items()):
             if not slot.process.running:
                 del self._running[job_id]

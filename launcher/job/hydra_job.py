@@ -4,8 +4,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from launcher.config.freeze import Resolver, describe_job
 from launcher.config.hidden import has_same_value, hidden_in, value_of
 from launcher.config.overrides import Override
 from launcher.config.search_path import JOB_NAME, allowing_targets, extend_import_path
-from launcher.config.tree import META, Tree, escape, map_text, select, to_tree, without_meta
+from launcher.config.tree import META, Tree, copier, escape, map_text, select, to_tree, without_meta
 from launcher.errors import ConfigError
 from launcher.secrets import redact, redact_record
 from trainers.monitor.console import JobLog
@@ -53,6 +54,12 @@ def mask_hidden_values(frozen: Tree) -> list[str]:
     ]
 
 
+@cache
+def hydra_defaults() -> Callable[[], DictConfig]:
+    """Return a function that gives a copy of Hydra's default settings, which are slow to build."""
+    return copier(OmegaConf.structured(HydraConf))
+
+
 class HydraJob:
     """Sets `HydraConfig`, so that the user's code can ask it for the run's folder."""
 
@@ -66,7 +73,8 @@ class HydraJob:
             "runtime": {"choices": self._meta.get("options", {})},
         }
         self._config = OmegaConf.create(without_meta(frozen) | {"output_dir": path})
-        self._config.hydra = OmegaConf.merge(HydraConf, known, self._meta.get("hydra", {}))
+        self._config.hydra = hydra_defaults()()
+        self._config.hydra.merge_with(known, self._meta.get("hydra", {}))
         number = select(self._meta, "hydra.job.num")
         describe_job(self._config, [Override.parse(escape(text)) for text in overrides], number)
         self._config.hydra.runtime.output_dir = path

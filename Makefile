@@ -8,7 +8,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: help run test lint format docs gpu bench bench-data bench-launcher kills acceptance omniglot \
 	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options \
-	domains-test
+	bench-sweeps domains-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -48,6 +48,11 @@ bench-launcher: $(VENV)/.dev ## Time the loop, start-up, sweeps and listings
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.runs
 	$(BIN)/python -m benchmarks.code_changes
+
+bench-sweeps: $(VENV)/.dev ## Time a sweep against Lightning's, and count the steps that halving saves
+	$(BIN)/python -m pip install -q -e '.[bench-sweeps]'
+	$(BIN)/python -m benchmarks.sweep_cost
+	$(BIN)/python -m benchmarks.halving
 
 kills: $(VENV)/.dev ## Kill runs 100 times, and compare them with unbroken ones
 	$(BIN)/python -m pytest -q -n 0 -s tests/runs/test_kills.py --kills 50

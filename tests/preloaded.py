@@ -19,6 +19,7 @@ import trainers
 from launcher.config.compose import Composer
 from launcher.config.schema import OPTIONS
 from launcher.config.search_path import SearchPath
+from launcher.job.hydra_job import hydra_defaults
 from tests.huge_pages import move_to_huge_pages
 from trainers.monitor.plots import Plot
 
@@ -117,6 +118,7 @@ def import_all():
     # Hydra's parsers learn as they go. Each launch still looks for its own folder's plugins.
     overrides = ["optimizer=adam", "seed=1", "name=a${seed}", "+a=[0.5,{b:true}]"]
     Composer().compose([f"task={min(OPTIONS['task'])}", *overrides])
+    hydra_defaults()
     remember_compositions()
     os.fsync = lambda _: None  # It guards against a power cut, which no launch here meets.
     del Singleton._instances[Plugins]

@@ -23,10 +23,11 @@ def timm_model(
     dropout: float | None,
     checkpointing: bool,
     run_folder: Path | None,
+    stage: int | None = None,
 ) -> nn.Module:
     """Return timm's own module. It gets hooks and no wrapper, so its weights keep their names."""
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
-    model = _create(name, input_shape, pretrained and not run_folder, dropout)
+    model = _create(name, input_shape, pretrained and not run_folder, dropout, stage)
     if checkpointing:
         try:
             model.set_grad_checkpointing(True)
@@ -41,7 +42,11 @@ def timm_model(
     model.register_buffer("input_shift", (0.5 - mean) / std, persistent=False)
     model.register_forward_pre_hook(_standardise)
 
-    features = getattr(model, "head_hidden_size", model.num_features)
+    if stage is None:
+        features = getattr(model, "head_hidden_size", model.num_features)
+    else:
+        (features,) = model.feature_info.channels()
+        model.register_forward_hook(_pool)
     model.embedding_size = embedding_size or features
     if embedding_size:
         linear = nn.Linear(features, embedding_size, bias=False)
@@ -50,17 +55,22 @@ def timm_model(
     return model
 
 
-def _create(name: str, shape: Sequence[int], pretrained: bool, dropout: float | None) -> Any:
+def _create(
+    name: str, shape: Sequence[int], pretrained: bool, dropout: float | None, stage: int | None
+) -> Any:
     settings = _pretrained_cfg_of(name)
     if pretrained and not (settings and settings.has_weights):
         raise InputError(f"model.pretrained: timm has no weights for {name}. Set it to false.")
     # Transformers are built for one size, and timm then resamples their position embeddings.
-    size: Any = {"img_size": tuple(shape[1:])} if settings and settings.fixed_input_size else {}
+    more: Any = {"img_size": tuple(shape[1:])} if settings and settings.fixed_input_size else {}
+    if stage is not None:
+        _check_stage(name, stage)
+        more |= {"features_only": True, "out_indices": (stage,)}
     for library in ("timm", "httpx", "httpx2"):
         logging.getLogger(library).setLevel(logging.WARNING)
     try:
         model = timm.create_model(
-            name, pretrained, num_classes=0, in_chans=shape[0], drop_rate=dropout, **size
+            name, pretrained, num_classes=0, in_chans=shape[0], drop_rate=dropout, **more
         )
     except OSError as error:
         raise InputError(
@@ -70,6 +80,12 @@ def _create(name: str, shape: Sequence[int], pretrained: bool, dropout: float | 
     if pretrained:
         log.info("Loaded timm's weights for %s, without their classifier.", name)
     return model
+
+
+def _check_stage(name: str, stage: int) -> None:
+    count = len(getattr(timm.create_model(name), "feature_info", ()))
+    if stage >= count:
+        raise InputError(f"model.stage: timm's {name} has {count} stages, numbered from 0.")
 
 
 def _pretrained_cfg_of(name: str) -> Any:
@@ -85,6 +101,11 @@ def _pretrained_cfg_of(name: str) -> Any:
 
 def _standardise(model: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
     return inputs[0] * model.input_scale + model.input_shift
+
+
+def _pool(model: Any, _inputs: object, maps: list[torch.Tensor]) -> torch.Tensor:
+    is_channels_last = getattr(model, "output_fmt", None) == "NHWC"
+    return maps[0].mean((1, 2) if is_channels_last else (2, 3))
 
 
 def _embed(model: Any, _inputs: object, features: torch.Tensor) -> torch.Tensor:

@@ -235,8 +235,12 @@ def test_a_label_that_is_no_integer_is_refused_at_the_start(launcher):
 def test_a_loaders_exception_ends_the_job(launcher):
     overrides = ("+dataset.fail_at=50", "trainer.workers=2", "trainer.duration=2epochs")
     run = launcher.train(*overrides, base=POINTS, code=1)
-    assert "planted in the loader" in run.result.err
+    error = run.result.err.partition("error: ")[2]
+    assert re.match(r"Loader worker \d could not read sample 50: LookupError: planted", error)
+    assert ("in __getitem__" in error, len(error.splitlines())) == (True, 4)
     assert "planted in the loader" in (run.dir / "train.log").read_text()
+    alone = launcher.train(*overrides, "trainer.workers=0", base=POINTS, code=1, into="alone")
+    assert "This happened while reading sample 50." in alone.result.err
 
 
 @pytest.mark.parametrize("amp", ["fp32", "fp16"])

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from trainers.data.read_errors import note_sample, sample_name
 from trainers.seeds import Keys, derive_seed, seed_globals
 
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
@@ -53,20 +54,28 @@ class SampleReader:
         self._data, self._seed_each, self._is_first_batch = data, seed_each, True
 
     def read(self, indices: list[int], keys: Keys) -> list[Any]:
-        data, samples = self._data, []
+        samples: list[Any] = []
+        try:
+            self._read_into(samples, indices, keys)
+        except Exception as error:
+            note_sample(error, f"sample {sample_name(self._data, indices[len(samples)])}")
+            raise
+        return samples
+
+    def _read_into(self, samples: list[Any], indices: list[int], keys: Keys) -> None:
+        data = self._data
         if not self._seed_each and len(indices) > 1:
             # The last sample is always seeded, since `collate` goes on with its generators. Most
             # data sets that draw do so in their very first sample, which needs no second read.
             count = 1 if self._is_first_batch else len(indices) - 1
             seed_globals(keys[0])
-            samples = [data[index] for index in indices[:count]]
+            samples.extend(data[index] for index in indices[:count])
             self._seed_each, self._is_first_batch = _has_drawn_since(keys[0]), False
             if self._seed_each and count > 1:
-                samples = []
+                samples.clear()
         for position in range(len(samples), len(indices)):
             seed_sample(keys[position])
             samples.append(data[indices[position]])
-        return samples
 
 
 def _has_drawn_since(key: np.uint64) -> bool:

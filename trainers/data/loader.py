@@ -36,6 +36,7 @@ from trainers.data.protocols import (
     is_built_in,
     may_read_early,
 )
+from trainers.data.read_errors import from_worker, note_sample, sample_name
 from trainers.data.streams import (
     Collate,
     Probe,
@@ -48,12 +49,14 @@ from trainers.data.streams import (
 from trainers.errors import DamagedSample, InputError
 from trainers.protocols import offers
 from trainers.seeds import Keys, Purpose, derive
+from trainers.system import heartbeat
 from trainers.world import World
 
 _BURST_BATCHES = 8
 _BURST_SECONDS = 0.01
 
 _BATCHES_PER_POOL = 16
+_NAMED_SAMPLES = 8
 
 
 class Request(NamedTuple):
@@ -185,6 +188,7 @@ class Loader:
                 raise result
             batch, unread = result
             self.unread.update(unread)
+            heartbeat.beat()
             yield batch
 
 
@@ -201,8 +205,11 @@ class _BatchReader(Dataset[Any]):
     def __getitem__(self, index: Request) -> Any:
         try:
             return self._read_first(index) if self._generators is None else self._read_seeded(index)
-        except InputError as error:
-            return error
+        except Exception as error:
+            names = [sample_name(self.data, i) for i in index.indices[:_NAMED_SAMPLES].tolist()]
+            more = " and more" if len(index.indices) > len(names) else ""
+            note_sample(error, f"the batch of samples {', '.join(names)}{more}")
+            return from_worker(error)
 
     def _read_first(self, request: Request) -> tuple[Any, dict[int, str]]:
         """Read the first batch, and again if that made the data set create a generator."""

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainers.errors import InputError
+from trainers.errors import InputError, TrainingError
+from trainers.system import heartbeat
 from trainers.system.huge_pages import withheld_from_forks
 from trainers.system.signals import die_with_parent, stop_signals_blocked
 
@@ -34,8 +35,7 @@ def read_ahead(
 ) -> Generator[Any]:
     """Yield what `reader` gives for each request, or as it iterates.
 
-    The reader returns an `InputError` to have it raised here, since an exception that a worker
-    raises comes back buried in its traceback.
+    The reader returns an error, from `from_worker`, to have it raised here.
     """
     # A data set may draw from `get_worker_info().seed`, which comes from this generator.
     generator = torch.Generator()
@@ -47,7 +47,7 @@ def read_ahead(
         collate_fn=(lambda batch: batch) if device.type == "cpu" else _pinnable,
         num_workers=workers,
         multiprocessing_context="fork" if workers else None,
-        worker_init_fn=lambda _worker: begin_child(),
+        worker_init_fn=lambda worker: begin_child(f"loader worker {worker}"),
         pin_memory=device.type == "cuda",
         generator=generator,
     )
@@ -57,7 +57,7 @@ def read_ahead(
     if device.type != "cpu":
         results = copied_ahead(results, device)
     for result in results:
-        if isinstance(result, InputError):
+        if isinstance(result, InputError | TrainingError):
             del results  # The traceback would keep the workers alive, and delay the exit.
             raise result
         yield result
@@ -76,7 +76,7 @@ def forking() -> Iterator[None]:
             gc.enable()
 
 
-def begin_child() -> None:
+def begin_child(name: str) -> None:
     """Tie a forked reader to its parent, and keep its garbage collector off the parent's objects.
 
     Freeing one of the parent's pinned batches would call CUDA, which aborts a forked process.
@@ -84,6 +84,7 @@ def begin_child() -> None:
     gc.freeze()
     gc.enable()
     die_with_parent()
+    heartbeat.name_reader(name)
 
 
 def _pinnable(batch: Any) -> Any:

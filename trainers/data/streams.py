@@ -32,9 +32,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from trainers.data.generators import generator_state, held_generators, seed_generators
 from trainers.data.prefetch import begin_child, forking, read_ahead
 from trainers.data.protocols import SetsEpoch, Stateful, is_sharded
+from trainers.data.read_errors import from_worker, note_sample
 from trainers.errors import InputError
 from trainers.protocols import offers
 from trainers.seeds import derive_seed, globals_kept, seed_globals
+from trainers.system import heartbeat
 from trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -90,6 +92,10 @@ class Cursor:
                 sample = next(iterator)
             except StopIteration:
                 return
+            except Exception as error:
+                note_sample(error, f"sample {self.read} of the stream, in epoch {self.epoch}")
+                raise
+            heartbeat.beat()
             self.read += 1
             self._first = self._first or content_hash(sample)
             yield sample
@@ -208,7 +214,7 @@ def content_hash(sample: Any) -> str:
 def _answer(action: Callable[[], object], descriptor: int) -> None:
     """In the forked process, write the action's result or error to the pipe, and exit."""
     try:
-        begin_child()
+        begin_child("the stream's reader")
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
         try:
             answer = pickle.dumps(action())
@@ -264,8 +270,8 @@ class Probe(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             yield self.start()
-        except InputError as error:
-            yield error
+        except Exception as error:
+            yield from_worker(error)
 
     def start(self) -> Start:
         start = in_fork(self._read)
@@ -464,8 +470,8 @@ class StreamReader(IterableDataset[Any]):
         worker = get_worker_info()
         try:
             yield from self._batches(worker.id if worker else 0)
-        except InputError as error:
-            yield error
+        except Exception as error:
+            yield from_worker(error)
 
     def in_order(self, results: Iterator[_PlacedBatch | None]) -> Generator[Any]:
         """Yield the workers' batches in a fixed order, and note their positions.

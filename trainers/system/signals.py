@@ -1,8 +1,10 @@
 """How a process ends: on a signal that asks it to save and stop, or with its parent."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
 
 
 def handled_signals() -> list[signal.Signals]:
@@ -50,6 +53,8 @@ def die_with_parent() -> None:
     """Kill this process as soon as the one that started it is gone, even by SIGKILL."""
     # After a bare os.fork(), multiprocessing knows of no parent, or only of the grandparent.
     parent, forker = multiprocessing.parent_process(), os.getppid()
+    if sys.platform == "linux":  # unlike the thread below, this works while C code holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def watch() -> None:
         # Siblings can keep the parent's pipe open, and a fork server can outlive its client.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from omegaconf import DictConfig, OmegaConf
 
-from launcher.config.tree import META, Tree, to_tree, without_meta
+from launcher.config.tree import META, PROGRAM, Tree, is_program, to_tree, without_meta
 from launcher.errors import ConfigError
 from launcher.execution.launch import launch
 from launcher.results.rows import read_row
@@ -167,7 +167,10 @@ def _folders(config_dir: PathLike | None) -> list[str]:
 
 
 def _as_omegaconf(config: Tree) -> DictConfig:
-    node = OmegaConf.create(without_meta(config))
+    settings = without_meta(config)
+    if is_program(config):
+        settings = {name: x for name, x in config[PROGRAM].items() if name != "hydra"}
+    node = OmegaConf.create(settings)
     OmegaConf.set_struct(node, True)  # so that assigning to a mistyped key raises
     # META goes in OmegaConf's cache, which is copied with the config, so that users don't see it.
     OmegaConf.get_cache(node)[META] = config[META]

@@ -63,12 +63,12 @@ _MARK = "launcher-run-folder"
 RUN_FOLDER = f"/{_MARK}/{_MARK}"
 
 # OmegaConf 2.4 has renamed this.
-_register = getattr(
+register_resolver = getattr(
     OmegaConf, "register_new_resolver" if omegaconf.__version__ < "2.4" else "register_resolver"
 )
-_register("launcher.enum", lambda cls, name: get_class(cls)[str(name)], replace=True)  # type: ignore[index]
-_register("launcher.path", lambda text: Path(text), replace=True)
-_register("oc.env", read_variable, replace=True)
+register_resolver("launcher.enum", lambda cls, name: get_class(cls)[str(name)], replace=True)  # type: ignore[index]
+register_resolver("launcher.path", lambda text: Path(text), replace=True)
+register_resolver("oc.env", read_variable, replace=True)
 #: Hydra's settings that a job follows, each with the values that count as its default.
 _JOB_SETTINGS: Tree = {
     "job.name": (JOB_NAME,),

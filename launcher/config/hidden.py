@@ -29,7 +29,18 @@ from launcher import secrets
 from launcher.config.built_in import built_in_option, components
 from launcher.config.keys import declaration
 from launcher.config.overrides import parse_with_hydra
-from launcher.config.tree import META, Tree, escape, leaves, map_text, show, to_tree, unescape
+from launcher.config.tree import (
+    META,
+    PROGRAM,
+    Tree,
+    escape,
+    is_program,
+    leaves,
+    map_text,
+    show,
+    to_tree,
+    unescape,
+)
 from launcher.masking import is_number
 
 KeyPath = tuple[Any, ...]
@@ -95,7 +106,9 @@ class HiddenValues:
     """
 
     def __init__(self, config: DictConfig, meta: Tree) -> None:
+        """With `PROGRAM` in `meta`, the config is a Hydra program's, and has none of our keys."""
         self._config, self._meta = config, meta
+        self._has_our_keys = PROGRAM not in meta
         #: The keys from which a secret was moved to the environment.
         self.moved: list[str] = []
         self._compared: dict[KeyPath, _Compared] = {}
@@ -173,7 +186,8 @@ class HiddenValues:
         for path in self._compared:
             setting, value = _setting_at(frozen, path)
             key = ".".join(map(str, setting))
-            if key.startswith("hydra.job.env_set.") or path[0] not in ("hydra", "output_dir"):
+            is_folder = path[0] == "output_dir" and self._has_our_keys
+            if key.startswith("hydra.job.env_set.") or not (path[0] == "hydra" or is_folder):
                 inside = [x for at, x in self._compared.items() if at[: len(setting)] == setting]
                 text = as_text(self._with_compared_values(value, setting))
                 texts[key] = salted_hash(key, text) if any(x.needs_hash for x in inside) else text
@@ -253,7 +267,7 @@ class HiddenValues:
             return bool(parsed and parsed.is_sweep_override())
         if key in _HYDRAS_FOLDERS or key.rpartition(".")[2] in _FOR_INSTANTIATE:
             return True
-        return declaration(self._view, key) is not None
+        return self._has_our_keys and declaration(self._view, key) is not None
 
     @cached_property
     def _view(self) -> Tree:
@@ -406,6 +420,8 @@ def _locate(config: Tree, key: str) -> tuple[dict[Any, Any], Any]:
 
 def comparable(config: Tree) -> dict[str, Any]:
     """Return the settings by dotted key, with an option's name in place of its `_target_`."""
+    if is_program(config):
+        return dict(leaves({PROGRAM: config[PROGRAM]})) | hashed_settings(config)
     settings = dict(leaves(config))
     for key, group, node in components(config):
         target = settings.pop(f"{key}._target_", None)

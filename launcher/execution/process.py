@@ -5,7 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import chdir, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 from launcher import secrets
 from launcher.config.search_path import extend_import_path
+from launcher.config.tree import is_program
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
 from launcher.execution.server import start_from_server
@@ -20,6 +21,7 @@ from launcher.execution.signals import exit_now, on_signals
 from launcher.job.debugger import Prompt
 from launcher.job.hydra_job import mask_hidden_values
 from launcher.job.job import Job, Outcome
+from launcher.job.program import launch_of, run_program
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
 from trainers.system.signals import (
@@ -59,7 +61,8 @@ class JobProcess:
         streams = self._output.streams if self._output else []
         arguments = (job, sender, variables, cpus, self._prompt, streams)
         if from_server:
-            self._process = start_from_server(_job_main, arguments)
+            preloaded = launch_of(job.config).preloaded if is_program(job.config) else None
+            self._process = start_from_server(_job_main, arguments, preloaded)
         else:
             # A single job is forked directly, before torch is imported. Starting the server pays
             # only for a sweep, or where the caller may have threads or have used CUDA.
@@ -100,7 +103,7 @@ class JobProcess:
         number = self._stop_signal or (-exit_code if -exit_code in STOP_SIGNALS else 0)
         if outcome is None and number:
             outcome = Outcome("interrupted", 128 + number)
-        outcome = outcome or Outcome.of_death("The job", exit_code)
+        outcome = outcome or Outcome.of_death("The job", exit_code, is_program(self.job.config))
         if outcome.error and self.job.log:
             with suppress(OSError), self.job.log.open("a", encoding="utf-8") as log:
                 log.write(f"{outcome.traceback or ''}error: {outcome.error}\n")
@@ -144,7 +147,10 @@ def _world_size(job: Job) -> int:
 
 def _masks_for(job: Job) -> dict[str, str]:
     """Return what to mask in the job's output, even if another process composed its config."""
-    mask_hidden_values(job.config)
+    if is_program(job.config):
+        launch_of(job.config).mask_hidden_values()
+    else:
+        mask_hidden_values(job.config)
     return secrets.masks
 
 
@@ -171,7 +177,8 @@ def _job_main(
 ) -> None:
     """Set up the job's process, run the job, and send its outcome to the parent."""
     die_with_parent()
-    atexit._clear()  # the parent runs its own
+    if not is_program(job.config):  # it needs the handlers of the libraries that it shares
+        atexit._clear()  # the parent runs its own
     os.environ.clear()
     os.environ.update(environment)
     extend_import_path()
@@ -192,7 +199,10 @@ def _job_main(
             prompt.connect()
         # Importing torch makes many lasting objects, which collections would walk in vain.
         gc.disable()
-        if _world_size(job) > 1:
+        run: Callable[[Job], Outcome]
+        if is_program(job.config):
+            run = run_program
+        elif _world_size(job) > 1:
             from launcher.execution.elastic import run_ranks as run
         else:
             from launcher.job.rank import run_rank

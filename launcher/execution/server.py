@@ -13,13 +13,16 @@ from typing import Any
 from trainers.system.signals import stop_signals_blocked
 
 
-def start_from_server(target: Callable[..., None], arguments: tuple[Any, ...]) -> BaseProcess:
+def start_from_server(
+    target: Callable[..., None], arguments: tuple[Any, ...], preloaded: list[str] | None = None
+) -> BaseProcess:
     """Start a process from the server, and the server too if it isn't running.
 
-    The process gets the server's environment, so `target` must set its own.
+    The process gets the server's environment, so `target` must set its own. A new server imports
+    the `preloaded` modules, which by default are those of a training job.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["launcher.execution.preload"])
+    context.set_forkserver_preload(preloaded or ["launcher.execution.preload"])
     # The server would look in the working folder first, where a user's `trainers/` may hide ours.
     import_path = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     # These two must outlive a signal to the whole process group, to report how jobs ended.

@@ -116,12 +116,14 @@ class Outcome:
         return cls("failed", 1, message, trace[-_MAX_TEXT:])
 
     @classmethod
-    def of_death(cls, who: str, exit_code: int) -> "Outcome":
+    def of_death(cls, who: str, exit_code: int, is_program: bool = False) -> "Outcome":
         """Return the outcome of a process that ended without reporting one."""
         if exit_code >= 0:
             return cls("failed", 1, f"{who} exited with code {exit_code} before the run ended.")
         number = signal.Signals(-exit_code)
-        hint = (
-            f" If that was for lack of memory: {_LESS_MEMORY}" if number.name == "SIGKILL" else ""
-        )
+        hint = ""
+        if number == signal.SIGKILL and is_program:
+            hint = " That may have been for lack of memory."
+        elif number == signal.SIGKILL:
+            hint = f" If that was for lack of memory: {_LESS_MEMORY}"
         return cls("failed", 1, f"{who} was killed by {number.name}.{hint}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import COMPONENTS, OPTIONS
-from launcher.config.tree import META, Tree, leaves, select
+from launcher.config.tree import META, PROGRAM, Tree, is_program, leaves, select
 from launcher.results.rows import RunRow
 from launcher.runs.code import syntax_hash
 from launcher.runs.differences import DATA_PATHS, resume_rule
@@ -38,8 +38,11 @@ def differing_settings(
     flat = [all_settings(config) if config else {} for config in spelled_alike(configs)]
     known = [settings for settings in flat if settings]
     keys = [key for key in {k: None for s in known for k in s} if _varies(key, known)]
+    has_programs = any(map(is_program, configs))
+    if has_programs and not with_implied:
+        keys = [key for key in keys if not _follows_from_option(key, keys, known)]
     for group in COMPONENTS:
-        if group in keys:
+        if group in keys and not has_programs:
             changed = {key for config in configs for key in _changed_keys(config, group)}
             inside = (key for key in keys if key.startswith(f"{group}."))
             implied = {k for k in inside if not (with_implied or k in changed)}
@@ -53,6 +56,8 @@ def differing_settings(
 
 def all_settings(config: Tree) -> Settings:
     """Return the settings by dotted key, with each group's option, or else its `_target_`."""
+    if is_program(config):
+        return _program_settings(config)
     settings = comparable({k: v for k, v in config.items() if k not in _WHERE_IT_RAN})
     own = select(config, f"{META}.own", ())
     for group, name in select(config, f"{META}.options", {}).items():
@@ -67,6 +72,21 @@ def all_settings(config: Tree) -> Settings:
             settings.pop(f"tracker.{name}", None)
         settings["tracker"] = ",".join(trackers) or "none"
     return settings
+
+
+def _program_settings(config: Tree) -> Settings:
+    """Return a Hydra program's settings and options, under the names that it gives them."""
+    settings = {key.removeprefix(f"{PROGRAM}."): x for key, x in comparable(config).items()}
+    for key in [key for key in settings if key.startswith("hydra.choices.")]:
+        option = settings.pop(key)
+        settings.setdefault(key.removeprefix("hydra.choices."), option)
+    return settings
+
+
+def _follows_from_option(key: str, differing: Sequence[str], runs: Sequence[Settings]) -> bool:
+    """Return whether the key lies in a group whose option differs, and tells the key's value."""
+    groups = (group for group in differing if key.startswith(f"{group.replace('/', '.')}."))
+    return any(not _varies_within_an_option(key, group, runs) for group in groups)
 
 
 def _varies(key: str, runs: Sequence[Settings]) -> bool:

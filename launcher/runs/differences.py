@@ -13,7 +13,7 @@ from launcher.config.hidden import comparable, spelled_alike
 from launcher.config.schema import SETTINGS
 from launcher.config.schema.evaluation import VALIDATION_KEYS
 from launcher.config.schema.root import Config, follows_scores
-from launcher.config.tree import Tree, select, show, unescape
+from launcher.config.tree import Tree, is_program, select, show, unescape
 from trainers.schema.base import Resume, members_of
 
 #: Data may move while a run is under way. Its fingerprint says whether it is still the same.
@@ -87,6 +87,8 @@ def result_changing(
             compares the files there.
     """
     changed = differences(before, after)
+    if is_program(after):
+        return changed
     fixed = {key for key in changed if resume_rule(key) == "fixed"}
     paths = {key for key in fixed if _names_other_files(*changed[key])}
     if moved := paths.intersection(hashed):
@@ -106,9 +108,10 @@ def settings_hash(config: Tree, also: Collection[str] = ()) -> str:
     """Return a hash of the settings that affect results, and of the keys in `also`."""
     every = comparable(config)
     settings = {key: x for key, x in every.items() if resume_rule(key) in ("fixed", "data")}
-    if not _counts_evaluations(config):
-        settings["eval.every"] = config["eval"]["every"] is not None
-    settings |= {"trainer.batch_size": global_batch(config)}
+    if not is_program(config):
+        if not _counts_evaluations(config):
+            settings["eval.every"] = config["eval"]["every"] is not None
+        settings |= {"trainer.batch_size": global_batch(config)}
     text = json.dumps([sorted(settings.items()), [every.get(key) for key in sorted(also)]])
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 

@@ -16,7 +16,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from launcher.config.tree import META, Tree, map_text, select, to_yaml, unescape
+from launcher.config.tree import (
+    META,
+    PROGRAM,
+    Tree,
+    is_program,
+    map_text,
+    select,
+    to_yaml,
+    unescape,
+)
 from launcher.config.yaml_files import QuickLoader
 from launcher.errors import ConfigError
 from launcher.runs import migrate
@@ -32,6 +41,8 @@ Record = dict[str, Any]
 FORMAT = migrate.FORMAT
 #: These settings are not stored, so that a folder can move and `code=` holds for one launch only.
 _FOR_ONE_LAUNCH = {"output_dir": None, "code": None}
+#: Our other keys stay at their defaults in the job of a Hydra program, and mean nothing there.
+_FOR_PROGRAMS = (PROGRAM, "name", "objective", "expect", "cluster", META)
 #: In the folder of a sweep's job that failed before its first step, and so has no run.json.
 FAILURE_FILE = "failure.json"
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
@@ -109,13 +120,15 @@ class Unreadable(ConfigError):
 
 def for_storage(config: Tree) -> Tree:
     """Return the config without what holds for only one launch."""
-    meta = {name: value for name, value in config[META].items() if name != "data"}
+    meta = {name: value for name, value in config[META].items() if name not in ("data", "launch")}
     return config | _FOR_ONE_LAUNCH | {META: meta}
 
 
 def config_for_record(config: Tree) -> Tree | str:
     """Return the config for run.json. It is YAML text if JSON can't hold it, as with `.inf`."""
     stored = for_storage(config)
+    if is_program(config):
+        stored = {key: stored[key] for key in _FOR_PROGRAMS if key in stored}
     with suppress(ValueError, TypeError):
         if json.loads(json.dumps(stored, allow_nan=False)) == stored:
             return stored
@@ -256,6 +269,11 @@ class RunFolder:
         Unless `any_edit` is set, a file is refused whose edits would change the run's results.
         """
         record = self.read_record()
+        if is_program(_config_in(record) or {}):
+            raise ConfigError(
+                f"{self.path} is a job of your own Hydra program, and only that can load or "
+                "continue it. To finish its sweep, give launcher resume the sweep's folder."
+            )
         config = self._parse_config(record, to_show=False)
         if any_edit or _config_in(record) is None or self.recorded_config(record) == config:
             return config

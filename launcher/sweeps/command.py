@@ -1,10 +1,12 @@
 """`launcher -m`, also under Hydra's plugins, and `launcher resume` of a sweep."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NoReturn
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -13,7 +15,7 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import Override, quoted
 from launcher.config.schema import GROUPS
 from launcher.config.search_path import BUILT_IN_ROOT
-from launcher.config.tree import META, Tree, select
+from launcher.config.tree import META, Tree, is_program, select
 from launcher.errors import ConfigError
 from launcher.execution.launch import check_process_count, launch, torchrun_sizes
 from launcher.execution.process import run_in_process
@@ -41,6 +43,8 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
         raise ConfigError("-m: a sweep starts its own ranks. Use trainer.devices, not torchrun.")
     matrix = TrainingMatrix(composer, overrides)
     named = matrix.shared.folder()
+    if matrix.shared.config.hydra.runtime.choices["hydra/sweeper"] == "launcher":
+        raise ConfigError("hydra/sweeper=launcher: this is for your own programs. Leave it out.")
     if matrix.shared.uses_plugins:
         named = named or str(new_run_path("sweep"))
         return sweep_with_plugins(source, composer, overrides, named, junit)
@@ -92,6 +96,10 @@ def run_sweep(
         imported: The user's modules that the jobs run besides those which their configs name.
     """
     settings, configs = matrix.settings(), [point.config for point in points]
+    if any(is_program(job["config"]) != is_program(configs[0]) for job in folder.jobs.values()):
+        raise ConfigError(
+            f"output_dir: {folder.path} holds another program's sweep. Choose another."
+        )
     runner = _runner(configs[0], folder.path, settings["parallel"])
     search = _describe_search(folder, matrix, configs[0]) if settings["trials"] else None
     with lock_folder(folder.path) as lock:
@@ -120,6 +128,10 @@ def resume_sweep(
     """Continue the sweep in this folder, and return the exit code."""
     folder = SweepFolder(path)
     folder.load()
+    if command := folder.command.get("program"):
+        if config_dirs or junit:
+            raise ConfigError(f"resume: {path} is your program's sweep, and takes only overrides.")
+        _repeat_program(command, [*overrides, f"hydra.sweep.dir={quoted(str(path))}"])
     if search := folder.command.get("search"):
         # New trials are still to be composed, so a search repeats its command.
         extra = [os.path.abspath(config_dir) for config_dir in config_dirs]
@@ -155,6 +167,18 @@ def resume_sweep(
         folder.command["parallel"] = parallel
         runner = _runner(jobs[0].config, path, parallel)
         return Dispatcher(folder, lock, Grid(jobs), runner).run(junit, jobs[0].config)
+
+
+def _repeat_program(command: Tree, overrides: Sequence[str]) -> NoReturn:
+    """Become the command of a Hydra program's sweep, with these overrides after its own."""
+    if not os.path.isdir(command["cwd"]):
+        raise ConfigError(
+            f"resume: the sweep was started in {command['cwd']}, which is gone. Repeat its "
+            f"command where the program is now, and add {overrides[-1]}"
+        )
+    os.chdir(command["cwd"])
+    arguments = [*command["before"], *overrides, *command["after"]]
+    os.execv(sys.executable, [sys.executable, *arguments])
 
 
 def _refuse_changed_defaults(folder: SweepFolder, composer: Composer, given: list[str]) -> None:
@@ -222,7 +246,7 @@ def _composes_as_before(matrix: Matrix, folder: SweepFolder, name: str) -> bool:
 def _objective_of(config: Tree) -> Sequence[str]:
     """Return the objective's name and mode. Unless the config has both, this builds the task."""
     named = [config["objective"]["name"], config["objective"]["mode"]]
-    if all(named):
+    if all(named) or is_program(config):
         return named
     if "cluster" in config:
         raise ConfigError("objective.name: a search on a cluster needs this, and objective.mode.")

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from launcher.config.built_in import root_defaults
 from launcher.config.hidden import comparable
-from launcher.config.tree import META, Tree, select, to_tree, to_yaml
+from launcher.config.tree import META, Tree, assign, is_program, select, to_tree, to_yaml
 from launcher.errors import ConfigError
 from launcher.job.job import Job
 from launcher.runs.code import Code, code_to_run, read_code, todays_code, write_code
@@ -23,6 +23,7 @@ from launcher.sweeps.matrix import Point
 from trainers.system.atomic_write import replace_file
 
 _MAX_SLUG = 80
+_NUMBER = f"{META}.hydra.job.num"
 
 
 class SweepFolder:
@@ -133,6 +134,9 @@ class SweepFolder:
     def add(self, name: str, config: Tree, overrides: list[str]) -> Job:
         """Enter a job under this name, in place of any earlier config, and return it."""
         config = config | {"output_dir": None, "sweep": root_defaults()["sweep"]}
+        if is_program(config):  # it may use its number as a seed, so no later job gets the same
+            number = select(self.jobs.get(name), f"config.{_NUMBER}", len(self.jobs))
+            assign(config, _NUMBER, number)
         overrides = [*map(redact_override, overrides)]
         self.jobs.setdefault(name, {}).update(overrides=overrides, config=for_storage(config))
         log = self.path / "logs" / f"{name.replace('/', '_')}.log"

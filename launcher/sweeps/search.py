@@ -14,7 +14,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import Trial, TrialState
 
-from launcher.config.tree import Tree
+from launcher.config.tree import Tree, is_program, select
 from launcher.errors import ConfigError
 from launcher.job.job import Job
 from launcher.runs.folder import RunFolder, Unreadable
@@ -30,6 +30,7 @@ _STUDY_STEPS = 10_000
 _MIN_FINISHED_TRIALS = 5
 
 #: A trial's scores, as pairs of the share of the run that was done and the score at that point.
+#: The length of a Hydra program's job is unknown, so its pairs have the step in place of the share.
 ScoreHistory = list[tuple[float, float]]
 
 
@@ -42,6 +43,7 @@ class Search:
         """Open the study. `first` is the first job's config, which gives the seed and `expect`."""
         settings = matrix.settings()
         self._folder, self._matrix, self._seed = folder, matrix, first["seed"]
+        self._counts_steps = is_program(first)
         self._parallel = settings["parallel"] or 1
         for earlier in folder.jobs.values():
             earlier["config"]["expect"] = first["expect"]
@@ -92,7 +94,11 @@ class Search:
             return False
         self._checked_at[job.id] = time.monotonic()
         curve = self._report_scores(job)
-        return bool(curve) and is_behind(curve, self._finished_curves(), self._mode)
+        if not curve:
+            return False
+        finished = self._finished_curves()
+        end = max((x[-1][0] for x in finished if x), default=0) if self._counts_steps else 1
+        return is_behind(curve, finished, self._mode, end)
 
     def tell(self, job: Job, status: str) -> None:
         trial = self._trials[job.id]
@@ -100,7 +106,11 @@ class Search:
         if status == "pruned":
             self._study.tell(trial, state=TrialState.PRUNED)
         elif status == "finished":
-            value = RunFolder(job.directory).read_record()["objective"]["value"]
+            record = RunFolder(job.directory).read_record()
+            if self._counts_steps and select(record, "objective.name") not in record["metrics"]:
+                self._new = 0  # the objective is misnamed, and the trial waits for the right name
+                return
+            value = record["objective"]["value"]
             state = TrialState.FAIL if value is None else TrialState.COMPLETE
             self._study.tell(trial, value, state)
 
@@ -123,7 +133,8 @@ class Search:
         self._reported[job.id] = len(curve)
         trial = self._trials[job.id]
         known = self._study.get_trials(deepcopy=False)[trial.number].intermediate_values
-        scores = {math.ceil(share * _STUDY_STEPS): score for share, score in curve}
+        scale = 1 if self._counts_steps else _STUDY_STEPS
+        scores = {math.ceil(share * scale): score for share, score in curve}
         for step in sorted(scores.keys() - known.keys()):
             trial.report(scores[step], step)
         return curve
@@ -175,10 +186,10 @@ def read_scores(path: Path, objective: str) -> ScoreHistory:
     """Return a trial's scores, without that of step 0, which says nothing about its values."""
     run = RunFolder(path)
     try:
-        total_steps = run.read_record()["timeline"]["total_steps"]
+        total_steps = select(run.read_record(), "timeline.total_steps", 1)
     except Unreadable:  # the job has not begun
         return []
-    scores = {event["step"]: event[objective] for event in run.read_events(having=objective)}
+    scores = {event.get("step", 0): event[objective] for event in run.read_events(objective)}
     return [
         (step / total_steps, math.nan if score is None else score)
         for step, score in scores.items()
@@ -186,14 +197,16 @@ def read_scores(path: Path, objective: str) -> ScoreHistory:
     ]
 
 
-def is_behind(curve: ScoreHistory, finished: Sequence[ScoreHistory], mode: str) -> bool:
+def is_behind(
+    curve: ScoreHistory, finished: Sequence[ScoreHistory], mode: str, end: float = 1
+) -> bool:
     """Return whether a trial's best score is worse than the others' median at the same share.
 
     Optuna's own pruner compares equal steps, which mean nothing if the batch or the duration is
-    swept.
+    swept. A trial that has reached the `end` is never behind, since stopping it saves nothing.
     """
     share = curve[-1][0]
-    if len(finished) < _MIN_FINISHED_TRIALS or share >= 1:
+    if len(finished) < _MIN_FINISHED_TRIALS or share >= end:
         return False
     if not (scores := [score for _, score in curve if not math.isnan(score)]):
         return True

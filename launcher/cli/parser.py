@@ -44,13 +44,16 @@ COMMANDS = {
         "replay", "RUN --step N", "Run one step again, and find what made its loss non-finite."
     ),
     "runs": Command(
-        "results", "DIR", "Rank the runs below a folder, with the settings that differ."
+        "results", "DIR [KEY=VALUE]", "Rank and average runs, with the settings that differ."
     ),
     "diff": Command(
         "results", "RUN RUN", "Show the settings and results that differ between two runs."
     ),
     "report": Command(
         "results", "DIR --out FILE", "Write one offline page with the ranking and the curves."
+    ),
+    "clean": Command(
+        "clean", "DIR [--dry-run]", "Remove the checkpoints that runs no longer need."
     ),
     "doctor": Command(
         "doctor", "[--json]", "Check this machine's devices, precisions, head backends and speed."

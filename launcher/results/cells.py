@@ -1,23 +1,11 @@
-"""Formats values as the cells of a table, and prints them in aligned columns."""
+"""Formats values as the cells of a table."""
 
-import io
-import shutil
-import sys
-import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
-
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import Any
 
 from launcher.config.tree import show
 from launcher.results.comparison import Settings
-from launcher.results.ranking import Average, Entry
-
-_GAP = "  "
+from launcher.results.means import Group
+from launcher.results.ranking import Entry
 
 
 def printable(text: str) -> str:
@@ -43,62 +31,27 @@ def setting(settings: Settings, key: str) -> str:
     return printable(show(value)) if key in settings else ""
 
 
-def score(entry: Entry) -> str:
-    """Format a run's score, in parentheses unless it is final."""
-    text = number(entry.score)
-    return text if entry.is_final or not text else f"({text})"
+def metric(entry: Entry, name: str) -> str:
+    """Format a run's last value for a metric, in parentheses unless the run has finished."""
+    metrics = entry.metrics
+    if name not in metrics:
+        return ""
+    text = number(metrics[name]) or "nan"
+    return text if entry.is_finished else f"({text})"
 
 
-def seeds(average: Average) -> str:
-    missing = average.seeds < average.seeds_tried
-    return f"{average.seeds} of {average.seeds_tried}" if missing else str(average.seeds)
+def count(group: Group) -> str:
+    """Format how many of a group's runs have finished."""
+    missing = group.finished < group.expected
+    return f"{group.finished} of {group.expected}" if missing else str(group.finished)
 
 
-@dataclass
-class Column:
-    title: str
-    cells: list[str]
-    numeric: bool = False
-    folds: bool = False  # on a narrow terminal, moves to a line of title=cell below its row
-
-
-def print_columns(columns: Sequence[Column]) -> None:
-    """Print aligned columns. Nothing is ever cut off, and on a pipe each row is one line."""
-    lines, width = _aligned(columns), _terminal_width()
-    folded = [column for column in columns if column.folds]
-    if folded and width and max(map(cell_len, lines)) > width:
-        header, *rows = _aligned([column for column in columns if not column.folds])
-        lines = [header]
-        for index, row in enumerate(rows):
-            pairs = (f"{c.title}={c.cells[index]}" for c in folded if c.cells[index])
-            lines += [row, *wrapped(_GAP.join(pairs), indent=" " * 5)]
-    print("\n".join(lines))
-
-
-def wrapped(text: str, indent: str = "", hanging: str = "") -> list[str]:
-    """Break the text into lines that fit the terminal, only at spaces so that paths stay whole."""
-    return textwrap.wrap(
-        printable(text),
-        _terminal_width() or sys.maxsize,
-        initial_indent=indent,
-        subsequent_indent=indent + hanging,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def _terminal_width() -> int | None:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-
-
-def _aligned(columns: Sequence[Column]) -> list[str]:
-    table = Table(box=None, padding=(0, 1), pad_edge=False, show_header=False)
-    texts = [[printable(text) for text in (c.title, *c.cells)] for c in columns]
-    for column, cells in zip(columns, texts, strict=True):
-        justify: Literal["left", "right"] = "right" if column.numeric else "left"
-        table.add_column(justify=justify, width=max(map(cell_len, cells)), no_wrap=True)
-    # Rich's time goes by the cell, so each column is one cell of many lines.
-    table.add_row(*(Text("\n".join(cells)) for cells in texts))
-    console = Console(file=(text := io.StringIO()), width=sys.maxsize, color_system=None)
-    console.print(table)
-    return [line.rstrip() for line in text.getvalue().splitlines()]
+def mean(group: Group, name: str) -> str:
+    """Format a mean with its deviation, and with its own count if a finished run has no value."""
+    found = group.mean(name)
+    parts = [number(found.value)] if found.samples else []
+    if found.deviation is not None:
+        parts += ["±", number(found.deviation, like=found.value)]
+    if found.samples < group.finished:
+        parts.append(f"({found.samples} of {group.expected})")
+    return " ".join(parts)

@@ -1,12 +1,12 @@
-"""Puts runs in order of their objective, and averages them over seeds."""
+"""Puts runs in order of their objective."""
 
 import os
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from launcher.config.tree import is_program, select
 from launcher.results.comparison import Settings, differing_runs, is_bookkeeping
 from launcher.results.rows import RunRow
 
@@ -32,20 +32,45 @@ class Entry:
     name: str  # the folder's path, without the part that all runs share
     settings: Settings
     score: float | None  # the objective's value; until the run has one, its latest score
-    is_final: bool
     rank: int | None = None  # equal scores share a rank
 
+    @property
+    def status(self) -> str:
+        return self.row.record["status"]
 
-@dataclass
-class Average:
-    """The mean score of the runs that differ only in their seed."""
+    @property
+    def is_finished(self) -> bool:
+        return self.status == "finished"
 
-    settings: Settings
-    mean: float
-    deviation: float | None  # the sample standard deviation
-    seeds: int
-    seeds_tried: int
-    entries: list[Entry]
+    @property
+    def is_final(self) -> bool:
+        """Whether the run has finished with a finite score."""
+        return self.is_finished and self.score is not None
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The last value of each metric, or None where it was not finite."""
+        metrics = self.row.record.get("metrics", {})
+        objective = _objective_of(self.row)
+        return metrics | {objective.name: self.score} if objective and self.is_final else metrics
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether the objective's last value was NaN or infinite."""
+        objective = _objective_of(self.row)
+        return objective is not None and self.metrics.get(objective.name, 0) is None
+
+    @property
+    def cause(self) -> str:
+        """What has gone wrong with the run, on one line, or "" if nothing has."""
+        causes = [self.row.record.get("error") or "", *(self.row.unmet or ())]
+        objective = _objective_of(self.row)
+        if objective and not any(causes):
+            if self.has_diverged:
+                return f"{objective.name} is not finite."
+            if self.is_finished and not self.is_final:
+                return f"It has no value for {objective.name}."
+        return " ".join(" ".join(causes).split())
 
 
 @dataclass
@@ -65,54 +90,33 @@ class Ranking:
         return f"Ranked by {self.objective.name}, {end} first"
 
     @property
-    def swept_keys(self) -> list[str]:
-        """The keys on which runs must agree to be averaged."""
-        return [
-            key
-            for key in self.keys
-            if key in self.input_keys or (key != "seed" and not is_bookkeeping(key))
-        ]
+    def result_keys(self) -> list[str]:
+        """The keys that differ and can change a result."""
+        if any(is_program(entry.row.config) for entry in self.entries):
+            return self.keys  # we can't know what a key means to the user's program
+        return [key for key in self.keys if key in self.input_keys or not is_bookkeeping(key)]
 
     @property
-    def input_note(self) -> str:
-        if not self.input_keys:
-            return ""
-        names = ", ".join(self.input_keys)
-        return f"These runs had different inputs ({names}), so they are not averaged together."
+    def metric_names(self) -> list[str]:
+        return sorted({name for entry in self.entries for name in entry.metrics})
 
     @property
-    def errors(self) -> list[tuple[str, str]]:
-        """The name of each run that has an error, with its cause on one line."""
-        rows = {entry.name: entry.row for entry in self.entries}
-        causes = {k: x.record.get("error") or " ".join(x.unmet or ()) for k, x in rows.items()}
-        return [(name, " ".join(cause.split())) for name, cause in causes.items() if cause]
-
-    def averages(self) -> list[Average]:
-        """Return the means over seeds, best first, or nothing if no settings had several."""
-        if not self.objective or "seed" not in self.keys:
-            return []
-        keys, cost = self.swept_keys, self.objective.cost
-        alike = defaultdict(list)
-        for entry in self.entries:
-            if entry.row.config:
-                alike[repr([entry.settings.get(key, ...) for key in keys])].append(entry)
-        averages = list(filter(None, (_average(entries, keys) for entries in alike.values())))
-        if all(average.seeds_tried == 1 for average in averages):
-            return []
-        return sorted(averages, key=lambda average: cost(average.mean))
+    def main_metrics(self) -> list[str]:
+        """The objective and the same score on the test data, or else all test scores."""
+        tests = [name for name in self.metric_names if name.startswith("test/")]
+        if not self.objective:
+            return tests
+        name = self.objective.name
+        same = f"test/{name.removeprefix('val/').removeprefix('test/')}"
+        return list(dict.fromkeys([name, *([same] if same in tests else tests)]))
 
 
 def rank_runs(rows: Sequence[RunRow]) -> list[Ranking]:
     """Return a separate ranking for each objective, beginning with the one that has most runs."""
     groups: dict[RankedObjective | None, list[RunRow]] = defaultdict(list)
-    for row in rows:
-        groups[_objective_of(row)].append(row)
-    unknown = groups.pop(None, [])
-    ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
-    if len(ordered) == 1:
-        ordered[0][1].extend(unknown)
-    elif unknown:
-        ordered.append((None, unknown))
+    for row, objective in zip(rows, _objectives(rows), strict=True):
+        groups[objective].append(row)
+    ordered = sorted(groups.items(), key=lambda group: (group[0] is None, -len(group[1])))
     root = os.path.commonpath([row.dir.absolute().parent for row in rows]) if rows else ""
     return [_ranking(objective, members, root) for objective, members in ordered]
 
@@ -122,16 +126,30 @@ def _objective_of(row: RunRow) -> RankedObjective | None:
     return RankedObjective(objective["name"], objective["mode"]) if objective else None
 
 
+def _objectives(rows: Sequence[RunRow]) -> list[RankedObjective | None]:
+    """Return each run's objective. A job that has not begun is listed with the runs like it."""
+    own = [_objective_of(row) for row in rows]
+    known = {objective for objective in own if objective}
+    if len(known) == 1:
+        return [*known] * len(rows)
+    kinds = [repr([select(row.config, key) for key in ("task", "objective")]) for row in rows]
+    by_kind = defaultdict(set)
+    for kind, objective in zip(kinds, own, strict=True):
+        if objective:
+            by_kind[kind].add(objective)
+    only = {kind: found.pop() for kind, found in by_kind.items() if len(found) == 1}
+    return [objective or only.get(kind) for kind, objective in zip(kinds, own, strict=True)]
+
+
 def _ranking(objective: RankedObjective | None, rows: list[RunRow], root: str) -> Ranking:
     differing, entries = differing_runs(rows), []
     for row, values in zip(rows, differing.values, strict=True):
         name = str(row.dir.absolute()).removeprefix(root).lstrip("/")
-        final = (row.record.get("objective") or {}).get("value")
-        if final is not None and row.record["status"] == "finished":
-            entries.append(Entry(row, name, values, final, is_final=True))
+        if row.record["status"] == "finished":
+            score = select(row.record, "objective.value")
         else:
-            latest = row.record.get("metrics", {}).get(objective.name) if objective else None
-            entries.append(Entry(row, name, values, latest, is_final=False))
+            score = row.record.get("metrics", {}).get(objective.name) if objective else None
+        entries.append(Entry(row, name, values, score))
     if objective:
         entries.sort(key=lambda e: (not e.is_final, objective.cost(e.score), e.name))
     places: dict[float | None, int] = {}
@@ -139,22 +157,3 @@ def _ranking(objective: RankedObjective | None, rows: list[RunRow], root: str) -
         if entry.is_final:
             entry.rank = places.setdefault(entry.score, place)
     return Ranking(objective, differing.keys, differing.input_keys, entries)
-
-
-def _average(entries: list[Entry], keys: list[str]) -> Average | None:
-    repeats = defaultdict(list)
-    for entry in entries:
-        if entry.is_final and entry.score is not None:
-            repeats[repr(entry.settings.get("seed"))].append(entry.score)
-    if not repeats:
-        return None
-    # A seed that was run twice is still one sample.
-    scores = [statistics.fmean(values) for values in repeats.values()]
-    return Average(
-        settings={key: value for key, value in entries[0].settings.items() if key in keys},
-        mean=statistics.fmean(scores),
-        deviation=statistics.stdev(scores) if len(scores) > 1 else None,
-        seeds=len(scores),
-        seeds_tried=len({repr(entry.settings.get("seed")) for entry in entries}),
-        entries=entries,
-    )

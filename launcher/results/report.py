@@ -8,8 +8,9 @@ import base64
 import hashlib
 import json
 import pkgutil
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cache
 from importlib import import_module, resources
 from importlib.util import find_spec
@@ -17,31 +18,34 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
-from numpy.typing import NDArray
 
+from launcher.config.hidden import hidden_in
+from launcher.config.tree import show
 from launcher.results import cells
+from launcher.results.comparison import all_settings
+from launcher.results.curves import read_curves
+from launcher.results.means import Means, average_runs
 from launcher.results.ranking import Entry, Ranking, rank_runs
 from launcher.results.rows import RunRow
-from launcher.runs.folder import RunFolder
 from trainers import domains
 
-#: To keep the page small, all of its curves together have about this many points.
-_PAGE_POINTS = 150_000
+#: To keep the page small, its main curves together have about this many points, as do the others.
+_PAGE_POINTS = 75_000
 #: The limits for one curve.
 _FEWEST_POINTS, _MOST_POINTS = 24, 300
-#: This many of a ranking's best runs get the most points, and only they show large plots.
+#: This many of a ranking's best runs get the most points in all of their curves.
 _RUNS_IN_FULL = 8
-
-#: "x" and "y", in which None is a gap; where points were merged, also "low" and "high".
-Curve = dict[str, list[float | None]]
+#: The most metrics that get a column.
+_METRIC_COLUMNS = 2
 
 
 def report_html(title: str, rows: Sequence[RunRow]) -> str:
-    curves = sum(len(row.record.get("metrics", {})) for row in rows)
-    points = max(_FEWEST_POINTS, min(_MOST_POINTS, _PAGE_POINTS // max(curves, 1)))
-    rankings = rank_runs(rows)
-    script = _asset("chart.js") + _domain_assets("report.js") + _asset("report.js")
+    tables = [average_runs(ranking) for ranking in rank_runs(rows)]
+    reader = _RunReader(rows)
+    rankings = [_ranking_data(means, reader) for means in tables]
+    statuses = Counter(_status(entry) for means in tables for entry in means.ranking.entries)
+    script = "".join(map(_asset, ("chart.js", "filter.js", "tables.js")))
+    script += _domain_assets("report.js") + _asset("report.js")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -49,9 +53,10 @@ def report_html(title: str, rows: Sequence[RunRow]) -> str:
     environment.filters["printable"] = cells.printable
     return environment.from_string(_asset("report.html")).render(
         title=title,
-        statuses=Counter(row.record["status"] for row in rows).most_common(),
-        rankings=rankings,
-        data=[_chart_data(ranking, points) for ranking in rankings],
+        written=f"{datetime.now():%Y-%m-%d %H:%M}",
+        statuses=statuses.most_common(),
+        sections=list(zip(tables, rankings, strict=True)),
+        data={"rankings": rankings, "images": list(reader.images)},
         cells=cells,
         style=_asset("report.css") + _domain_assets("report.css"),
         domain_templates=_domain_assets("report.html"),
@@ -78,42 +83,110 @@ def _domain_assets(name: str) -> str:
     return "".join(file.read_text(encoding="utf-8") for file in files)
 
 
-def _read_plots(run: Path, in_full: bool) -> dict[str, Any]:
-    """Return what the domains make of a run's `plots.json`. A missing or damaged one is empty."""
-    try:
-        saved = json.loads((run / "plots.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    plots: dict[str, Any] = {}
-    for package in _domains_with_plots():
-        plots |= import_module(f"{package}.report").read_plots(saved, in_full)
-    return plots
+class _RunReader:
+    """Reads the runs' curves and plots, in a size that suits the number of runs."""
+
+    def __init__(self, rows: Sequence[RunRow]) -> None:
+        #: The number of each picture. Runs share many, and the page holds each once.
+        self.images: dict[str, int] = {}
+        curves = sum(len(row.record.get("metrics", {})) for row in rows)
+        self._main_points, self._other_points = (
+            max(_FEWEST_POINTS, min(_MOST_POINTS, _PAGE_POINTS // max(count, 1)))
+            for count in (2 * len(rows), curves)
+        )
+
+    def curves(self, run: Path, objective: str | None, in_full: bool) -> dict[str, Any]:
+        def points(name: str) -> int:
+            if in_full:
+                return _MOST_POINTS
+            return self._main_points if name in (objective, "train/loss") else self._other_points
+
+        return read_curves(run, points)
+
+    def plots(self, run: Path) -> dict[str, Any]:
+        """Return what the domains make of a run's `plots.json`, unless it is missing or damaged."""
+        try:
+            saved = json.loads((run / "plots.json").read_bytes())
+        except (OSError, ValueError):
+            return {}
+        plots: dict[str, Any] = {}
+        for package in _domains_with_plots():
+            plots |= import_module(f"{package}.report").read_plots(saved, self._number_of)
+        return plots
+
+    def _number_of(self, image: str) -> int:
+        return self.images.setdefault(image, len(self.images))
 
 
-def _chart_data(ranking: Ranking, points: int) -> dict[str, Any]:
+def _ranking_data(means: Means, reader: _RunReader) -> dict[str, Any]:
+    ranking = means.ranking
     objective = ranking.objective.name if ranking.objective else None
-    runs = [
-        _run_data(entry, ranking.keys, points, in_full=place < _RUNS_IN_FULL)
+    shared, settings = _settings_to_filter(ranking)
+    runs: list[dict[str, Any]] = [
+        {
+            "name": cells.printable(entry.name),
+            "status": _status(entry),
+            "cause": cells.printable(entry.cause),
+            "finished": entry.is_finished,
+            "score": entry.score if entry.is_final else None,
+            "step": entry.row.record.get("step"),
+            "best": entry.row.record.get("best"),
+            "metrics": entry.metrics,
+            "cells": [cells.setting(entry.settings, key) for key in ranking.keys],
+            "settings": settings[place],
+            "curves": reader.curves(entry.row.dir, objective, in_full=place < _RUNS_IN_FULL),
+            "plots": reader.plots(entry.row.dir),
+        }
         for place, entry in enumerate(ranking.entries)
     ]
-    metrics = {name for run in runs for name in run["curves"]}
+    places = {id(entry): place for place, entry in enumerate(ranking.entries)}
+    groups = [
+        {
+            "expected": group.expected,
+            "samples": [[places[id(entry)] for entry in sample] for sample in group.samples],
+        }
+        for group in means.groups
+    ]
+    curves = {name for run in runs for name in run["curves"]}
     return {
         "objective": objective,
-        "metrics": sorted(metrics, key=lambda name: (name != objective, _chart_order(name), name)),
+        "mode": ranking.objective.mode if ranking.objective else None,
+        "columns": ranking.main_metrics[:_METRIC_COLUMNS],
+        "curves": sorted(curves, key=lambda name: (name != objective, _chart_order(name), name)),
         "keys": ranking.keys,
-        "swept": ranking.swept_keys,
+        "swept": means.keys,
+        "shared": shared,
+        "groups": groups if means.has_repeats else [],
         "runs": runs,
     }
 
 
-def _run_data(entry: Entry, keys: list[str], points: int, in_full: bool) -> dict[str, Any]:
-    return {
-        "name": cells.printable(entry.name),
-        "score": entry.score if entry.is_final else None,
-        "settings": [cells.setting(entry.settings, key) for key in keys],
-        "curves": read_curves(entry.row.dir, _MOST_POINTS if in_full else points),
-        "plots": _read_plots(entry.row.dir, in_full),
-    }
+def _status(entry: Entry) -> str:
+    """Return the run's status, in which only a run with nothing wrong counts as finished."""
+    if not (entry.is_finished and entry.cause):
+        return cells.printable(entry.status)
+    if entry.has_diverged:
+        return "diverged"
+    if not entry.is_final:
+        return "unscored"
+    return "unmet" if entry.row.unmet else "finished"
+
+
+def _settings_to_filter(ranking: Ranking) -> tuple[dict[str, str], list[dict[str, str] | None]]:
+    """Return the settings that all runs share, and each run's others, or None if it has none."""
+    runs = [_settings_of(entry) if entry.row.config else None for entry in ranking.entries]
+    first, *others = [run for run in runs if run is not None] or [{}]
+    shared = {k: x for k, x in first.items() if all(run.get(k, ...) == x for run in others)}
+    own = [run and {k: show(x) for k, x in run.items() if k not in shared} for run in runs]
+    return {key: show(value) for key, value in shared.items()}, own
+
+
+def _settings_of(entry: Entry) -> dict[str, Any]:
+    """Return a run's settings. A hidden value's hash is among them only if the table shows it."""
+    settings = all_settings(entry.row.config)
+    for key in hidden_in(entry.row.config):
+        settings.pop(key, None)
+    return settings | entry.settings
 
 
 def _chart_order(metric: str) -> int:
@@ -123,40 +196,3 @@ def _chart_order(metric: str) -> int:
     if metric == "lr":
         return 1
     return 2 if metric.startswith(("val/", "test/")) else 3
-
-
-def read_curves(run: Path, points: int) -> dict[str, Curve]:
-    """Return each metric in a run's `metrics.jsonl` as a curve of at most this many points."""
-    series: dict[str, list[float | None]] = defaultdict(list)  # step, value, step, value, ...
-    for event in RunFolder(run).read_events():
-        if (step := event.pop("step", None)) is not None:
-            for name, value in event.items():
-                series[name] += step, value
-    return {
-        name: _thinned(np.array(values, dtype=float).reshape(-1, 2), points)
-        for name, values in series.items()
-    }
-
-
-def _thinned(series: NDArray[np.float64], points: int) -> Curve:
-    """Merge neighbouring points into their mean and range, so that a spike stays visible."""
-    steps, values = series.T
-    if len(steps) <= points:
-        return {"x": _rounded(steps, 12), "y": _rounded(values)}
-    # The first and the last point stay as they are.
-    starts = np.r_[0, np.linspace(1, len(steps) - 1, points - 1).astype(int)]
-    counts = np.add.reduceat(np.isfinite(values), starts, dtype=int)
-    with np.errstate(invalid="ignore", over="ignore"):
-        means = np.add.reduceat(np.nan_to_num(values), starts) / counts
-    middles = np.add.reduceat(steps, starts) // np.diff(starts, append=len(steps))
-    return {
-        "x": _rounded(middles, 12),
-        "y": _rounded(means),
-        "low": _rounded(np.fmin.reduceat(values, starts)),
-        "high": _rounded(np.fmax.reduceat(values, starts)),
-    }
-
-
-def _rounded(values: NDArray[np.float64], digits: int = 5) -> list[float | None]:
-    kept = zip(values.tolist(), np.isfinite(values).tolist(), strict=True)
-    return [float(f"{value:.{digits}g}") if finite else None for value, finite in kept]

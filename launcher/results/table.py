@@ -1,166 +1,169 @@
-"""Prints runs: ranked in a table, as CSV or as JSON, or two of them side by side."""
+"""The tables of runs and of their means, in each form that `launcher runs` prints.
+
+Where a function takes `metrics`, those are shown in place of the usual ones. `over` names the keys
+to average over, in place of the seed and the fold.
+"""
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from launcher.config.tree import leaves, show
+from launcher.config.tree import show
 from launcher.csv_cells import csv_line
 from launcher.results import cells
-from launcher.results.cells import Column, print_columns, printable, wrapped
-from launcher.results.comparison import (
-    Settings,
-    differing_inputs,
-    differing_runs,
-    differing_settings,
-)
-from launcher.results.ranking import Average, Entry, Ranking, rank_runs
+from launcher.results.cells import printable
+from launcher.results.comparison import Settings, differing_runs
+from launcher.results.layout import Column, as_latex, as_markdown, for_terminal, wrapped
+from launcher.results.means import Means, average_runs
+from launcher.results.ranking import Entry, Ranking, rank_runs
 from launcher.results.rows import RunRow
 
 _CSV_FIELDS = ("rank", "dir", "status", "step", "objective", "mode", "value")
-_ABSENT = "-"
 
 
-def print_table(rows: Sequence[RunRow]) -> None:
+def print_table(
+    rows: Sequence[RunRow], metrics: Sequence[str] = (), over: Sequence[str] = ()
+) -> None:
+    """Print each ranking for a terminal, followed by its means and its errors."""
     for index, ranking in enumerate(rank_runs(rows)):
         if index > 0:
             print()
-        print(printable(f"{ranking.title}:"))
-        print_columns(_run_columns(ranking))
+        print(wrapped(f"{ranking.title}:"))
+        print(for_terminal(_run_columns(ranking, metrics)))
         if any(entry.score is not None and not entry.is_final for entry in ranking.entries):
-            print("(In parentheses: the latest score of an unfinished run.)")
-        if ranking.input_note:
-            print(*wrapped(ranking.input_note), sep="\n")
-        if averages := ranking.averages():
-            print("\nOver seeds:")
-            print_columns(_average_columns(averages, ranking.swept_keys))
-        errors = ranking.errors
-        if errors:
+            print(wrapped("(In parentheses: the latest score of an unfinished run.)"))
+        means = average_runs(ranking, over)
+        if means.input_note:
+            print(wrapped(means.input_note))
+        if over or means.has_repeats:
+            objective = ranking.objective[:1] if ranking.objective else ()
+            shown = list(dict.fromkeys([*objective, *(metrics or ranking.main_metrics)]))
+            scores, count, settings = _mean_columns(means, shown)
+            print(f"\n{wrapped(means.title)}:")
+            print(for_terminal([*scores, count, *settings]))
+        troubled = [entry for entry in ranking.entries if entry.cause]
+        if troubled:
             print("\nErrors:")
-        for name, cause in errors:
-            print("\n".join(wrapped(f"{name}: {cause}", hanging="  ")))
+        for entry in troubled:
+            print(wrapped(f"{entry.name}: {entry.cause}", hanging="  "))
 
 
-def csv_text(rows: Sequence[RunRow]) -> str:
-    """Return a line for each run, best first, with the settings that differ and all metrics."""
-    entries = _ranked(rows)
-    differing = differing_runs([entry.row for entry in entries])
-    keys, settings = differing.keys, differing.values
-    metrics = sorted({name for row in rows for name in row.record.get("metrics", {})})
-    last = ["verdict", "error"] if any(row.verdict for row in rows) else ["error"]
-    lines = [csv_line(map(_csv_cell, [*_CSV_FIELDS, *keys, *metrics, *last]))]
-    for entry, values in zip(entries, settings, strict=True):
-        record = entry.row.record
-        objective = record.get("objective") or {}
-        line = [entry.rank, str(entry.row.dir), record["status"], record.get("step")]
-        line += [objective.get(field) for field in ("name", "mode", "value")]
-        line += [values.get(key) for key in keys]
-        line += [record.get("metrics", {}).get(name) for name in metrics]
-        if "verdict" in last:
-            line.append(entry.row.verdict)
-        lines.append(csv_line(map(_csv_cell, [*line, record.get("error")])))
-    return "".join(lines)
+def markup_text(
+    rows: Sequence[RunRow],
+    form: Literal["markdown", "latex"],
+    metrics: Sequence[str] = (),
+    over: Sequence[str] = (),
+) -> str:
+    """Return a table for each ranking: of its means if `over` is given, or else of its runs."""
+    tables = []
+    for ranking in rank_runs(rows):
+        if over:
+            means = average_runs(ranking, over)
+            scores, count, settings = _mean_columns(means, metrics or ranking.main_metrics)
+            columns = [*settings, *scores, count]
+        else:
+            columns = _run_columns(ranking, metrics, score_title=None)
+        tables.append(f"{as_latex(columns) if form == 'latex' else as_markdown(columns)}\n")
+    return "\n".join(tables)
+
+
+def csv_text(rows: Sequence[RunRow], metrics: Sequence[str] = (), over: Sequence[str] = ()) -> str:
+    """Return a line for each mean if `over` is given, or else for each run. The best is first."""
+    rankings = rank_runs(rows)
+    metrics = metrics or sorted({name for ranking in rankings for name in ranking.metric_names})
+    lines = _mean_lines(rankings, metrics, over) if over else _run_lines(rankings, metrics)
+    return "".join(csv_line(map(_csv_cell, line)) for line in lines)
 
 
 def json_text(rows: Sequence[RunRow]) -> str:
     """Return the runs' records as a JSON list in ranked order, with a run on each line."""
-    objects = (entry.row.record | {"dir": str(entry.row.dir)} for entry in _ranked(rows))
+    entries = _entries_of(rank_runs(rows))
+    objects = (entry.row.record | {"dir": str(entry.row.dir)} for entry in entries)
     return "[" + ",\n ".join(map(json.dumps, objects)) + "]\n"
 
 
-def _ranked(rows: Sequence[RunRow]) -> list[Entry]:
-    return [entry for ranking in rank_runs(rows) for entry in ranking.entries]
+def _entries_of(rankings: Sequence[Ranking]) -> list[Entry]:
+    return [entry for ranking in rankings for entry in ranking.entries]
 
 
-def _run_columns(ranking: Ranking) -> list[Column]:
+def _run_columns(
+    ranking: Ranking, metrics: Sequence[str], score_title: str | None = "score"
+) -> list[Column]:
+    """Return the table of runs. Without a `score_title`, the objective's column has its name."""
     entries = ranking.entries
-    verdicts = [entry.row.verdict for entry in entries]
-    steps = (entry.row.record.get("step") for entry in entries)
-    return [
-        Column("#", [str(entry.rank or "-") for entry in entries], numeric=True),
-        Column("score", [cells.score(entry) for entry in entries], numeric=True),
-        Column("status", [entry.row.record["status"] for entry in entries]),
-        *([Column("verdict", verdicts)] if any(verdicts) else []),
-        Column("step", ["" if step is None else str(step) for step in steps], numeric=True),
-        *_setting_columns(ranking.keys, [entry.settings for entry in entries]),
+
+    def metric_column(name: str, title: str | None = None, folds: bool = False) -> Column:
+        values = [cells.metric(entry, name) for entry in entries]
+        return Column(title or name, values, numeric=True, folds=folds)
+
+    columns = [
         Column("run", [entry.name for entry in entries]),
+        Column("#", [str(entry.rank or "-") for entry in entries], numeric=True),
     ]
+    if ranking.objective:
+        columns.append(metric_column(ranking.objective.name, score_title))
+        metrics = [name for name in metrics if name != ranking.objective.name]
+    columns += [metric_column(name, folds=True) for name in metrics]
+    columns.append(Column("status", [entry.status for entry in entries]))
+    if any(verdicts := [entry.row.verdict for entry in entries]):
+        columns.append(Column("verdict", verdicts))
+    steps = (entry.row.record.get("step") for entry in entries)
+    columns.append(Column("step", ["" if x is None else str(x) for x in steps], numeric=True))
+    return columns + _setting_columns(ranking.keys, [entry.settings for entry in entries])
 
 
-def _average_columns(averages: list[Average], keys: list[str]) -> list[Column]:
-    return [
-        Column("mean", [cells.number(average.mean) for average in averages], numeric=True),
-        Column("std", [cells.number(a.deviation, like=a.mean) for a in averages], numeric=True),
-        Column("seeds", [cells.seeds(average) for average in averages], numeric=True),
-        *_setting_columns(keys, [average.settings for average in averages]),
+def _mean_columns(
+    means: Means, metrics: Sequence[str]
+) -> tuple[list[Column], Column, list[Column]]:
+    """Return the columns of the metrics, that of the number of runs, and those of the settings."""
+    groups = means.groups
+    scores = [
+        Column(name, [cells.mean(group, name) for group in groups], numeric=True, folds=True)
+        for name in metrics
     ]
+    count = Column("runs", [cells.count(group) for group in groups], numeric=True)
+    return scores, count, _setting_columns(means.keys, [group.settings for group in groups])
 
 
 def _setting_columns(keys: list[str], runs: list[Settings]) -> list[Column]:
     return [Column(key, [cells.setting(run, key) for run in runs], folds=True) for key in keys]
 
 
+def _run_lines(rankings: Sequence[Ranking], metrics: Sequence[str]) -> list[list[Any]]:
+    entries = _entries_of(rankings)
+    differing = differing_runs([entry.row for entry in entries])
+    last = ["verdict", "error"] if any(entry.row.verdict for entry in entries) else ["error"]
+    lines: list[list[Any]] = [[*_CSV_FIELDS, *differing.keys, *metrics, *last]]
+    for entry, values in zip(entries, differing.values, strict=True):
+        record = entry.row.record
+        objective = record.get("objective") or {}
+        line = [entry.rank, str(entry.row.dir), record["status"], record.get("step")]
+        line += [objective.get(field) for field in ("name", "mode", "value")]
+        line += map(values.get, differing.keys)
+        line += map(entry.metrics.get, metrics)
+        if "verdict" in last:
+            line.append(entry.row.verdict)
+        lines.append([*line, record.get("error")])
+    return lines
+
+
+def _mean_lines(
+    rankings: Sequence[Ranking], metrics: Sequence[str], over: Sequence[str]
+) -> list[list[Any]]:
+    tables = [average_runs(ranking, over) for ranking in rankings]
+    keys = list(dict.fromkeys(key for means in tables for key in means.keys))
+    fields = (f"{name} {field}" for name in metrics for field in ("mean", "std", "count"))
+    lines: list[list[Any]] = [["objective", *keys, "finished", "expected", *fields]]
+    for means in tables:
+        objective = means.ranking.objective
+        for group in means.groups:
+            line = [objective and objective.name, *map(group.settings.get, keys)]
+            line += [group.finished, group.expected]
+            lines.append([*line, *(field for name in metrics for field in group.mean(name))])
+    return lines
+
+
 def _csv_cell(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
     return printable(show(value)) if value != "" else ""
-
-
-def print_diff(first: RunRow, second: RunRow) -> None:
-    """Print the settings, inputs and results that differ between two runs."""
-    for label, row in (("A", first), ("B", second)):
-        print(printable(f"{label}: {row.dir}"))
-        if error := row.record.get("error"):
-            print(*wrapped(" ".join(error.split()), indent="   "), sep="\n")
-    _, (a, b) = differing_settings([first.config, second.config], with_implied=True)
-    _print_section("settings", a, b)
-    inputs = differing_inputs([first, second])
-    if any(inputs):
-        _print_section("inputs", inputs[0], inputs[1])
-    _print_section("results", _results(first), _results(second), with_change=True)
-    _print_section("environment", _environment(first), _environment(second))
-
-
-def _results(row: RunRow) -> dict[str, Any]:
-    fields = ("status", "step", "samples", "objective")
-    head = dict(leaves({field: row.record.get(field) for field in fields}))
-    return head | dict(sorted(row.record.get("metrics", {}).items()))
-
-
-def _environment(row: RunRow) -> dict[str, Any]:
-    provenance = row.record.get("provenance")
-    return dict(leaves(provenance)) if isinstance(provenance, dict) else {}
-
-
-def _print_section(
-    title: str, a: dict[str, Any], b: dict[str, Any], with_change: bool = False
-) -> None:
-    keys = [key for key in a | b if a.get(key, ...) != b.get(key, ...)]
-    if not with_change:
-        keys.sort()
-    print()
-    if not keys:
-        print(f"No difference in {title}.")
-        return
-    pairs = [_format_pair(a.get(key, ...), b.get(key, ...)) for key in keys]
-    columns = [
-        Column(title, keys),
-        Column("A", [pair[0] for pair in pairs]),
-        Column("B", [pair[1] for pair in pairs]),
-    ]
-    if with_change:
-        columns.append(Column("B - A", [_format_change(a.get(key), b.get(key)) for key in keys]))
-    print_columns(columns)
-
-
-def _format_pair(*values: Any) -> list[str]:
-    """Format two values, rounded unless rounding would hide their difference."""
-    exact = [_ABSENT if value is ... else show(value) for value in values]
-    short = [f"{v:.6g}" if isinstance(v, float) else e for v, e in zip(values, exact, strict=True)]
-    return exact if short[0] == short[1] else short
-
-
-def _format_change(a: Any, b: Any) -> str:
-    if not (isinstance(a, int | float) and isinstance(b, int | float)):
-        return ""
-    return f"{b - a:+}" if isinstance(b - a, int) else f"{b - a:+.4g}"

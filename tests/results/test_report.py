@@ -14,7 +14,7 @@ class Page(HTMLParser):
         self.elements, self.texts, self._open = [], [], None
         self.feed(text)
         self.data, self.script = [text for tag, text in self.texts if tag == "script"]
-        self.data = json.loads(self.data)
+        self.data, self.images = map(json.loads(self.data).get, ("rankings", "images"))
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((tag, dict(attributes)))
@@ -45,10 +45,10 @@ def test_the_page_holds_the_ranking_the_curves_and_the_swept_keys(write_run, pag
     write_run("paused", 0.9, status="paused")
     write_run("other", 2.0, objective=("val/mse", "min"))
     built = page()
-    assert built.text_in("td")[:6] == ["1", "0.7500", "10", "sgd", "0", "better"]
+    assert built.text_in("td")[:5] == ["1", "0.7500", "sgd", "0", "10"]
     accuracy, mse = built.data
     assert (accuracy["swept"], mse["objective"]) == (["optimizer"], "val/mse")
-    assert accuracy["metrics"] == ["val/accuracy", "train/loss", "lr", "a"]
+    assert accuracy["curves"] == ["val/accuracy", "train/loss", "lr", "a"]
     assert [run["score"] for run in accuracy["runs"]] == [0.75, 0.5, None]
     curves = accuracy["runs"][0]["curves"]
     assert curves["val/accuracy"] == {"x": [0, 10], "y": [0.25, 0.75]}
@@ -81,7 +81,7 @@ def test_names_stay_text(write_run, page):
     assert "img" not in [tag for tag, _ in built.elements]
     for tag in ("td", "button", "span", "samp"):
         assert markup in built.text_in(tag)
-    assert built.data[0]["metrics"] == [markup]
+    assert built.data[0]["curves"] == [markup]
 
 
 def test_a_long_curve_keeps_its_ends_its_spike_and_its_gap(write_run, page):
@@ -99,7 +99,7 @@ def test_a_long_curve_keeps_its_ends_its_spike_and_its_gap(write_run, page):
 
 
 def test_all_but_the_best_runs_share_a_budget_of_points(write_run, page, monkeypatch):
-    monkeypatch.setattr(report, "_PAGE_POINTS", 500)
+    monkeypatch.setattr(report, "_PAGE_POINTS", 1000)
     for name in "abcdefghij":
         write_run(name, 0.5, events=[{"step": step, "val/accuracy": 0.5} for step in range(99)])
     lengths = [len(run["curves"]["val/accuracy"]["x"]) for run in page().data[0]["runs"]]
@@ -115,14 +115,17 @@ def test_damaged_files_leave_the_rest_of_the_page(write_run, page):
     assert curves == [{"a": {"x": [1], "y": [2]}}, {}, {}]
 
 
-def test_only_the_best_runs_bring_their_worst_pairs(write_run, page):
+def test_every_run_brings_its_worst_pairs_and_shares_their_images(write_run, page):
+    pair = {"same": True, "cosine": 0.1, "names": ["a", "b"], "images": ["AAAA", "BBBB"]}
     roc = {"kind": "roc", "set": "lfw", "far": [0.1, 1], "tar": [0.5, 1]}
-    plots = {"val/roc": roc, "val/worst_pairs": {"kind": "pairs", "set": "lfw", "pairs": []}}
+    plots = {"val/roc": roc, "val/worst_pairs": {"kind": "pairs", "set": "lfw", "pairs": [pair]}}
     damaged = "{", "[]", json.dumps({"val/roc": roc | {"far": [float("nan"), 1]}})
     for place, content in enumerate([*damaged, *[json.dumps(plots)] * 6]):
         (write_run(str(place), -place) / "plots.json").write_text(content)
-    shown = [list(run["plots"].get("lfw (val)", ())) for run in page().data[0]["runs"]]
-    assert shown == [[]] * 3 + [["roc", "pairs"]] * 5 + [["roc"]]
+    built = page()
+    shown = [list(run["plots"].get("lfw (val)", ())) for run in built.data[0]["runs"]]
+    assert shown == [[]] * 3 + [["roc", "pairs"]] * 6
+    assert built.images == ["AAAA", "BBBB"]
 
 
 def test_a_bad_destination_is_refused(write_run, command):

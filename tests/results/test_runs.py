@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from rich.cells import cell_len
 
 from launcher.results.rows import RunRow, find_rows, read_row
 from launcher.results.table import csv_text, print_table
@@ -26,12 +27,12 @@ def test_runs_are_ranked_and_unfinished_ones_come_last(write_run, command):
     write_run("failed", None, "optimizer.lr=0.5", status="failed", error="KeyError:\n  'planted'")
     out = command("runs", write_run.root)
     assert words(out)[1:7] == [
-        ["#", "score", "status", "step", "optimizer.lr", "run"],
-        ["1", "0.7500", "finished", "10", "0.2", "high"],
-        ["1", "0.7500", "finished", "10", "0.3", "tie"],
-        ["3", "0.5000", "finished", "10", "0.1", "low"],
-        ["-", "(0.9000)", "pruned", "4", "0.4", "pruned"],
-        ["-", "failed", "10", "0.5", "failed"],
+        ["run", "#", "score", "status", "step", "optimizer.lr"],
+        ["high", "1", "0.7500", "finished", "10", "0.2"],
+        ["tie", "1", "0.7500", "finished", "10", "0.3"],
+        ["low", "3", "0.5000", "finished", "10", "0.1"],
+        ["pruned", "-", "(0.9000)", "pruned", "4", "0.4"],
+        ["failed", "-", "(nan)", "failed", "10", "0.5"],
     ]
     assert "failed: KeyError: 'planted'" in out
 
@@ -43,8 +44,8 @@ def test_each_objective_has_its_own_ranking(write_run, command):
     write_run("accuracies/b", 0.2)
     errors, accuracies = command("runs", write_run.root).split("\n\n")
     assert errors.startswith("Ranked by val/mse, lowest first")
-    assert [line[-1] for line in words(errors)[2:]] == ["errors/b", "errors/c", "errors/a"]
-    assert [line[-1] for line in words(accuracies)[2:]] == ["accuracies/b", "accuracies/a"]
+    assert [line[0] for line in words(errors)[2:]] == ["errors/b", "errors/c", "errors/a"]
+    assert [line[0] for line in words(accuracies)[2:]] == ["accuracies/b", "accuracies/a"]
 
 
 @pytest.mark.parametrize(
@@ -94,10 +95,10 @@ def test_mean_and_spread_over_seeds(write_run, command):
     write_run("sgd-0-again", 0.9)
 
     def summary(option):
-        return [f"{np.mean(scores[option]):.4f}", f"{np.std(scores[option], ddof=1):.4f}"]
+        return [f"{np.mean(scores[option]):.4f}", "±", f"{np.std(scores[option], ddof=1):.4f}"]
 
     assert words(command("runs", write_run.root).partition("Over seeds:\n")[2]) == [
-        ["mean", "std", "seeds", "optimizer"],
+        ["val/accuracy", "runs", "optimizer"],
         [*summary("adamw"), "2", "of", "3", "adamw"],
         [*summary("sgd"), "3", "sgd"],
     ]
@@ -114,7 +115,7 @@ def test_a_live_run_is_running_and_a_killed_one_is_interrupted(launcher, command
     launcher.start(*faulty, "output_dir=run", FAULT="hang")
     run = Run(launcher.cwd / "run")
     wait_until(lambda: run.step >= 2 and "step 2/6" in (run.dir / "train.log").read_text())
-    assert words(command("runs", run.dir))[2][-3] == "running"
+    assert "running" in words(command("runs", run.dir))[2]
 
     before = run.snapshot()
     launcher.kill_all()
@@ -166,8 +167,8 @@ def test_a_damaged_run_is_named_and_hides_no_other(write_run, command, file, con
     write_run("fine", 0.8, "seed=2")
     (write_run("bad", 0.1) / file).write_bytes(content)
     out = command("runs", write_run.root)
-    assert words(out)[1][-3:] == ["step", "seed", "run"]
-    assert [line[-1] for line in words(out)[2:5]] == ["good", "fine", "bad"]
+    assert words(out)[1][-2:] == ["step", "seed"]
+    assert [line[0] for line in words(out)[2:5]] == ["good", "fine", "bad"]
     assert f"bad: {file} can't be read" in out
     assert len(json.loads(command("runs", write_run.root, "--json"))) == 3
 
@@ -189,7 +190,7 @@ def test_jobs_without_a_folder_are_listed(write_run, capsys):
     for listed in (rows, [*rows, read_row(write_run("done", 0.5))]):
         print_table(listed)
         out = capsys.readouterr().out
-        assert ["-", "pending", "2", "later"] in words(out)
+        assert ["later", "-", "pending", "2"] in words(out)
         assert "dead: Killed by SIGKILL." in out
     lines = table(csv_text(listed))
     assert [(line["rank"], line["status"], line["value"]) for line in lines] == [
@@ -211,18 +212,66 @@ def test_names_stay_text(write_run, command):
     assert (second["name"], second["'-m"]) == (r'x,"y"\r\nz', "-1")
 
 
-def test_a_narrow_terminal_loses_nothing(write_run, command, monkeypatch):
-    write_run("a", 0.9, "optimizer.weight_decay=0.1", "dataset.samples_per_class=20", "seed=1")
-    write_run("b", 0.8, "scheduler=linear")
-    monkeypatch.setenv("COLUMNS", "44")
-    assert len(command("runs", write_run.root).splitlines()) == 4
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    out = command("runs", write_run.root)
-    assert max(map(len, out.splitlines())) <= 44
-    assert {"optimizer.weight_decay=0.1", "scheduler=linear", "seed=1"} <= set(out.split())
+@pytest.mark.parametrize("width", [30, 44, 80, 120, None])
+def test_a_table_fits_the_terminal_and_loses_nothing(write_run, command, monkeypatch, width):
+    name, note = "a_long_name_" * 5, "顔" * 300
+    first = write_run(name, 0.9, "optimizer.weight_decay=0.125", "seed=17", config={"note": note})
+    second = write_run("b", 0.8, "scheduler=linear")
+    monkeypatch.delenv("COLUMNS", raising=False)
+    if width:
+        monkeypatch.setenv("COLUMNS", str(width))
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    listed = command("runs", write_run.root, "--mean-over", "seed")
+    compared = command("diff", first, second).partition("\n\n")[2]
+    assert name in "".join(listed.split())
+    for out in (listed, compared):
+        assert max(map(cell_len, out.splitlines())) <= (width or 200)
+        assert all(text in "".join(out.split()) for text in (note, "0.125", "linear", "17"))
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ("optimizer.lr=1e-3", "a b"),
+        ("optimizer.lr=0.001 optimizer=adamw", "b"),
+        ("optimizer.lr=0.333333", "x=1"),
+        ("optimizer.lr=1,1e-3", "a b d"),
+        ("model.widths=[4,8]", "d"),
+        ("loss=arcface", "a b x=1 d"),
+        ("status=failed", "d"),
+        ("status=failed,finished seed=1", "b"),
+        ("seed=true", ""),
+        ("name=1.10", "a"),
+        ("weights=start.pt", "a"),
+    ],
+)
+def test_filters_compare_values(write_run, command, monkeypatch, filters, expected):
+    write_run("a", 0.9, "optimizer.lr=0.001", config={"name": "1.10", "weights": "/start.pt"})
+    write_run("b", 0.8, "optimizer=adamw", "seed=1", config={"name": "1.1"})
+    folder = write_run("x=1", 0.7, f"optimizer.lr={1 / 3}")
+    write_run("d", 0.6, "optimizer.lr=1.0", "model.widths=[4,8]", status="failed")
+    monkeypatch.chdir("/")
+    found = json.loads(command("runs", *filters.split(), write_run.root, folder, "--json"))
+    assert [record["dir"].rpartition("/")[2] for record in found] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("optimizer.lr=", "give a value"),
+        ("status=faild", "Did you mean failed?"),
+        ("--metric accuracy", "Did you mean val/accuracy?"),
+        ("--mean-over sede", "Did you mean seed?"),
+        ("--json --mean-over seed", "use --csv"),
+    ],
+)
+def test_a_typo_is_no_empty_answer(write_run, command, arguments, hint):
+    assert hint in command("runs", write_run("a", 0.5), *arguments.split(), code=2)
 
 
 def test_bad_input_is_refused(command, tmp_path):
+    assert "name a folder" in command("runs", "seed=1", code=2)
     assert "no folder" in command("runs", tmp_path / "absent", code=2)
     assert "holds no runs" in command("runs", tmp_path, code=2)
     assert "not allowed with" in command("runs", tmp_path, "--json", "--csv", code=2)

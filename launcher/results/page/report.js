@@ -1,137 +1,161 @@
-// Ties each ranking's table to its charts. Text from runs only ever goes into textContent.
+// Ties each ranking's tables to its charts, and the filter to both.
 
 const COLOURS = ["#2f6fde", "#e8710a", "#1a9e63", "#d6336c", "#8a5cf0", "#0ba5bd", "#b08900", "#a0522d"];
 const COLOURED_AT_FIRST = 6;
 const CURVES_AT_FIRST = 3;
 const MOST_CATEGORIES = 8; // a number with more values than this gets no tick for each
 
-const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 6 }).format;
-const asNumber = (text) => (text === "" ? NaN : Number(text.replace(/^\((.*)\)$/, "$1")));
 
-function compareCells(a, b) {
-  const [x, y] = [asNumber(a), asNumber(b)];
-  // Numbers come before text.
-  if (Number.isNaN(x)) return Number.isNaN(y) ? naturally(a, b) : 1;
-  return Number.isNaN(y) ? -1 : x - y;
+// Makes tabs of the buttons. `show` is given the index of the chosen one.
+function wireTabs(buttons, show) {
+  const choose = (chosen) => {
+    buttons.forEach((button, index) => (button.ariaPressed = index === chosen));
+    show(chosen);
+  };
+  buttons.forEach((button, index) => (button.onclick = () => choose(index)));
+  choose(0);
+  return choose;
 }
 
+// One ranking. Its `runs` are in the order of their rank, and `listed` are those that pass the filter.
 class View {
   constructor(section, data) {
-    Object.assign(this, data, { section, charts: [], pointed: null });
-    this.others = section.querySelector(".others");
-    this.others.onchange = () => this.draw();
-    this.wireTable(section.querySelector(".runs"));
-    section.querySelector(".filter").oninput = (event) => this.filter(event.target.value);
-    this.addCurves(section.querySelector(".curves"));
-    for (const addPart of DOMAIN_PARTS) addPart(section, this);
+    Object.assign(this, data, { section, pointed: [], selected: null, listed: [], charts: [] });
+    for (const run of this.runs) run.pairs = this.keys.flatMap((key, i) => (run.cells[i] ? `${key}=${run.cells[i]}` : []));
+    this.filter = new Filter(this);
+    this.addTables();
+    this.addControls();
+    this.addCurves();
     this.addSweptKeys(section.querySelector(".swept"));
-    this.colourFirst(COLOURED_AT_FIRST);
+    for (const addPart of DOMAIN_PARTS) addPart(this);
   }
 
-  wireTable(table) {
-    this.body = table.tBodies[0];
-    this.runs.forEach((run, index) => {
-      run.row = this.body.rows[index];
-      run.box = run.row.querySelector("input");
-      run.pairs = this.keys.flatMap((key, i) => (run.settings[i] ? `${key}=${run.settings[i]}` : []));
-      run.box.onchange = () => this.toggle(run);
-      run.row.onpointerenter = () => this.point(run);
-      run.row.onpointerleave = () => this.point(null);
-    });
-    this.all = table.tHead.querySelector("input");
-    this.all.onchange = () => this.colourFirst(this.all.checked ? COLOURS.length : 0);
-    for (const button of table.tHead.querySelectorAll("button")) {
-      button.onclick = () => this.sort(button.parentElement);
-    }
+  cellOf(run, key) {
+    return run.cells[this.keys.indexOf(key)];
   }
 
-  sort(header) {
-    const sign = header.ariaSort === "ascending" ? -1 : 1;
-    for (const other of header.parentElement.cells) other.ariaSort = null;
-    header.ariaSort = sign > 0 ? "ascending" : "descending";
-    const text = (run) => run.row.cells[header.cellIndex].textContent;
-    const filled = this.runs.filter((run) => text(run));
-    const empty = this.runs.filter((run) => !text(run));
-    filled.sort((a, b) => sign * compareCells(text(a), text(b)));
-    this.runs = [...filled, ...empty];
-    this.body.append(...this.runs.map((run) => run.row));
-  }
-
-  filter(query) {
-    const words = query.toLowerCase().split(/\s+/);
-    for (const run of this.runs) {
-      const status = run.row.querySelector(".status").textContent;
-      const texts = [run.name, status, ...run.pairs].map((text) => text.toLowerCase());
-      // seed=1 must not find seed=10.
-      const has = (word) => texts.some((text) => (/=./.test(word) ? text.endsWith(word) : text.includes(word)));
-      run.row.hidden = !words.every(has);
-    }
-    this.draw();
-  }
-
-  get listed() {
-    return this.runs.filter((run) => !run.row.hidden);
+  valuesOf(key, runs) {
+    return [...new Set(runs.map((run) => this.cellOf(run, key)).filter(Boolean))].sort(compareCells);
   }
 
   get charted() {
     return this.listed.filter((run) => run.colour || this.others.checked);
   }
 
-  setColour(run, colour) {
-    run.colour = colour;
-    run.box.checked = Boolean(colour);
-    run.box.style.accentColor = colour ?? "";
+  addTables() {
+    const tables = this.section.querySelectorAll("table");
+    tables[0].style.minWidth = 0;
+    this.section.style.setProperty("--table-width", `${tables[0].offsetWidth + 16}px`);
+    tables[0].style.minWidth = "";
+    // Each of the parts has a method `update`, which is called when the runs to show have changed.
+    this.parts = [new RunTable(tables[0], this), new MeanTable(tables[1], this)];
+    const show = (chosen) => tables.forEach((table, index) => (table.hidden = index !== chosen));
+    this.showTable = wireTabs(this.section.querySelectorAll(".tabs button"), show);
   }
 
-  colourFirst(count) {
-    for (const run of this.runs) this.setColour(run, null);
-    this.listed.slice(0, count).forEach((run, index) => this.setColour(run, COLOURS[index]));
-    this.draw();
+  addControls() {
+    this.others = this.section.querySelector(".others");
+    this.others.onchange = () => this.update();
+    this.colouring = this.section.querySelector(".colouring");
+    this.colouring.append(...this.swept.map((key) => new Option(key, key)));
+    this.colouring.parentElement.hidden = !this.swept.length;
+    this.colouring.onchange = () => this.recolour();
   }
 
-  toggle(run) {
-    const uses = (colour) => this.runs.filter((other) => other.colour === colour).length;
-    const leastUsed = COLOURS.reduce((best, colour) => (uses(colour) < uses(best) ? colour : best));
-    this.setColour(run, run.colour ? null : leastUsed);
-    this.draw();
+  // Lists the runs that pass, and returns the query's keys that they don't have.
+  applyFilter(query) {
+    const { passes, unknown } = this.filter.parse(query);
+    for (const run of this.runs) run.isListed = passes(run);
+    this.listed = this.runs.filter((run) => run.isListed);
+    if (!this.selected?.isListed) this.selected = null;
+    this.recolour();
+    return unknown;
   }
 
-  togglePointed() {
-    if (this.pointed) this.toggle(this.pointed);
+  update() {
+    for (const part of [...this.parts, ...this.charts]) part.update();
   }
 
-  draw() {
-    this.all.checked = this.runs.some((run) => run.colour);
-    for (const chart of this.charts) chart.draw();
+  // Colours the runs by a setting, or else the best of those listed. What the user has ticked stays.
+  recolour() {
+    const key = this.colouring.value;
+    const colours = key ? this.coloursOfValues(key) : new Map();
+    for (const run of this.runs) run.colour = key && run.ticked !== false ? colours.get(this.cellOf(run, key)) : null;
+    if (!key) {
+      const wanted = (run, place) => run.ticked ?? place < COLOURED_AT_FIRST;
+      this.listed.filter(wanted).forEach((run, index) => (run.colour = COLOURS[index % COLOURS.length]));
+    }
+    const keys = [...colours].filter((_, index) => index % Math.ceil(colours.size / MOST_CATEGORIES) === 0);
+    const legend = this.section.querySelector(".plots > .legend");
+    legend.replaceChildren(...keys.map(([value, colour]) => legendKey(value, colour)));
+    legend.hidden = !key;
+    this.update();
   }
 
-  point(run, tip) {
-    if (run !== this.pointed) {
-      this.pointed?.row.classList.remove("pointed");
-      run?.row.classList.add("pointed");
-      this.pointed = run;
+  coloursOfValues(key) {
+    const values = this.valuesOf(key, this.listed);
+    const graded = (index) => `oklch(0.62 0.17 ${270 - (240 * index) / (values.length - 1)})`;
+    const isScale = values.length > COLOURS.length || (values.length > 3 && values.map(asNumber).every(Number.isFinite));
+    return new Map(values.map((value, index) => [value, isScale ? graded(index) : COLOURS[index]]));
+  }
+
+  tick(run, ticked) {
+    run.ticked = ticked;
+    if (this.colouring.value) return this.recolour();
+    // The other runs keep their colours.
+    const uses = (colour) => this.listed.filter((other) => other.colour === colour).length;
+    run.colour = ticked ? COLOURS.reduce((best, colour) => (uses(colour) < uses(best) ? colour : best)) : null;
+    this.update();
+  }
+
+  tickFirst(ticked) {
+    for (const run of this.listed) run.ticked = ticked ? undefined : false;
+    this.recolour();
+  }
+
+  select(run) {
+    this.selected = run;
+    this.update();
+    run?.row.nextElementSibling.scrollIntoView({ block: "nearest" });
+    run?.row.scrollIntoView({ block: "nearest" });
+  }
+
+  choosePointed() {
+    const [run] = this.pointed;
+    if (!run) return;
+    if (!run.colour) this.tick(run, true);
+    this.showTable(0);
+    this.select(run);
+  }
+
+  point(runs, tip) {
+    if (runs.length !== this.pointed.length || runs[0] !== this.pointed[0]) {
+      for (const run of this.pointed) run.row.classList.remove("pointed");
+      for (const run of runs) run.row.classList.add("pointed");
+      this.pointed = runs;
       for (const chart of this.charts) chart.drawPointed();
     }
     const box = document.getElementById("tip");
     box.hidden = !tip;
     if (!tip) return;
-    box.textContent = [tip.text, run.name, ...run.pairs].join("\n");
+    const [{ name, status, pairs }] = runs;
+    box.textContent = [tip.text, status === "finished" ? name : `${name} (${status})`, ...pairs].join("\n");
     const beside = (at, size, limit) => `${Math.max(0, at + size + 32 < limit ? at + 14 : at - size - 14)}px`;
     box.style.left = beside(tip.event.clientX, box.offsetWidth, innerWidth);
     box.style.top = beside(tip.event.clientY, box.offsetHeight, innerHeight);
   }
 
-  addCurves(part) {
-    const [first, more] = part.querySelectorAll(".charts");
-    part.hidden = !this.metrics.length;
-    more.parentElement.hidden = this.metrics.length <= CURVES_AT_FIRST;
-    more.previousElementSibling.textContent += ` (${this.metrics.length - CURVES_AT_FIRST})`;
-    this.metrics.forEach((metric, index) => {
-      const plan = (log) => {
+  addCurves() {
+    const more = this.section.querySelector(".more");
+    more.hidden = this.curves.length <= CURVES_AT_FIRST;
+    more.querySelector("summary").textContent = `More curves (${this.curves.length - CURVES_AT_FIRST})`;
+    this.curves.forEach((metric, index) => {
+      const isRate = /^lr(\/|$)/.test(metric); // a sweep means these to be far apart
+      const plan = (log, fit) => {
         const runs = this.charted.filter((run) => run.curves[metric]);
         const marks = runs.map((run) => ({ run, ...run.curves[metric] }));
-        const heights = marks.flatMap((m) => (m.low && m.run.colour ? [...m.low, ...m.high] : m.y));
+        const heights = (isRate ? marks : fit(marks)).flatMap((m) => (m.low && m.run.colour ? [...m.low, ...m.high] : m.y));
         const xAxis = numberAxis(marks.flatMap((mark) => [mark.x[0], mark.x.at(-1)]), false, 0);
         xAxis.ticks = xAxis.ticks.flatMap(([x]) => (Number.isInteger(x) && x >= 0 ? [[x, compact(x)]] : []));
         return { xAxis, yAxis: numberAxis(heights.filter((y) => y !== null), log, 0.04), marks };
@@ -140,28 +164,28 @@ class View {
         low && low[i] !== high[i]
           ? `${formatNumber(y[i])} around step ${x[i]} (${formatNumber(low[i])} to ${formatNumber(high[i])})`
           : `${formatNumber(y[i])} at step ${x[i]}`;
-      this.charts.push(new Chart(index < CURVES_AT_FIRST ? first : more, this, { title: metric, plan, describe }));
+      const parent = index < CURVES_AT_FIRST ? this.section.querySelector(".curves") : more.querySelector(".charts");
+      this.charts.push(new Chart(parent, this, { title: metric, plan, describe }));
     });
   }
 
   addSweptKeys(part) {
     for (const key of this.swept) {
-      const valueOf = (run) => run.settings[this.keys.indexOf(key)];
-      const scored = this.runs.filter((run) => run.score !== null && valueOf(run));
-      const values = [...new Set(scored.map(valueOf))].sort(compareCells);
-      if (!values.length) continue;
-      const numbers = values.map(asNumber);
-      const continuous = values.length > MOST_CATEGORIES && numbers.every(Number.isFinite);
-      // Runs with the same value are spread sideways, so that none hides another.
-      const spread = (index) => (((index * 0.618 + 0.5) % 1) - 0.5) * 0.3;
-      const place = (run, index) => (continuous ? asNumber(valueOf(run)) : values.indexOf(valueOf(run)) + spread(index));
-      const all = scored.map((run, index) => ({ run, x: [place(run, index)], y: [run.score] }));
-      const plan = (log) => {
-        const marks = all.filter((mark) => !mark.run.row.hidden);
-        const xAxis = continuous ? numberAxis(numbers, log, 0.04) : categoryAxis(values);
-        return { xAxis, yAxis: numberAxis(marks.map((mark) => mark.y[0]), false, 0.06), marks };
+      const scored = this.runs.filter((run) => run.score !== null && this.cellOf(run, key));
+      const numbers = this.valuesOf(key, scored).map(asNumber);
+      if (!numbers.length) continue;
+      const continuous = numbers.length > MOST_CATEGORIES && numbers.every(Number.isFinite);
+      const plan = (log, fit) => {
+        const runs = scored.filter((run) => run.isListed);
+        const values = this.valuesOf(key, runs);
+        // Runs with the same value are spread sideways, so that none hides another.
+        const spread = (index) => (((index * 0.618 + 0.5) % 1) - 0.5) * 0.5;
+        const place = (text, index) => (continuous ? asNumber(text) : values.indexOf(text) + spread(index));
+        const marks = runs.map((run, index) => ({ run, x: [place(this.cellOf(run, key), index)], y: [run.score] }));
+        const xAxis = continuous ? numberAxis(values.map(asNumber), log, 0.04) : categoryAxis(values);
+        return { xAxis, yAxis: numberAxis(fit(marks).map((mark) => mark.y[0]), false, 0.06), marks };
       };
-      const describe = (mark) => `${this.objective} ${formatNumber(mark.y[0])}`;
+      const describe = (mark) => `${this.objective} ${formatScore(mark.y[0])}`;
       // Log-uniform draws crowd the low end of a linear axis.
       const canLog = continuous && numbers[0] > 0;
       const log = canLog && numbers[Math.floor(numbers.length / 2)] < numbers.at(-1) / 4;
@@ -171,6 +195,40 @@ class View {
   }
 }
 
-const sections = document.querySelectorAll("section");
-const views = JSON.parse(document.getElementById("data").textContent).map((data, i) => new View(sections[i], data));
-matchMedia("(prefers-color-scheme: dark)").onchange = () => views.forEach((view) => view.draw());
+const { rankings, images: IMAGES } = JSON.parse(document.getElementById("data").textContent);
+const views = [...document.querySelectorAll("section")].map((section, index) => new View(section, rankings[index]));
+const [filterBox, found] = ["filter", "found"].map((id) => document.getElementById(id));
+const [rankingTabs, statusButtons] = ["nav button", "header button"].map((each) => document.querySelectorAll(each));
+const showRanking = wireTabs(rankingTabs, (chosen) => views.forEach((view, index) => (view.section.hidden = index !== chosen)));
+const written = found.textContent;
+
+function applyFilter(query) {
+  const unknown = views.map((view) => view.applyFilter(query));
+  const count = (field) => views.reduce((sum, view) => sum + view[field].length, 0);
+  const typo = !count("listed") && unknown[0].find((key) => unknown.every((keys) => keys.includes(key)));
+  found.textContent = typo ? `No single key is called ${typo}` : query ? `${count("listed")} of ${count("runs")} runs` : written;
+  views.forEach((view, index) => (rankingTabs[index].lastChild.textContent = view.listed.length));
+  for (const button of statusButtons) button.ariaPressed = query === `status=${button.dataset.status}`;
+  const isEmpty = (view) => !view.listed.length;
+  if (count("listed") && isEmpty(views.find((view) => !view.section.hidden))) showRanking(views.findIndex((view) => !isEmpty(view)));
+}
+
+// The filter lives in the page's address, so that Back, a reload and a link all bring it along.
+const addressOf = (query) => `#${query && new URLSearchParams({ filter: query })}`;
+
+function followAddress() {
+  filterBox.value = new URLSearchParams(location.hash.slice(1)).get("filter") ?? "";
+  applyFilter(filterBox.value.trim());
+}
+
+filterBox.oninput = () => {
+  applyFilter(filterBox.value.trim());
+  history.replaceState(null, "", addressOf(filterBox.value));
+};
+for (const button of statusButtons) {
+  button.onclick = () => (location.hash = addressOf(button.ariaPressed === "true" ? "" : `status=${button.dataset.status}`));
+}
+followAddress();
+addEventListener("hashchange", followAddress);
+addEventListener("pageshow", (event) => event.persisted && followAddress());
+matchMedia("(prefers-color-scheme: dark)").onchange = () => views.forEach((view) => view.update());

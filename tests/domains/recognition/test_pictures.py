@@ -13,8 +13,8 @@ from launcher.results.report import report_html
 from launcher.results.rows import rows_below
 from tests.domains.images.formats import encode, write_files
 from tests.domains.recognition import plain
-from trainers.domains.recognition.plots import worst_pairs_plot
-from trainers.domains.recognition.scores import ScoredPairs
+from trainers.domains.recognition.plots import pairs_around, worst_of, worst_pairs_plot
+from trainers.domains.recognition.scores import ScoredPairs, compare_all
 
 
 def test_the_report_and_tensorboard_show_the_weights_that_are_kept(launcher):
@@ -40,11 +40,13 @@ def test_the_report_and_tensorboard_show_the_weights_that_are_kept(launcher):
     page = report_html("runs", rows_below(run.dir))
     assert "<b>" not in page
     data = json.loads(re.search('application/json">(.*?)</script>', page)[1])
-    plots = data[0]["runs"][0]["plots"]["val_path (val)"]
+    plots = data["rankings"][0]["runs"][0]["plots"]["val_path (val)"]
     roc = dict(zip(plots["roc"]["far"], plots["roc"]["tar"], strict=True))
     assert (min(roc), roc[1]) == (pytest.approx(1 / 1650, rel=1e-3), 1)
     impostors = np.sort(cosines[~same])[::-1]
     assert roc[min(roc)] == pytest.approx((cosines[same] > impostors[1]).mean(), abs=1e-3)
+    for power in (1, 2):
+        assert roc[10**-power] == pytest.approx(run.record["metrics"][f"val/tar_at_far_1e-{power}"])
 
     scores = plots["scores"]
     assert scores["threshold"] == run.record["metrics"]["val/threshold"]
@@ -60,11 +62,25 @@ def test_the_report_and_tensorboard_show_the_weights_that_are_kept(launcher):
     for pair in pairs:
         first, second = map(names.index, pair["names"])
         assert pair["cosine"] == pytest.approx(embeddings[first] @ embeddings[second], abs=1e-5)
-        shown = Image.open(io.BytesIO(base64.b64decode(pair["images"][1]))).convert("L")
+        shown = Image.open(io.BytesIO(base64.b64decode(data["images"][pair["images"][1]]))).convert(
+            "L"
+        )
         assert np.abs(faces[second] - shown).mean() < 5
 
     board = EventAccumulator(str(run.dir / "tensorboard")).Reload()
     assert {"val/roc", "val/scores", "val/worst_pairs"} <= set(board.Tags()["images"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_worst_pairs_are_the_worst_of_all(seed):
+    labels = np.arange(40) // 10
+    units = torch.randn(40, 3, generator=torch.Generator().manual_seed(seed))
+    units[::10] = units[0] + 1e-2 * units[::10]  # four identities have nearly the same image
+    units = torch.nn.functional.normalize(units)
+    cosines, same = plain.all_pairs(units.double().numpy(), labels)
+    worst = worst_of(pairs_around(compare_all(units, labels).hardest, units.numpy(), labels))
+    expected = [*np.sort(cosines[same])[:6], *np.sort(cosines[~same])[::-1][:6]]
+    assert worst.cosines == pytest.approx(expected, abs=1e-6)
 
 
 def test_samples_that_are_no_images_get_no_picture():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from trainers.data.loader import Request, read_batch
-from trainers.data.protocols import Samples
+from trainers.data.protocols import Indices, Samples
 from trainers.domains.images.dataset import Selection, are_images, as_pictures
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.recognition.scores import ScoredPairs
@@ -39,7 +39,9 @@ class ShownPair(NamedTuple):
 def roc_plot(name: str, far: Floats, tar: Floats, impostors: int) -> Plot:
     """Plot the true accept rate against the false accept rate, which is on a log axis."""
     least = -np.log10(np.clip(impostors, 10, 10**7))
-    rates = np.logspace(least, 0, int(-least * _POINTS_PER_DECADE) + 1)
+    # The points include each power of ten, at which the run reports its TAR.
+    steps = np.arange(np.floor(least * _POINTS_PER_DECADE + 1e-6) + 1, 1)
+    rates = 10 ** np.append(least, steps / _POINTS_PER_DECADE)
     accepted = tar[np.searchsorted(far, rates * (1 + 1e-9), "right") - 1]
 
     def draw(figure: "Figure") -> None:
@@ -51,7 +53,7 @@ def roc_plot(name: str, far: Floats, tar: Floats, impostors: int) -> Plot:
         axes.set(xlim=(least, 0), ylim=(0, 1.01))
         axes.grid(alpha=0.4)
 
-    data = {"kind": "roc", "set": name, "far": _rounded(rates), "tar": _rounded(accepted)}
+    data = {"kind": "roc", "set": name, "far": _rounded(rates), "tar": _rounded(accepted, 8)}
     return Plot(lambda: chart(_INCHES, draw), lambda: data, shows_data=False)
 
 
@@ -130,8 +132,8 @@ def _jpeg(image: Image.Image) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _rounded(values: Floats) -> list[float]:
-    return [float(f"{value:.4g}") for value in values.tolist()]
+def _rounded(values: Floats, digits: int = 4) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values.tolist()]
 
 
 def worst_of(pairs: ScoredPairs) -> ScoredPairs:
@@ -146,6 +148,19 @@ def worst_of(pairs: ScoredPairs) -> ScoredPairs:
         firsts = np.unique(np.sort(pairs.members[worst]), axis=0, return_index=True)[1]
         chosen += worst[np.sort(firsts)[:WORST_OF_EACH_KIND]].tolist()
     return ScoredPairs(pairs.members[chosen], pairs.cosines[chosen], pairs.same[chosen])
+
+
+def pairs_around(hardest: ScoredPairs, units: Floats, labels: Indices) -> ScoredPairs:
+    """Return a few pairs that are sure to include the worst of all pairs of the embeddings.
+
+    `hardest` has only each image's worst partners, so it lacks a bad pair whose images both have
+    worse ones. Both images of such a pair are in the worst of `hardest`, though.
+    """
+    images = np.unique(worst_of(hardest).members)
+    members = images[np.stack(np.triu_indices(len(images), 1), axis=1)]
+    first, second = members.T
+    cosines = (units[first] * units[second]).sum(axis=1)
+    return ScoredPairs(members, cosines, labels[first] == labels[second])
 
 
 def worst_pairs_plot(name: str, data: Samples, pairs: ScoredPairs) -> dict[str, Plot]:

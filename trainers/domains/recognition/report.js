@@ -1,48 +1,44 @@
 // Recognition's part of `launcher report`. For each verification set, it shows
-// the ROC of every run, and the scores and the worst pairs of a chosen one.
+// the ROC of every listed run, and the scores and the worst pairs of one of them.
 
 const KINDS = { genuine: "#0ba5bd", impostor: "#d6336c" };
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
 class Verification {
-  constructor(section, view, name) {
+  constructor(view, name) {
     const part = document.getElementById("verification").content.firstElementChild.cloneNode(true);
-    Object.assign(this, { part, view, name, runs: view.runs.filter((run) => run.plots[name]) });
+    Object.assign(this, { part, view, name, runs: [] });
     part.querySelector("h2").textContent = `Verification on ${name}`;
     this.choice = part.querySelector("select");
-    this.choice.append(...this.runs.map((run) => new Option(run.name)));
-    this.choice.parentElement.hidden = this.runs.length < 2;
-    this.choice.onchange = () => this.show();
-    section.querySelector(".swept").before(part);
-    view.charts.push(this.addRoc(), (this.scores = this.addScores()));
-    this.show();
+    this.choice.onchange = () => view.select(this.runs[this.choice.selectedIndex]);
+    view.section.querySelector(".more").before(part);
+    view.parts.push(this);
+    view.charts.push(this.addRoc(), this.addScores());
   }
 
-  get run() {
-    return this.runs[this.choice.selectedIndex];
+  get plots() {
+    return this.run?.plots[this.name] ?? {};
   }
 
   addRoc() {
     const { view, name } = this;
     const plan = (log) => {
-      const runs = view.charted.filter((run) => run.plots[name]?.roc);
-      const marks = runs.map((run) => ({ run, x: run.plots[name].roc.far, y: run.plots[name].roc.tar }));
+      const marks = view.charted.flatMap((run) => {
+        const { far, tar } = run.plots[name]?.roc ?? {};
+        // The run reports its TAR at these rates, so the pointer snaps to them.
+        const notable = far?.flatMap((rate, index) => (rate.toExponential().startsWith("1e") ? index : []));
+        return far ? { run, x: far, y: tar, notable } : [];
+      });
       const xAxis = numberAxis([1, ...marks.map((mark) => mark.x[0])], log, 0);
       return { xAxis, yAxis: numberAxis([1, ...marks.map((mark) => mark.y[0])], false, 0.04), marks };
     };
-    const describe = ({ x, y }, i) => `TAR ${formatNumber(y[i])} at FAR ${formatNumber(x[i], 2)}`;
-    const title = "ROC: true against false accept rate";
+    const describe = ({ x, y }, i) => `TAR ${formatScore(y[i])} at FAR ${x[i].toExponential()}`;
+    const title = "ROC: TAR against FAR";
     return new Chart(this.part.querySelector(".charts"), view, { title, plan, describe, log: true });
   }
 
   addScores() {
     const plan = (log) => {
-      const scores = this.run.plots[this.name].scores;
+      const scores = this.plots.scores;
       if (!scores) return { xAxis: numberAxis([]), yAxis: numberAxis([]), marks: [] };
       const shares = [...scores.genuine, ...scores.impostor].filter((share) => share > 0);
       const [least, most] = extent(shares);
@@ -59,24 +55,28 @@ class Verification {
       return { xAxis: numberAxis([...x, scores.threshold], false, 0.02), yAxis: numberAxis([floor, most], log, 0), marks };
     };
     // These marks are no runs, so the table points at the chosen one.
-    const view = { point: (_, tip) => this.view.point(tip ? this.run : null, tip), togglePointed() {} };
+    const view = { pointed: [], point: (_, tip) => this.view.point(tip ? [this.run] : [], tip), choosePointed() {} };
     const title = "Share of the pairs, by cosine";
     const chart = new Chart(this.part.querySelector(".charts"), view, { title, plan, describe: (mark, i) => mark.text(i) });
-    const key = ([kind, colour]) => element("span", { className: "status", style: `--dot: ${colour}` }, kind);
-    this.threshold = key(["", "var(--text)"]);
-    chart.plot.after(element("p", { className: "legend" }, ...Object.entries(KINDS).map(key), this.threshold));
+    const keys = Object.entries(KINDS).map(([kind, colour]) => legendKey(kind, colour));
+    this.threshold = legendKey("", "var(--text)");
+    chart.plot.after(element("p", { className: "legend" }, ...keys, this.threshold));
     return chart;
   }
 
-  show() {
-    const { scores, pairs } = this.run.plots[this.name];
+  update() {
+    const { listed, selected } = this.view;
+    this.runs = listed.filter((run) => run.plots[this.name]);
+    this.run = this.runs.includes(selected) ? selected : this.runs[0];
+    this.part.hidden = !this.run;
+    this.choice.replaceChildren(...this.runs.map((run) => new Option(run.name, "", false, run === this.run)));
+    const { scores, pairs } = this.plots;
     this.threshold.textContent = scores ? `${scores.label} ${scores.threshold.toFixed(3)}` : "";
-    this.scores.draw();
     const card = ({ cosine, names, images }) =>
       element(
         "figure",
         {},
-        element("div", {}, ...images.map((image, i) => element("img", { src: `data:image/jpeg;base64,${image}`, alt: names[i] }))),
+        element("div", {}, ...images.map((image, i) => element("img", { src: `data:image/jpeg;base64,${IMAGES[image]}`, alt: names[i] }))),
         element("figcaption", {}, cosine.toFixed(3)),
         ...names.map((name) => element("p", { className: "faint" }, name)),
       );
@@ -87,8 +87,8 @@ class Verification {
   }
 }
 
-DOMAIN_PARTS.push((section, view) => {
+DOMAIN_PARTS.push((view) => {
   const isVerification = ([, plots]) => plots.roc || plots.scores || plots.pairs;
   const sets = view.runs.flatMap((run) => Object.entries(run.plots).filter(isVerification));
-  for (const name of new Set(sets.map(([name]) => name))) new Verification(section, view, name);
+  for (const name of new Set(sets.map(([name]) => name))) new Verification(view, name);
 });

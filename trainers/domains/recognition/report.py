@@ -4,6 +4,7 @@ The files report.js, report.html and report.css beside this one draw them.
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -40,17 +41,17 @@ class _Pairs(_Plot, tag="pairs"):
     pairs: list[_Pair]
 
 
-def read_plots(saved: object, in_full: bool) -> dict[str, dict[str, Any]]:
+def read_plots(saved: object, number_of: Callable[[str], int]) -> dict[str, dict[str, Any]]:
     """Return the plots in a run's `plots.json`, by the set's title and then by kind.
 
-    The worst pairs hold images, so they are included only `in_full`. Content that is damaged, or
-    is another domain's, gives no plots.
+    `number_of` adds an image to the page, and returns its index in the script's `IMAGES`. Content
+    that is damaged, or is another domain's, gives no plots.
     """
     sets: dict[str, dict[str, Any]] = {}
     with suppress(msgspec.ValidationError):
         for name, plot in msgspec.convert(saved, dict[str, _Roc | _Scores | _Pairs]).items():
-            if in_full or not isinstance(plot, _Pairs):
-                title = f"{plot.set} ({name.partition('/')[0]})"
-                data = msgspec.to_builtins(plot)
-                sets.setdefault(title, {})[data["kind"]] = data
+            data = msgspec.to_builtins(plot)
+            for pair in data.get("pairs", ()):
+                pair["images"] = [*map(number_of, pair["images"])]
+            sets.setdefault(f"{plot.set} ({name.partition('/')[0]})", {})[data["kind"]] = data
     return sets

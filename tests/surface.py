@@ -36,7 +36,7 @@ def _signatures(name, thing):
 
 _METHODS = {
     "trainers.FileSet": "of",
-    "trainers.PartialFC": "forward sample step zero_grad",
+    "trainers.PartialFC": "forward sample step topk zero_grad",
     "trainers.Task": "forward evaluate predict predict_file collate count begin_step preview "
     "fingerprint save_files",
 }

@@ -63,7 +63,10 @@ OTHER = {
     "scheduler.d_model": "64",
     "scheduler.reference_batch": "512",
     "head.dtype": "bf16",
+    "head.momentum": "0",
+    "head.rule": "adam",
     "head.sample_rate": "1",
+    "head.weight_decay": "0.5",
     "loss.margin": "1.2",
     "dataset.channels": "1",
     "dataset.augment.freq_masks": "2",
@@ -127,7 +130,7 @@ def outcome(overrides):
     stepper, data, seen = trainer.stepper, trainer.task.train_data, []
     steps = (
         6
-        if re.search("optimizer|amp|loss", overrides[0])
+        if re.search("optimizer|amp|loss|head", overrides[0])
         else 0
         if "scheduler" in overrides[0]
         else 1

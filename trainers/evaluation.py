@@ -1,5 +1,6 @@
 """Runs a task's `predict` over data, with each sample seen once by one of the ranks."""
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils._pytree import tree_map_only
 
+from trainers.checkpoint.objects import stateful_in
 from trainers.data.loader import Loader
 from trainers.data.prefetch import to_device
 from trainers.data.protocols import Samples
@@ -19,7 +21,7 @@ from trainers.errors import InputError
 from trainers.monitor.values import convert
 from trainers.optim.precision import Precision
 from trainers.parallel import state_of_main_rank
-from trainers.protocols import offers
+from trainers.protocols import offers, sharded_modules
 from trainers.task import Infer, Row, Scores, Task, evaluating
 
 _MAX_SAMPLES_NOTE = (
@@ -81,19 +83,61 @@ class Evaluator:
     def outputs(self, data: Samples, function: Callable[[Any], Any]) -> Iterator[Any]:
         """Yield `function(batch)` for each batch of this rank's share, moved to the CPU."""
         for batch in self.loader.share(data):
-            with self.precision.autocast():
-                output = function(to_device(batch, self.loader.world.device))
-            yield tree_map_only(torch.Tensor, torch.Tensor.cpu, output)
+            yield self._output(batch, function)
+
+    def _output(self, batch: Any, function: Callable[[Any], Any]) -> Any:
+        with self.precision.autocast():
+            output = function(to_device(batch, self.loader.world.device))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, output)
 
     def _infer(self, data: Samples) -> Any:
         """Return the joined outputs of all ranks, in the order of the data."""
         world, limit = self.loader.world, self.task.max_eval_samples
         batches = math.ceil(limit / (self.loader.batch_size * world.size)) if limit else None
-        shares = world.together(lambda: [*islice(self.outputs(data, self.task.predict), batches)])
+        is_sharded = any(head.sharded for head in sharded_modules(self.task).values())
+        if world.size > 1 and is_sharded and self.task.keeps_heads:
+            shares = world.gather(
+                [*self._predict_in_step(islice(self.loader.share(data), batches))]
+            )
+        else:
+            outputs = islice(self.outputs(data, self.task.predict), batches)
+            shares = world.together(lambda: [*outputs])
         return _join([x for x in chain.from_iterable(zip_longest(*shares)) if x is not None])
+
+    def _predict_in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yield this rank's outputs, and call `predict` equally often on all ranks.
+
+        A sharded head needs all ranks in each of its calls. So once some have run out of batches,
+        all take each batch that is left, and only its own rank keeps the output.
+        """
+        world, waiting = self.loader.world, list[Any]()
+
+        def load_next() -> bool:
+            waiting[:] = islice(batches, 1)
+            return bool(waiting)
+
+        while any(has_batch := world.together(load_next)):
+            if all(has_batch):
+                yield self._output(waiting[0], self.task.predict)
+                continue
+            for rank, left in enumerate(world.gather(waiting)):
+                if left and rank == world.rank:
+                    yield self._output(left[0], self.task.predict)
+                elif left:
+                    with _objects_restored(self.task):
+                        self._output(left[0], self.task.predict)
 
     def _stream(self, data: Samples) -> Iterator[Any]:
         return chain.from_iterable(map(_entries, self.outputs(data, self.task.predict)))
+
+
+@contextmanager
+def _objects_restored(task: Task) -> Iterator[None]:
+    """Undo what the block does to the task's objects with state, such as its metrics."""
+    states = [(each, copy.deepcopy(each.state_dict())) for each in stateful_in(task).values()]
+    yield
+    for each, state in states:
+        each.load_state_dict(state)
 
 
 def _join(outputs: list[Any]) -> Any:

@@ -3,6 +3,10 @@ _target_: trainers.partial_fc.head.PartialFC
 sample_rate: 0.1
 sub_centers: 1
 filter_threshold: null
+logq: false
+rule: null
+momentum: null
+weight_decay: null
 dtype: fp32
 backend: auto
 workspace_mb: auto

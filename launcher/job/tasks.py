@@ -151,15 +151,18 @@ def build_head(
     sizes = num_classes, embedding_size, world.device.type
     plan = planning.HeadPlan(option, config["head"], config["trainer"], rule, *sizes)
     settings = building.fit_to_devices(plan, _device_memory(config["trainer"], world.device), world)
-    head = Target.of(config | {"head": settings}, "head", skip=("lr_scale",)).build(
+    # The plan's rule has these settings already. A user's own class gets those that are set.
+    in_rule = [k for k in planning.RULE_KEYS if option or settings.get(k) is None]
+    head = Target.of(config | {"head": settings}, "head", skip=("lr_scale", *in_rule)).build(
         num_classes=num_classes,
         embedding_size=embedding_size,
         margin=Target.of(config, "loss").build() if "loss" in config else None,
         seed=config["seed"],
         device=world.device,
-        **rule,
+        **plan.rule,
     )
     head.lr_scale = settings.get("lr_scale", 1.0)
+    head.follows_momentum = settings.get("momentum") is None
     return head
 
 

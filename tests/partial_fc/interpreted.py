@@ -5,10 +5,14 @@ Any arguments are then run as a `launcher` command, which saves starting another
 
 import itertools
 import mmap
+import os
 import sys
+import tempfile
+from datetime import timedelta
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 
 from launcher.__main__ import main
 from tests.partial_fc.reference import (
@@ -16,6 +20,7 @@ from tests.partial_fc.reference import (
     RULES,
     assert_near,
     assert_same,
+    float_centers,
     make_batch,
     margin_loss,
     optimizer_for,
@@ -23,6 +28,7 @@ from tests.partial_fc.reference import (
     spread,
     train_step,
 )
+from tests.partial_fc.test_ranks import PADDED, assert_padded_step_matches_autograd, padded_step
 from trainers import Margin, PartialFC
 from trainers.partial_fc import hardware, sampler
 from trainers.partial_fc.margin import AdaFace
@@ -72,6 +78,44 @@ def compare(rule, margin, storage, products, rate, classes=40, width=13, batch=7
                 # With the same noise, only a value on the very edge rounds the other way.
                 assert (fused.rows()[name] != table).float().mean() < 0.03
             assert_near(fused.rows()[name], table, tolerance + rounding)
+
+
+def compare_int8(rule, rate, **settings):
+    """Two steps against the torch path, each from the same rows."""
+    settings = {"dtype": "int8", "workspace_mb": 0.02, "seed": 0, **RULES[rule], **settings}
+    fused, plain = (
+        spread(PartialFC(40, 13, rate, backend=name, **settings)) for name in ("triton", "torch")
+    )
+    for seed in range(2):
+        plain.load_state_dict(fused.state_dict())
+        before, inputs = snapshot(fused), make_batch(7, 10, 13, seed)
+        for pair in zip(train_step(fused, *inputs), train_step(plain, *inputs), strict=True):
+            assert_near(*pair, 2e-4)
+        assert (fused.centers != before["centers"]).float().mean() > 0.05
+        # With the same noise, only a value on the very edge rounds the other way.
+        assert (fused.centers != plain.centers).float().mean() < 0.005
+        assert_near(float_centers(fused.rows()), float_centers(plain.rows()), 1 / 127)
+        assert_near(fused.rows()["centers_scale"], plain.rows()["centers_scale"], 1e-4)
+
+
+def pad_and_weigh():
+    """On one rank, and then on two, of which a forked process is the second."""
+    for case in PADDED:
+        assert_padded_step_matches_autograd(case, [padded_step(case, backend="triton")])
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        child, outputs = os.fork(), [None, None]
+        address, wait = f"file://{folder}/store", timedelta(seconds=120)
+        try:
+            dist.init_process_group("gloo", address, wait, world_size=2, rank=int(child == 0))
+            dist.all_gather_object(outputs, {x: padded_step(x, backend="triton") for x in PADDED})
+            dist.destroy_process_group()
+        finally:
+            if child == 0:
+                os._exit(0)
+        os.waitpid(child, 0)
+    for case in PADDED:
+        assert_padded_step_matches_autograd(case, [output[case] for output in outputs])
 
 
 def make_margin(name):
@@ -124,8 +168,8 @@ def combine_ranks_and_apply_margins():
 
     cosines = torch.linspace(0, torch.pi, 151).cos().repeat(3)
     scores = torch.stack([torch.full_like(cosines, 0.3), cosines])
-    for name in MARGINS:
-        results = [each.apply_margin(scores, make_margin(name)) for each in (fused, plain)]
+    for name, shares in zip(MARGINS, itertools.cycle([None, torch.rand(len(cosines))])):
+        results = [each.apply_margin(scores, make_margin(name), shares) for each in (fused, plain)]
         torch.testing.assert_close(*results, rtol=2e-4, atol=2e-5)
 
 
@@ -163,6 +207,10 @@ if __name__ == "__main__":
     compare("sgd", "combined", "fp32", torch.float32, 1.0, 150, 3, 9, workspace_mb=1)
     compare("adam", "sphereface", "fp32", torch.float32, 0.5, 20, 130, 66, workspace_mb=1)
     compare("sgd", "arcface", "fp32", torch.float32, 0.5, batch=1)
+    compare_int8("plain", 0.5, logq=True)
+    compare_int8("adamw", 1.0, sub_centers=2)
+    compare_int8("sgd", 0.3, sub_centers=2, logq=True, filter_threshold=0.5)
+    pad_and_weigh()
     accumulate_evaluate_and_skip()
     draw_the_same_classes()
     combine_ranks_and_apply_margins()

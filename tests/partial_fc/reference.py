@@ -22,15 +22,30 @@ MARGINS = {
 }
 
 
-def margin_loss(embeddings, centers, labels, scale=64.0, m1=1.0, m2=0.5, m3=0.0, threshold=None):
+def margin_loss(
+    embeddings, centers, labels, scale=64.0, m1=1.0, m2=0.5, m3=0.0, threshold=None, weights=None
+):
     """`centers` is (classes, width), or (classes, sub-centers, width)."""
+    weights = torch.ones(len(labels)) if weights is None else weights
+    embeddings, weights, labels = (x[labels != -100] for x in (embeddings, weights, labels))
     units = F.normalize(centers.double(), dim=-1).view(len(centers), -1, centers.shape[-1])
     cosines = torch.einsum("bd,ckd->bck", F.normalize(embeddings.double()), units).max(2).values
     own = cosines.gather(1, labels[:, None])[:, 0]
     target = torch.cos(m1 * own.acos() + m2) - m3
     if threshold is not None:
         cosines = cosines.masked_fill(cosines > threshold, -torch.inf)
-    return F.cross_entropy(scale * cosines.scatter(1, labels[:, None], target[:, None]), labels)
+    logits = scale * cosines.scatter(1, labels[:, None], target[:, None])
+    return (F.cross_entropy(logits, labels, reduction="none") * weights).sum() / weights.sum()
+
+
+def nearest(embeddings, centers, k):
+    """The k largest cosines and their classes, by brute force."""
+    units = F.normalize(centers.double(), dim=-1).view(len(centers), -1, centers.shape[-1])
+    return torch.einsum("bd,ckd->bck", F.normalize(embeddings.double()), units).amax(2).topk(k)
+
+
+def float_centers(tables):
+    return tables["centers"].double() * tables.get("centers_scale", 1)
 
 
 def optimizer_for(centers, lr, rule="sgd", **settings):
@@ -45,16 +60,24 @@ def make_batch(size, num_classes, embedding_size=8, seed=0):
     return embeddings, torch.randint(num_classes, (size,), generator=generator)
 
 
+def padded_batch(size, num_classes, embedding_size=8, seed=0, padding=slice(1, None, 3)):
+    """Embeddings, labels and weights. The padding's embeddings and weights are NaN."""
+    embeddings, labels = make_batch(size, num_classes, embedding_size, seed)
+    weights = 3 * torch.rand(size, generator=torch.Generator().manual_seed(seed))
+    embeddings[padding], labels[padding], weights[padding] = torch.nan, -100, torch.nan
+    return embeddings, labels, weights
+
+
 def spread(head):
     """Give the centers about unit length, so that a step is small and rounding doesn't grow."""
-    head.rows()["centers"].mul_(32)
+    head.rows().get("centers_scale", head.rows()["centers"]).mul_(32)
     return head
 
 
-def train_step(head, embeddings, labels, lr=0.01, loss_scale=1.0):
+def train_step(head, embeddings, labels, weights=None, *, lr=0.01, loss_scale=1.0):
     """One step. Returns the loss and the embeddings' gradient."""
     embeddings = embeddings.clone().requires_grad_()
-    loss = head(embeddings, labels)
+    loss = head(embeddings, labels, weights)
     (loss * loss_scale).backward()
     head.step(lr, grad_scale=loss_scale)
     return loss.detach(), embeddings.grad / loss_scale

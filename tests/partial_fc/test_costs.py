@@ -24,6 +24,7 @@ def count_step(
     monkeypatch, backend, ranks=1, dtype=torch.bfloat16, accumulate=1, storage="fp32", **settings
 ):
     """The stand-in after a head's second step, at 2M classes, batch 1024 and rate 0.1."""
+    is_weighted = settings.pop("weighted", False)
     settings = {"num_classes": 2_000_000, "sample_rate": 0.1, "dtype": storage, **settings}
     with FakeCuda(ranks) as gpu:
         if backend == "triton":
@@ -35,13 +36,14 @@ def count_step(
         embeddings = torch.empty(1024 // ranks, 512, dtype=dtype, device=gpu.device)
         labels = torch.zeros(len(embeddings), dtype=torch.long)
         all_labels, labels = labels.repeat(accumulate), labels.to(gpu.device)
+        weights = torch.ones(len(labels), device=gpu.device) if is_weighted else None
         for _ in range(2):
             gpu.reset()
             if accumulate > 1:
                 head.sample(all_labels)
             for _ in range(accumulate):
                 with torch.autocast(gpu.device.type, dtype, enabled=dtype != torch.float32):
-                    loss = head(embeddings.detach().requires_grad_(), labels)
+                    loss = head(embeddings.detach().requires_grad_(), labels, weights)
                 loss.backward()
             head.step(0.1)
     return gpu
@@ -68,8 +70,9 @@ def test_accumulating_adds_one_collective_for_the_labels(monkeypatch, backend):
         {"margin": Margin(m1=1.2), "sample_rate": 1.0, "workspace_mb": 2000, **RULES["dampened"]},
         {"num_classes": 1000, "storage": "bf16", **RULES["adam"]},
         {"sample_rate": 1.0, "storage": "bf16", "margin": AdaFace(), **RULES["dampened"]},
+        {"storage": "int8", "momentum": 0, "logq": True, "weighted": True},
     ],
-    ids=["adaface", "tiles", "small", "unsampled"],
+    ids=["adaface", "tiles", "small", "unsampled", "int8"],
 )
 def test_other_settings_add_no_collective_and_no_wait(monkeypatch, backend, settings):
     gpu = count_step(monkeypatch, backend, 8, **settings)
@@ -92,9 +95,9 @@ def test_a_cards_own_workspace_holds_the_step_in_one_tile(monkeypatch, backend, 
     assert len(count_step(monkeypatch, backend, workspace_mb=size).operations) <= LAUNCHES[backend]
 
 
-def test_thirty_million_classes_in_bf16_leave_a_model_room_on_one_card():
+def test_120_million_classes_in_int8_leave_a_model_room_on_one_card():
     job = {"batch_size": 1024, "accumulate": 1, "ranks": 1, "device": "cuda"}
-    head = {"num_classes": 30_000_000, "embedding_size": 512, "sample_rate": 0.1, "dtype": "bf16"}
-    size = auto_workspace_mb("cuda", 79 * 2**30 - 30e6 * 512 * 4)
-    needed = head_bytes(**job, **head, rule="sgd", momentum=0.9, backend="auto", workspace_mb=size)
+    head = {"num_classes": 120_000_000, "embedding_size": 512, "sample_rate": 0.1, "dtype": "int8"}
+    size = auto_workspace_mb("cuda", 79 * 2**30 - 120e6 * 516)
+    needed = head_bytes(**job, **head, rule="sgd", momentum=0, backend="auto", workspace_mb=size)
     assert needed < 64 * 2**30

@@ -15,9 +15,12 @@ from tests.partial_fc.reference import (
     assert_near,
     assert_same,
     changed_rows,
+    float_centers,
     make_batch,
     margin_loss,
+    nearest,
     optimizer_for,
+    padded_batch,
     snapshot,
     spread,
     train_step,
@@ -88,6 +91,37 @@ def noisy_steps(**settings):
     return steps, centers, train_step(head, *own((torch.ones(BATCH, 8), torch.arange(BATCH))))
 
 
+#: By name: which samples are padding, and whether the others have weights.
+PADDED = {"some": (slice(1, None, 3), True), "a rank": (slice(6), True), "plain": (slice(5), False)}
+
+
+def padded_step(case, **settings):
+    head, (padding, is_weighted) = spread(PartialFC(CLASSES, 8, seed=0, **settings)), PADDED[case]
+    embeddings, labels, weights = own(padded_batch(BATCH, CLASSES, padding=padding))
+    # A rank that has only padding needn't pass weights.
+    weights = weights if is_weighted and (labels != -100).any() else None
+    return *train_step(head, embeddings, labels, weights), head.centers
+
+
+def weighted_by_count():
+    """Each rank multiplies its loss by its share of the real labels, as the trainer does."""
+    head = spread(PartialFC(CLASSES, 8, seed=0, margin=Learned()))
+    embeddings, labels, _ = own(padded_batch(BATCH, CLASSES, padding=slice(5)))
+    share = (labels != -100).sum() / (BATCH - 5) * BATCH / len(labels)
+    (head(embeddings.requires_grad_(), labels) * share).backward()
+    head.step(0.01)
+    return embeddings.grad, head.margin.size.grad, head.centers
+
+
+def evaluated():
+    """`topk` and the loss in eval mode, on batches that differ in size. k exceeds a shard."""
+    head = PartialFC(CLASSES, 8, 0.1, seed=0, sub_centers=2, dtype="int8").eval()
+    rank = dist.get_rank()
+    embeddings, labels = make_batch(1 + 2 * rank, CLASSES, seed=rank)
+    with torch.no_grad():
+        return head.topk(embeddings, 60), head.topk(embeddings[:rank], 1), head(embeddings, labels)
+
+
 def reshard(folder):
     """Train, and write a checkpoint of the tables."""
     head = PartialFC(CLASSES, 8, 0.5, seed=0, rule="adam", **NOISY)
@@ -146,6 +180,10 @@ def run_rank(rank, size, folder):
         "learned": train(PartialFC, margin=Learned()),
         "noisy torch": noisy_steps(workspace_mb=0.03),
         "saved": (str(folder), reshard(folder)),
+        "padded torch": {case: padded_step(case) for case in PADDED},
+        "by count": weighted_by_count(),
+        "evaluated": evaluated(),
+        "bad weight": error_of(lambda: head(*make_batch(2, CLASSES), torch.tensor([1, -rank]))),
         "dense": train(DenseHead),
         "host": sampled_step(),
         "embedding": overflow_on_last_rank("embedding"),
@@ -158,6 +196,7 @@ def run_rank(rank, size, folder):
     }
     hardware.on_host = lambda tensor: False
     results["device"], results["noisy device"] = sampled_step(), noisy_steps()
+    results["padded device"] = {case: padded_step(case) for case in PADDED}
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -218,6 +257,46 @@ def test_sub_centers_and_filtering_match_autograd(ranks, path):
         assert_near(torch.cat(gradients) / len(ranks), embeddings.grad, 1e-4)
     assert_near(torch.cat(shards) - first, centers - first, 2e-4)
     assert all(loss == 0 and not gradient.any() for loss, gradient in filtered)
+
+
+def assert_padded_step_matches_autograd(case, outputs):
+    losses, gradients, shards = zip(*outputs, strict=True)
+    padding, is_weighted = PADDED[case]
+    embeddings, labels, weights = padded_batch(BATCH, CLASSES, padding=padding)
+    first = spread(PartialFC(CLASSES, 8, seed=0)).centers.double()
+    centers, weights = first.clone().requires_grad_(), weights if is_weighted else None
+    expected = margin_loss(embeddings.requires_grad_(), centers, labels, weights=weights)
+    expected.backward()
+    optimizer_for(centers, 0.01).step()
+    assert_near(torch.stack(losses), expected.expand(len(losses)))
+    assert_near(torch.cat(gradients) / len(losses), embeddings.grad, 1e-4)
+    assert_near(torch.cat(shards) - first, centers - first, 2e-4)
+
+
+@pytest.mark.parametrize("path", ["torch", "device"])
+@pytest.mark.parametrize("case", PADDED)
+def test_padding_and_weights_match_autograd(ranks, case, path):
+    assert_padded_step_matches_autograd(case, [x[f"padded {path}"][case] for x in ranks])
+
+
+def test_ranks_may_weigh_the_loss_by_their_own_counts(ranks):
+    gradients, for_margin, shards = zip(*(results["by count"] for results in ranks), strict=True)
+    expected = weighted_by_count()
+    assert_near(torch.cat(gradients) / len(ranks), expected[0], 1e-4)
+    assert_near(sum(for_margin) / len(ranks), expected[1], 1e-4)
+    assert_near(torch.cat(shards), expected[2])
+
+
+def test_topk_and_the_eval_loss_span_all_shards_with_uneven_batches(ranks):
+    centers = float_centers(PartialFC(CLASSES, 8, seed=0, sub_centers=2, dtype="int8").rows())
+    batches = [make_batch(1 + 2 * rank, CLASSES, seed=rank) for rank in range(len(ranks))]
+    embeddings, labels = map(torch.cat, zip(*batches, strict=True))
+    for rank, results in enumerate(ranks):
+        (cosines, classes), (_, best), loss = results["evaluated"]
+        expected = nearest(batches[rank][0], centers, 60)
+        assert_near(cosines, expected.values)
+        assert_same((classes, best), (expected.indices, expected.indices[:rank, :1]))
+        assert_near(loss, margin_loss(embeddings, centers, labels))
 
 
 def test_a_checkpoint_of_sub_centers_reshards(ranks):
@@ -281,4 +360,5 @@ def test_mistakes_are_raised_on_every_rank(ranks):
         assert "Use fewer ranks" in results["few classes"]
         assert "same batch size: got [2, 3" in results["uneven"]
         assert "same batch size: got [2, 3" in results["uneven later"]
+        assert "Weights must be 0 or more" in results["bad weight"]
         assert "got 101" in results["bad label"]

@@ -27,8 +27,8 @@ def test_first_centers_depend_on_the_seed_and_the_class_only():
     centers = PartialFC(3000, 8, seed=5).centers
     assert_same(DenseHead(3000, 8, seed=5).rows()["centers"], centers)
     assert_same(PartialFC(3000, 8, seed=5, dtype="bf16").centers, centers.bfloat16())
-    shard = initial_centers(range(1000, 2100), 8, 5, centers.dtype, centers.device)
-    assert_same(shard, centers[1000:2100])
+    shard = initial_centers(range(1000, 2100), (8,), 5, centers.dtype, centers.device)
+    assert_same(shard["centers"], centers[1000:2100])
     assert len(torch.cat([centers, PartialFC(3000, 8, seed=6).centers]).unique(dim=0)) == 6000
     assert centers.std() == pytest.approx(0.01, rel=0.05)
 

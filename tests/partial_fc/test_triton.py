@@ -56,6 +56,7 @@ NOISY = {"sub_centers": 3, "filter_threshold": 0.4, "dtype": "bf16", **RULES["ad
         (80, torch.float16, 1, 1, RULES["dampened"] | {"margin": Margin(m3=0.4)}),
         (90, torch.bfloat16, 8, 128, {}),
         (100, torch.float32, 2, 7, NOISY),
+        (90, torch.bfloat16, 1, 128, {"dtype": "int8", "momentum": 0, "logq": True}),
     ],
 )
 def test_every_launch_of_a_step_compiles_without_spills(
@@ -80,6 +81,8 @@ def test_every_launch_of_a_step_compiles_without_spills(
         with torch.autocast(gpu.device.type, dtype, enabled=dtype != torch.float32):
             train_step(head, embeddings.to(gpu.device), labels)
 
+    for kernel, _, _ in launches:
+        kernel.device_caches.clear()  # An earlier case may have compiled it for this GPU.
     built = [kernel.warmup(grid=grid, **arguments) for kernel, grid, arguments in launches]
     assert len({kernel.name for kernel in built}) == 10
     assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in built)

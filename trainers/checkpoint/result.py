@@ -28,6 +28,7 @@ from trainers.checkpoint.store import MANIFEST, Checkpoint, load_from, saved_ste
 from trainers.errors import InputError
 from trainers.module_state import Shape, State, is_dense, load_own_state, state_of
 from trainers.protocols import HasShardedState, sharded_modules
+from trainers.rows import copy_range, scale_key, with_scale
 from trainers.task import Task, enter_training_mode
 from trainers.world import World
 
@@ -86,8 +87,9 @@ class Result:
             assert self.checkpoint is not None
             self.checkpoint.load_rows(name, head, [key])
         else:
-            table = head.rows()[key]
-            table.copy_(weights[head.first_row : head.first_row + len(table)])
+            in_file = _name_in_file(f"{name}.{key}")
+            saved = {x.rpartition(".")[2]: self.state[x] for x in with_scale(self.state, in_file)}
+            copy_range(key, saved, head.first_row, head.rows())
 
     def _head_weights(self, name: str, head: HasShardedState) -> torch.Tensor | None:
         return self.state.get(_name_in_file(f"{name}.{weights_key(head)}"))
@@ -99,10 +101,10 @@ def collect_result(task: Task, world: World) -> State:
     if not task.keeps_heads:
         return as_file_state(task, state)
     for name, head in sharded_modules(task).items():
-        key = weights_key(head)
-        weights = head.rows()[key].detach().cpu()
-        shards = world.gather_on_main(weights) if head.sharded else []
-        state[f"{name}.{key}"] = torch.cat(shards) if len(shards) > 1 else weights
+        for key in with_scale(head.rows(), weights_key(head)):
+            weights = head.rows()[key].detach().cpu()
+            shards = world.gather_on_main(weights) if head.sharded else []
+            state[f"{name}.{key}"] = torch.cat(shards) if len(shards) > 1 else weights
     return {_name_in_file(name): value for name, value in state.items()}
 
 
@@ -176,6 +178,7 @@ def load_heads(task: Task, result: Result) -> None:
             )
         prefix, state = f"{name}.", as_task_state(task, result.state)
         is_in_file = state.pop(prefix + key, None) is not None
+        state.pop(prefix + scale_key(key), None)
         if not is_in_file and result.checkpoint:
             state = result.checkpoint.read_state()["task"]
         own = {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}

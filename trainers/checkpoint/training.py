@@ -28,7 +28,8 @@ from trainers.errors import InputError
 from trainers.module_state import State, is_dense, load_own_state, state_of
 from trainers.parallel import state_of_rank
 from trainers.progress import Progress
-from trainers.protocols import HasShardedState, offers, sharded_modules
+from trainers.protocols import HasShardedState, offers, self_updating_modules, sharded_modules
+from trainers.rows import without_scales
 from trainers.step import Stepper
 from trainers.task import Task, names_in_eval_mode, set_modes
 
@@ -69,6 +70,7 @@ class TrainingState:
 
         def check_own() -> None:
             shared = self._shared_objects()
+            _refuse_hidden_heads(self._task)
             for name in [*self._find_shared_objects().objects, *stateful_in(self._task)]:
                 if name not in shared.objects and name not in self._per_rank.objects:
                     raise InputError(
@@ -277,9 +279,22 @@ class TrainingState:
             checkpoint.load_rows(name, head, [weights_key(head)])
 
 
+def _refuse_hidden_heads(task: Task) -> None:
+    """Refuse a module that updates itself, but that the task holds outside its submodules."""
+    stepped = set(map(id, self_updating_modules(task).values()))
+    for path, holder in stateful_in(task).items():
+        found = self_updating_modules(holder) if isinstance(holder, torch.nn.Module) else {}
+        for head in found.values():
+            if id(head) not in stepped:
+                raise InputError(
+                    f"{path}: this {type(head).__name__} is no submodule of the task, so nothing "
+                    "would step it. Hold it in an attribute, an nn.ModuleList or an nn.ModuleDict."
+                )
+
+
 def _layout(head: HasShardedState) -> dict[str, Any]:
     """Return what a checkpoint notes of a head, to tell later whether its rows fit."""
-    return {"shape": weights_shape(head), "tables": sorted(head.rows())}
+    return {"shape": weights_shape(head), "tables": sorted(without_scales(head.rows()))}
 
 
 def _frozen_names(task: Task) -> list[str]:

@@ -1,16 +1,25 @@
-"""What both heads share: the margin loss, input checks, and saved state."""
+"""What both heads share: the margin loss, the nearest classes, input checks and saved state."""
 
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.errors import InputError
 from trainers.partial_fc import hardware
-from trainers.partial_fc.checks import check_count, check_label_range, check_label_type
+from trainers.partial_fc.checks import (
+    check_count,
+    check_label_range,
+    check_label_type,
+    check_weights_type,
+)
 from trainers.partial_fc.margin import Margin, arcface
-from trainers.partial_fc.ranks import Ranks
+from trainers.partial_fc.nearest import nearest_classes
+from trainers.partial_fc.ranks import Batch, Ranks
+from trainers.partial_fc.tables import Tables
+from trainers.rows import copy_range, with_scale
 
 _COUNTERS = ("seed", "steps")
 
@@ -74,13 +83,37 @@ class Head(nn.Module):
         check_label_type(labels)
         check_label_range(labels.long(), self.num_classes)
 
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """Return the mean cross-entropy, in fp32."""
+    def forward(self, embeddings: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Return the weighted mean of the cross-entropy, in fp32."""
         check_label_type(labels)
+        if weights is not None:
+            check_weights_type(weights, len(labels))
         self._check_embeddings(embeddings, len(labels))
         product_dtype = hardware.product_dtype(embeddings.device)
-        with torch.autocast("cpu" if embeddings.is_cpu else "cuda", enabled=False):
-            return self._loss(embeddings.float(), labels, product_dtype)
+        with _without_autocast(embeddings):
+            return self._loss(embeddings.float(), labels, weights, product_dtype)
+
+    @torch.no_grad()
+    def topk(self, embeddings: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Find each embedding's nearest classes among all, with no margin and in fp32.
+
+        With a sharded head every rank must call this, each with a batch of any size.
+
+        Args:
+            embeddings: A tensor of shape (batch, embedding_size). The head normalises it.
+            k: How many classes to find for each embedding.
+
+        Returns:
+            The cosines and the classes, both of shape (batch, k), with the nearest first.
+        """
+        check_count("k", k)
+        if k > self.num_classes:
+            raise InputError(f"k must be at most num_classes, {self.num_classes}, not {k}.")
+        self._check_embeddings(embeddings, len(embeddings))
+        ranks = self._ranks if self.sharded else Ranks(alone=True)
+        with _without_autocast(embeddings):
+            tables = Tables(self.rows(), hardware.Scratch(embeddings.device))
+            return nearest_classes(embeddings.float(), int(k), tables, self.first_class, ranks)
 
     def step(self, lr: float, grad_scale: float = 1.0) -> None:
         """End the step. `grad_scale` is the factor by which the loss was multiplied."""
@@ -102,14 +135,21 @@ class Head(nn.Module):
         """Return the head's settings in one line."""
         raise NotImplementedError
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, product_dtype: torch.dtype) -> Tensor:
+    def _loss(
+        self, embeddings: Tensor, labels: Tensor, weights: Tensor | None, product_dtype: torch.dtype
+    ) -> Tensor:
         raise NotImplementedError
+
+    def _mean_loss(self, others: Tensor, own: Tensor, embeddings: Tensor, batch: Batch) -> Tensor:
+        """Return the loss, given the log-sum-exp of the other classes and the own cosine."""
+        self.margin.is_padding = batch.is_padding
+        return batch.mean(F.softplus(others - self.margin(own, embeddings)))
 
     def _check_embeddings(self, embeddings: Tensor, batch: int) -> None:
         if embeddings.shape != (batch, self.embedding_size):
             raise InputError(
                 f"Embeddings must have shape ({batch}, {self.embedding_size}), one row for each "
-                f"label, not {tuple(embeddings.shape)}."
+                f"sample, not {tuple(embeddings.shape)}."
             )
         if not embeddings.is_floating_point():
             raise InputError(f"Embeddings must be floating point, not {embeddings.dtype}.")
@@ -147,6 +187,7 @@ class Head(nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = self._plain_state()
+        _convert_centers(state_dict, prefix, state)
         saved = {
             name: state_dict.pop(prefix + name) for name in state if prefix + name in state_dict
         }
@@ -166,3 +207,19 @@ class Head(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _without_autocast(like: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if like.is_cpu else "cuda", enabled=False)
+
+
+def _convert_centers(state_dict: dict[str, Any], prefix: str, own: dict[str, Tensor]) -> None:
+    """Give the saved centers the head's own dtype, if just one of the two is int8."""
+    key = prefix + "centers"
+    saved, centers = state_dict.get(key), own.get("centers")
+    if saved is None or centers is None or saved.shape != centers.shape:
+        return
+    if (saved.dtype == torch.int8) != (centers.dtype == torch.int8):
+        source = {name: state_dict.pop(name) for name in with_scale(state_dict, key)}
+        state_dict |= {prefix + name: own[name] for name in with_scale(own, "centers")}
+        copy_range(key, source, 0, state_dict)

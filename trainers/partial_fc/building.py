@@ -14,6 +14,7 @@ from trainers.errors import InputError, in_units
 from trainers.optim.optimizers import OptimizerFactory
 from trainers.partial_fc.backends import check_backend, triton_verdict
 from trainers.partial_fc.base import Head
+from trainers.partial_fc.head import PartialFC
 from trainers.partial_fc.planning import HeadPlan, RuleSettings, choose_rule
 from trainers.world import World
 
@@ -99,10 +100,11 @@ def describe_heads(
 
 
 def describe_rule(task: nn.Module, optimizer: OptimizerFactory) -> str:
-    """Return a note for the optimizer's line if the centers can only take its nearest rule."""
+    """Return a note for the optimizer's line if the centers don't follow its own rule."""
     is_torchs = type(optimizer.rest.example) in (SGD, Adam, AdamW)
     is_exact = is_torchs and not optimizer.rest.defaults.get("amsgrad")
-    if is_exact or not any(head.sharded for head in heads_in(task).values()):
+    heads = [head for head in heads_in(task).values() if isinstance(head, PartialFC)]
+    if not heads or (is_exact and heads[0].rule == rule_of(optimizer)["rule"]):
         return ""
-    name = "SGD" if rule_of(optimizer)["rule"] == "sgd" else "Adam"
+    name = "SGD" if heads[0].rule == "sgd" else "Adam"
     return f"; the centers use the {name} rule"

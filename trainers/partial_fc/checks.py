@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainers.errors import InputError
-from trainers.partial_fc import hardware
+from trainers.partial_fc import PADDING, hardware
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -52,11 +52,32 @@ def check_label_type(labels: Tensor) -> None:
         raise InputError(f"Labels must have shape (batch,), batch > 0, not {tuple(labels.shape)}.")
 
 
-def check_label_range(labels: Tensor, num_classes: int, also: str = "") -> None:
-    """Refuse a label that is no class. `also` is added to the message."""
-    allowed = labels.clamp(0, num_classes - 1) == labels
+def check_label_range(labels: Tensor, num_classes: int, also: str = "") -> Tensor:
+    """Refuse a label that is neither a class nor padding, and return which ones are padding.
+
+    `also` is added to the message.
+    """
+    is_padding = labels == PADDING
+    allowed = (labels.clamp(0, num_classes - 1) == labels) | is_padding
     require(
         allowed.all(),
-        f"Labels must be in [0, {num_classes}){also}",
+        f"Labels must be {PADDING} for padding, or in [0, {num_classes}){also}",
         lambda: f"got {int(labels[~allowed][0])}. Renumber them, or raise num_classes.",
     )
+    return is_padding
+
+
+def check_weights_type(weights: Tensor, batch: int) -> None:
+    if not isinstance(weights, Tensor):
+        raise InputError(f"Weights must be a tensor, not a {type(weights).__name__}.")
+    if weights.shape != (batch,):
+        raise InputError(
+            f"Weights must have shape ({batch},), one for each label, not {tuple(weights.shape)}."
+        )
+    if weights.requires_grad and torch.is_grad_enabled():
+        raise InputError("The head gives its weights no gradient. Pass weights.detach().")
+
+
+def check_weights_range(weights: Tensor) -> None:
+    """Refuse a negative weight. A NaN passes, and shows in the loss as any overflow does."""
+    require(~(weights < 0).any(), "Weights must be 0 or more", lambda: f"got {weights.min():g}.")

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.partial_fc.base import Head
-from trainers.partial_fc.hardware import resolve_device, send
+from trainers.partial_fc.hardware import resolve_device
 from trainers.partial_fc.margin import Margin
-from trainers.partial_fc.ranks import Ranks
+from trainers.partial_fc.ranks import BatchExchange, Ranks
 from trainers.partial_fc.tables import initial_centers
 
 
@@ -25,9 +25,9 @@ class DenseHead(Head):
     ) -> None:
         device = resolve_device(device)
         super().__init__(num_classes, embedding_size, margin, seed, device, Ranks())
-        self.centers = nn.Parameter(
-            initial_centers(range(num_classes), embedding_size, self.seed, torch.float32, device)
-        )
+        classes, shape = range(num_classes), (embedding_size,)
+        tables = initial_centers(classes, shape, self.seed, torch.float32, device)
+        self.centers = nn.Parameter(tables["centers"])
 
     def sample(self, labels: Tensor) -> None:
         self.check_labels(labels)
@@ -43,16 +43,20 @@ class DenseHead(Head):
     def describe(self) -> str:
         return f"dense, {self.num_classes:,} classes, fp32"
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, product_dtype: torch.dtype) -> Tensor:
-        others, own = self._score(F.normalize(embeddings), labels, product_dtype)
-        return F.softplus(others - self.margin(own, embeddings)).mean()
+    def _loss(
+        self, embeddings: Tensor, labels: Tensor, weights: Tensor | None, product_dtype: torch.dtype
+    ) -> Tensor:
+        batch = BatchExchange(Ranks(alone=True), self.num_classes)(embeddings, labels, weights)
+        # Padding has no share of the loss, so any class will do for it.
+        classes = batch.labels.clamp(min=0)
+        others, own = self._score(F.normalize(batch.embeddings), classes, product_dtype)
+        return self._mean_loss(others, own, batch.embeddings, batch)
 
     def _score(
         self, units: Tensor, labels: Tensor, product_dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         """Return the log-sum-exp of the other classes' logits, and the cosine to the own class."""
-        self.check_labels(labels)
-        labels = send(labels.long(), units.device)[:, None]
+        labels = labels[:, None]
         cosines = F.linear(units.to(product_dtype), F.normalize(self.centers).to(product_dtype))
         logits = self.margin.scale * cosines.float()
         logits.scatter_(1, labels, torch.finfo(logits.dtype).min)

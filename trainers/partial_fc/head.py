@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainers.errors import InputError
-from trainers.partial_fc import MAX_SUB_CENTERS, backends, checks, hardware
+from trainers.partial_fc import MAX_SUB_CENTERS, PADDING, backends, checks, hardware
 from trainers.partial_fc.base import Head
 from trainers.partial_fc.margin import Margin
 from trainers.partial_fc.memory import auto_workspace_mb, plan_workspace
-from trainers.partial_fc.ranks import BatchExchange, Ranks
-from trainers.partial_fc.sampler import SampledClasses
+from trainers.partial_fc.ranks import Batch, BatchExchange, Ranks
+from trainers.partial_fc.sampler import SampledClasses, logq_correction
 from trainers.partial_fc.softmax import MicroBatch, Softmax, normalize_score_grads
 from trainers.partial_fc.tables import (
     Update,
@@ -33,7 +33,7 @@ from trainers.partial_fc.tables import (
 )
 from trainers.seeds import derive_seed
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 _TO_ACCUMULATE = "To accumulate, call head.sample() first, with the labels of all micro-batches."
 
 
@@ -62,6 +62,8 @@ class PartialFC(Head):
             its nearest center, as in sub-center ArcFace.
         filter_threshold: Other classes whose cosine to a sample is above this are left out of that
             sample's softmax. Default: none are.
+        logq: Whether to correct the logits for the sampling, so that the softmax estimates that
+            of all classes. Without it, frequent classes get too low a probability.
         rule: How the sampled rows are updated: "sgd", "adam" or "adamw".
         momentum: SGD's momentum factor.
         dampening: SGD's dampening for momentum.
@@ -69,7 +71,8 @@ class PartialFC(Head):
         weight_decay: The weight decay of the sampled rows. Other rows don't decay.
         betas: Adam's coefficients for its running averages.
         eps: The term that Adam adds to its denominator.
-        dtype: How the centers and their state are stored: "fp32" or "bf16".
+        dtype: How the centers and their state are stored: "fp32", "bf16" or "int8". With "int8",
+            each center has an fp32 scale, and the state is bf16.
         backend: "auto", "torch", or "triton" on a GPU.
         workspace_mb: The most memory for tile buffers and kept probabilities, in MiB. "auto" is
             256 on a CPU, and on a GPU a quarter of the memory that the tables leave free.
@@ -88,6 +91,8 @@ class PartialFC(Head):
 
     sharded = True
     workspace_mb: float
+    #: For the training loop: whether a scheduler that cycles the momentum also sets the centers'.
+    follows_momentum = True
 
     def __init__(
         self,
@@ -98,6 +103,7 @@ class PartialFC(Head):
         *,
         sub_centers: int = 1,
         filter_threshold: float | None = None,
+        logq: bool = False,
         rule: str = "sgd",
         momentum: float = 0.9,
         dampening: float = 0.0,
@@ -131,8 +137,11 @@ class PartialFC(Head):
         self.sample_rate = sample_rate
         self.sub_centers = int(sub_centers)
         self.filter_threshold = filter_threshold
+        self.logq = logq
+        self.rule = rule
         self._rule = make_rule(rule, weight_decay, momentum, dampening, nesterov, betas, eps)
-        self._summary = f"{rule}, {dtype}"
+        name = "sgd without momentum" if rule == "sgd" and not momentum else rule
+        self._summary = f"{name}, {dtype}"
         self._shard = ranks.shard(self.num_classes)
         self.first_class = self._shard.start
         self._step: _Step | None = None
@@ -149,35 +158,40 @@ class PartialFC(Head):
         if backend == "auto" and device.type == "cuda":
             self.backend = backends.agree_on_backend(self.backend, device, group)
 
-        storage, width = _DTYPES[dtype], self.sub_centers * self.embedding_size
-        centers = initial_centers(self._shard, width, self.seed, storage, device)
+        shape: tuple[int, ...] = (self.embedding_size,)
         if self.sub_centers > 1:
-            centers = centers.unflatten(1, (self.sub_centers, -1))
-        self._tables = {"centers": centers} | initial_state(centers, self._rule)
+            shape = (self.sub_centers, *shape)
+        self._tables = initial_centers(self._shard, shape, self.seed, _DTYPES[dtype], device)
+        self._tables |= initial_state(self.centers, self._rule)
         self._make_workspace()
 
     @property
     def centers(self) -> Tensor:  # type: ignore[override]
         """This rank's class centers, of shape (its classes, embedding_size).
 
-        With sub-centers, the shape is (its classes, sub_centers, embedding_size).
+        With sub-centers, the shape is (its classes, sub_centers, embedding_size). In int8, each
+        center has the right direction, and `rows()["centers_scale"]` has its scale.
         """
         return self._tables["centers"]
 
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """Compute the loss. Every rank must call this with the same batch size.
+    def forward(self, embeddings: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Compute the loss. Every rank must call this, in training mode with the same batch size.
+
+        In eval mode the softmax spans all classes, and not a sample of them.
 
         Args:
             embeddings: A tensor of shape (batch, embedding_size). The head normalises it.
-            labels: Each sample's class, from 0 to `num_classes` − 1.
+            labels: Each sample's class, from 0 to `num_classes` − 1, or −100 for padding.
+            weights: Each sample's weight in the mean, 0 or more. Default: 1.
 
         Returns:
-            The mean cross-entropy over all ranks, in fp32.
+            The weighted mean of the cross-entropy over all ranks, in fp32. Padding counts for
+            nothing, and the loss is 0 if nothing counts.
         """
         if torch.compiler.is_compiling():
             # Not as a decorator, which would import the compiler for everyone.
-            return torch.compiler.disable(self.forward)(embeddings, labels)
-        return super().forward(embeddings, labels)
+            return torch.compiler.disable(self.forward)(embeddings, labels, weights)
+        return super().forward(embeddings, labels, weights)
 
     def sample(self, labels: Tensor) -> None:
         """Draw the classes of a step. This is needed only to accumulate over micro-batches.
@@ -191,7 +205,7 @@ class PartialFC(Head):
                 "head.sample() came mid-step. Call head.step() or zero_grad() first."
             )
         no_embeddings = self.centers.new_empty(len(labels), 0, dtype=torch.float32)
-        _, labels = self._exchange_labels(no_embeddings, labels)
+        labels = self._exchange_labels(no_embeddings, labels, None).labels
         self._replace_step(_Step(self._sample_classes(labels), accumulates=True))
 
     @torch.no_grad()
@@ -228,7 +242,8 @@ class PartialFC(Head):
         Args:
             momentum: SGD's momentum, unless that was 0, or the first of Adam's betas.
         """
-        self._rule = self._rule.with_momentum(momentum)
+        if self.follows_momentum:
+            self._rule = self._rule.with_momentum(momentum)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the step in progress, as when the model's own step is skipped.
@@ -250,45 +265,54 @@ class PartialFC(Head):
             parts.append(f"{self.sub_centers} sub-centers")
         if self.filter_threshold is not None:
             parts.append(f"filter threshold {self.filter_threshold:g}")
+        if self.logq:
+            parts.append("logq")
         return ", ".join([*parts, self._summary, f"{self.backend} backend"])
 
     def extra_repr(self) -> str:
         return self.describe()
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, product_dtype: torch.dtype) -> Tensor:
+    def _loss(
+        self, embeddings: Tensor, labels: Tensor, weights: Tensor | None, product_dtype: torch.dtype
+    ) -> Tensor:
         step, training = self._step, torch.is_grad_enabled()
         if training and step and step.batches and not step.accumulates:
             raise RuntimeError(f"The last backward pass awaits head.step(). {_TO_ACCUMULATE}")
-        all_embeddings, labels = self._exchange_batch(embeddings, labels)
-        if step and step.accumulates:
-            slots = step.sampled.slots_of(labels)
+        if not self.training:
+            embeddings, labels, weights = self._pad_to_largest(embeddings, labels, weights)
+        batch = self._exchange_batch(embeddings.detach(), labels, weights)
+        if step and step.accumulates and (training or self.training):
+            slots = step.sampled.slots_of(batch.labels)
             if not training:
                 step = _Step(step.sampled, accumulates=False)  # Leave the open step as it is.
         else:
-            step = _Step(self._sample_classes(labels), accumulates=False)
-            slots = step.sampled.slots_of(labels, check=False)
+            step = _Step(self._sample_classes(batch.labels), accumulates=False)
+            slots = step.sampled.slots_of(batch.labels, check=False)
         if step.softmax is None:
-            step.softmax = self._make_softmax(step.sampled, len(labels), product_dtype)
+            step.softmax = self._make_softmax(step.sampled, len(slots), product_dtype)
         if training:
             self._replace_step(step)
             if not embeddings.requires_grad:
                 # The centers must learn all the same, so the backward pass has to reach the head.
                 embeddings = embeddings.detach().requires_grad_()
-        scores = _Score.apply(embeddings, all_embeddings.detach(), slots, step, training)
-        return self._mean_loss(scores, step.softmax, all_embeddings)
-
-    def _mean_loss(self, scores: Tensor, softmax: Softmax, all_embeddings: Tensor) -> Tensor:
-        """Return the mean loss of all ranks, with the gradient of this rank's mean, for DDP.
-
-        Every rank has every sample's scores, so this needs no collective.
-        """
+        # Every rank gets every sample's scores, so the mean needs no collective.
+        scores, all_embeddings = _Score.apply(embeddings, batch.embeddings, slots, step, training)
         if type(self.margin) is Margin:
-            return _PlainMarginLoss.apply(scores, softmax, self.margin)
-        losses = F.softplus(self.margin.scale * scores[0] - self.margin(scores[1], all_embeddings))
-        own_mean = self._ranks.own_part(losses).mean()
-        if self._ranks.size == 1:
-            return own_mean
-        return losses.detach().mean() + (own_mean - own_mean.detach())
+            return _PlainMarginLoss.apply(scores, step.softmax, self.margin, batch)
+        return self._mean_loss(self.margin.scale * scores[0], scores[1], all_embeddings, batch)
+
+    def _pad_to_largest(
+        self, embeddings: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Pad the batch to the largest of any rank, since evaluation keeps a short last batch."""
+        missing = self._ranks.largest(len(labels), embeddings.device) - len(labels)
+        if not missing:
+            return embeddings, labels, weights
+        return (
+            F.pad(embeddings, (0, 0, 0, missing)),
+            F.pad(labels.long(), (0, missing), value=PADDING),
+            None if weights is None else F.pad(weights, (0, missing)),
+        )
 
     def _replace_step(self, step: _Step | None) -> None:
         if self._step and self._step is not step:
@@ -299,7 +323,8 @@ class PartialFC(Head):
     def _sample_classes(self, labels: Tensor) -> SampledClasses:
         seed = derive_seed(self.seed, "negatives", self.steps, self.first_class)
         backend = backends.load_backend(self.backend, labels.device)
-        return backend.sample_classes(labels, self._shard, self.sample_rate, seed)
+        rate = self.sample_rate if self.training else 1.0
+        return backend.sample_classes(labels, self._shard, rate, seed)
 
     def _make_softmax(
         self, sampled: SampledClasses, batch_size: int, product_dtype: torch.dtype
@@ -314,6 +339,7 @@ class PartialFC(Head):
             self.backend,
         )
         backend = backends.load_backend(self.backend, self.centers.device)
+        correction = logq_correction(sampled, self._shard, self.sample_rate) if self.logq else None
         return backend.softmax(
             backend.tables(self._tables, self._scratch),
             sampled,
@@ -321,12 +347,13 @@ class PartialFC(Head):
             self._ranks,
             scale=self.margin.scale,
             filter_threshold=self.filter_threshold,
+            correction=correction,
             dtype=product_dtype,
         )
 
     def _make_update(self, lr: float, scale: Tensor, live: Tensor | None) -> Update:
         noise = None
-        if self.centers.dtype == torch.bfloat16:
+        if self.centers.dtype != torch.float32:
             seed = derive_seed(self.seed, "rounding", self.steps)
             width = self.sub_centers * self.embedding_size
             noise = rounding_noise(seed, self.first_class, width, scale.device)
@@ -366,7 +393,11 @@ class PartialFC(Head):
 
 
 class _Score(torch.autograd.Function):
-    """`Softmax.score` for autograd. The backward pass also records the batch for `head.step`."""
+    """`Softmax.score` for autograd. The backward pass also records the batch for `head.step`.
+
+    Every rank's loss is the mean over all ranks' samples, and the backward pass sums the gradients
+    of those losses. DDP then averages them, even if each rank has multiplied its loss otherwise.
+    """
 
     @staticmethod
     def forward(
@@ -376,35 +407,44 @@ class _Score(torch.autograd.Function):
         slots: Tensor,
         step: _Step,
         training: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """Return the scores, and all ranks' embeddings for a margin that depends on them."""
         assert step.softmax is not None
+        all_embeddings, own_part = all_embeddings.contiguous(), step.softmax.ranks.own_part
         scores = step.softmax.score(all_embeddings, slots, training)
-        norms = step.softmax.ranks.own_part(scores.embedding_norms)
-        ctx.save_for_backward(embeddings, norms, scores.mean_centers, scores.own_centers)
+        own = own_part(all_embeddings), own_part(scores.embedding_norms)
+        ctx.save_for_backward(*own, scores.mean_centers, scores.own_centers)
         ctx.step, ctx.batch = step, scores.batch
-        return scores.values
+        ctx.set_materialize_grads(False)
+        return scores.values, all_embeddings.detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, score_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, score_grads: Tensor, from_margin: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         step, batch = ctx.step, ctx.batch
         if step.softmax is None:
             raise RuntimeError(f"This loss belongs to a step that has ended. {_TO_ACCUMULATE}")
         ranks = step.softmax.ranks
-        embeddings, norms, *centers = ctx.saved_tensors
-        # A rank's gradients are zero for the other ranks' samples, so their sum joins them.
-        (mean_centers, own_centers), score_grads = ranks.sum_and_scatter(centers, score_grads)
+        embeddings, norms, *wholes = ctx.saved_tensors
+        if from_margin is not None:
+            wholes.append(from_margin)
+        parts, score_grads = ranks.sum_and_scatter(wholes, score_grads)
         if any(batch is recorded for recorded in step.batches):
             batch.score_grads = batch.score_grads + score_grads
         else:
             batch.score_grads = score_grads
             step.batches.append(batch)
+        mean_centers, own_centers = parts[:2]
         for_others, for_own = ranks.own_part(score_grads, dim=1)[:, :, None]
         for_units = (own_centers * for_own).addcmul_(mean_centers, for_others)
         # The backward pass of a normalisation, in one operation.
         gradient, _ = torch.ops.aten._weight_norm_interface_backward(
-            for_units, embeddings.contiguous(), torch.ones_like(norms), norms, 0
+            for_units, embeddings, torch.ones_like(norms), norms, 0
         )
+        if from_margin is not None:
+            gradient += parts[2]
         return gradient, None, None, None, None
 
 
@@ -412,12 +452,12 @@ class _PlainMarginLoss(torch.autograd.Function):
     """The mean loss under a `Margin` that is no subclass, in far fewer operations than autograd."""
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, softmax: Softmax, margin: Margin) -> Tensor:
-        losses, gradient = softmax.apply_margin(scores, margin)
+    def forward(ctx: Any, scores: Tensor, softmax: Softmax, margin: Margin, batch: Batch) -> Tensor:
+        losses, gradient = softmax.apply_margin(scores, margin, batch.shares)
         ctx.save_for_backward(gradient)
-        return losses.mean()
+        return batch.mean(losses)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * loss_grad, None, None
+        return ctx.saved_tensors[0] * loss_grad, None, None, None

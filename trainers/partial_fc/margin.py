@@ -29,6 +29,10 @@ class Margin(nn.Module):
         arcface = Margin(scale=64, m2=0.5)
     """
 
+    #: Which samples of the batch are padding, or None if none are. The head sets this before it
+    #: calls `forward`, for a margin that keeps statistics.
+    is_padding: Tensor | None = None
+
     def __init__(
         self, scale: float = 64.0, m1: float = 1.0, m2: float = 0.0, m3: float = 0.0
     ) -> None:
@@ -132,6 +136,7 @@ class AdaFace(Margin):
         # The authors' starting values. The wide spread makes the first steps almost CosFace.
         self.register_buffer("norm_mean", torch.tensor(20.0))
         self.register_buffer("norm_std", torch.tensor(100.0))
+        # For each micro-batch, (2, batch): the norms, and 1 for each sample that is no padding.
         self._step_norms: list[Tensor] = []
 
     def forward(self, cosine: Tensor, embeddings: Tensor) -> Tensor:
@@ -140,16 +145,18 @@ class AdaFace(Margin):
         angle = (_clamp_for_acos(cosine).acos() - self.margin * quality).clamp(1e-3, math.pi - 1e-3)
         logit = self.scale * (angle.cos() - self.margin * (1 + quality))
         if self.training and logit.requires_grad:
+            counts = torch.ones_like(norms) if self.is_padding is None else ~self.is_padding
+            seen = torch.stack([norms, counts])
             # Adding 0·gradient makes the norms NaN if the step overflows, and commit drops them.
-            logit.register_hook(lambda gradient: self._step_norms.append(norms + 0 * gradient))
+            logit.register_hook(lambda gradient: self._step_norms.append(seen + 0 * gradient))
         return logit
 
     def commit(self, ranks: Ranks, finite: Tensor | None = None) -> None:
         if not self._step_norms:
             return
-        norms = torch.cat(self._step_norms).double()
+        norms, counts = torch.cat(self._step_norms, dim=1).double()
         self.discard()
-        powers = torch.stack([torch.ones_like(norms), norms, norms.square()])
+        powers = torch.stack([torch.ones_like(norms), norms, norms.square()]) * counts
         count, total, squares = ranks.sum(powers.sum(1))
         mean = total / count
         std = ((squares - total * mean).clamp(min=0) / (count - 1)).sqrt()

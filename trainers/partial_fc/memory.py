@@ -7,7 +7,8 @@ from typing import Literal
 # From this many multiplications, a CPU's product goes to oneDNN, which compiles for each shape.
 LARGE_PRODUCT = 2**24
 
-_STORAGE_BYTES = {"fp32": 4, "bf16": 2}
+# By dtype: the bytes of a center's number, of its scale, and of a number of the rule's state.
+_STORAGE_BYTES = {"fp32": (4, 0, 4), "bf16": (2, 0, 2), "int8": (1, 4, 2)}
 _CPU_WORKSPACE_MB = 256
 # What is taken to be free on a GPU that can't be asked, as when a config is checked.
 _NOMINAL_FREE_BYTES = 64 * 2**30
@@ -93,9 +94,10 @@ def table_bytes(
     dtype: str,
 ) -> int:
     """Return the bytes of one rank's centers and their optimizer state."""
-    row = sub_centers * embedding_size * _STORAGE_BYTES[dtype]
+    number, scale, state = _STORAGE_BYTES[dtype]
+    center = embedding_size * (number + _state_tables(rule, momentum) * state) + scale
     counter = 0 if rule == "sgd" else 4
-    return shard_size * ((1 + _state_tables(rule, momentum)) * row + counter)
+    return shard_size * (sub_centers * center + counter)
 
 
 def head_bytes(
@@ -142,7 +144,7 @@ def head_bytes(
         updates_in_place = device == "cpu" and sample_rate == 1 and dtype == "fp32"
         if not updates_in_place:
             row_buffers += _state_tables(rule, momentum)
-        if dtype == "bf16":
+        if dtype != "fp32":
             row_buffers += 0.5
         if device != "cpu":
             row_buffers += 2.5  # The rest of `_ROW_BUFFERS`.
@@ -158,8 +160,8 @@ def head_bytes(
         class_bytes += _NEAREST_BYTES * batch_size
     workspace = int(tiling.tile_classes * class_bytes) + kept
 
-    # The sampler's temporaries, or just the norms.
-    indices = sampled * (64 if sample_rate < 1 else 4)
+    # The sampler's temporaries, or just the norms and the slots.
+    indices = sampled * (64 if sample_rate < 1 else 12)
     # Two copies of each micro-batch await the update, and the one being scored has more.
     working_copies = 4 + 2 * sub_centers
     embeddings = 4 * embedding_size * (2 * labels + working_copies * batch_size)

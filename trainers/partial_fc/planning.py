@@ -13,6 +13,10 @@ from trainers.partial_fc.memory import auto_workspace_mb, dense_head_bytes, head
 #: The arguments of `PartialFC` that say how its centers are updated.
 RuleSettings = dict[str, Any]
 
+#: The keys of `head` that replace what the centers would take from the optimizer.
+RULE_KEYS = ("rule", "momentum", "weight_decay")
+
+_SGD_MOMENTUM, _ADAM_BETAS = 0.9, (0.9, 0.999)
 _SIZING_KEYS = ("sample_rate", "sub_centers", "dtype", "backend", "workspace_mb")
 
 
@@ -34,6 +38,26 @@ def choose_rule(torch_classes: Collection[str], settings: Mapping[str, Any]) -> 
     return rule | {"weight_decay": 0.0} | given
 
 
+def with_own_settings(rule: RuleSettings, head: Mapping[str, Any]) -> RuleSettings:
+    """Return the optimizer's rule, changed by those of the head's `RULE_KEYS` that are set."""
+    name, momentum, weight_decay = (head.get(key) for key in RULE_KEYS)
+    name = name or rule["rule"]
+    if (name == "sgd") != (rule["rule"] == "sgd"):
+        # SGD and Adam have no other setting in common.
+        defaults = {"momentum": _SGD_MOMENTUM} if name == "sgd" else {}
+        rule = defaults | {"weight_decay": rule["weight_decay"]}
+    rule = rule | {"rule": name}
+    if weight_decay is not None:
+        rule["weight_decay"] = weight_decay
+    if momentum is not None and name != "sgd":
+        rule["betas"] = (momentum, rule.get("betas", _ADAM_BETAS)[1])
+    elif momentum is not None:
+        rule["momentum"] = momentum
+        if momentum == 0:
+            rule |= {"dampening": 0.0, "nesterov": False}
+    return rule
+
+
 def rule_before_building(config: Mapping[str, Any]) -> RuleSettings:
     """Return the rule as far as the config tells it. A user's own class gets the largest state."""
     module, _, name = config["optimizer"]["_target_"].rpartition(".")
@@ -47,10 +71,17 @@ class HeadPlan:
     option: str | None  # "dense", "partial_fc", or None for a user's own class
     settings: Mapping[str, Any]  # the config's section `head`
     trainer: Mapping[str, Any]  # the config's section `trainer`
-    rule: RuleSettings
+    optimizer_rule: RuleSettings
     num_classes: int
     embedding_size: int
     device: str
+
+    @property
+    def rule(self) -> RuleSettings:
+        """The rule by which the centers are updated."""
+        if self.option != "partial_fc":
+            return self.optimizer_rule
+        return with_own_settings(self.optimizer_rule, self.settings)
 
     def with_settings(self, **changes: Any) -> "HeadPlan":
         return replace(self, settings={**self.settings, **changes})
@@ -106,12 +137,14 @@ class HeadPlan:
 
     def _remedies(self) -> list[str]:
         """Return the settings that would make this head smaller."""
+        is_sharded = self.option == "partial_fc"
         remedies = {
-            "head=partial_fc": "dtype" not in self.settings,
+            "head=partial_fc": not is_sharded,
             "head.dtype=bf16": self.settings.get("dtype") == "fp32",
+            "head.dtype=int8": self.settings.get("dtype") in ("fp32", "bf16"),
             "fewer head.sub_centers": self.settings.get("sub_centers", 1) != 1,
-            "optimizer=sgd": self.rule["rule"] != "sgd",
-            "optimizer.momentum=0": self.rule.get("momentum"),
+            "head.rule=sgd": is_sharded and self.rule["rule"] != "sgd",
+            "head.momentum=0": is_sharded and self.rule.get("momentum") != 0,
             "a lower model.embedding_size": True,
         }
         return [remedy for remedy, helps in remedies.items() if helps]

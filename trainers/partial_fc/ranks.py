@@ -1,11 +1,13 @@
 """What the ranks of a head send each other. With one process, each collective returns its input."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trainers.errors import InputError
-from trainers.partial_fc import checks, hardware
+from trainers.partial_fc import PADDING, checks, hardware
 
 # Newer releases of torch have renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -39,6 +41,14 @@ class Ranks:
         dist.broadcast_object_list(box, group=self.group, group_src=0)
         return box[0]
 
+    def largest(self, count: int, device: torch.device) -> int:
+        """Return the largest of the ranks' counts. This waits for the device."""
+        if self.size == 1:
+            return count
+        largest = torch.full((), count, device=device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+        return int(largest)
+
     def concat(self, part: Tensor) -> Tensor:
         """Return every rank's tensor, joined along the first dimension."""
         if self.size == 1:
@@ -51,6 +61,15 @@ class Ranks:
         """Return this rank's part of a tensor that `concat` has joined."""
         length = whole.shape[dim] // self.size
         return whole if self.size == 1 else whole.narrow(dim, self.rank * length, length)
+
+    def transpose(self, whole: Tensor) -> Tensor:
+        """Return this rank's part of every rank's tensor, stacked along a new first dimension."""
+        parts = whole.unflatten(0, (self.size, len(whole) // self.size))
+        if self.size == 1:
+            return parts
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=self.group)
+        return received
 
     def sum(self, term: Tensor) -> Tensor:
         """Return the sum of every rank's tensor."""
@@ -74,6 +93,20 @@ class Ranks:
         return shaped, total.view(shared.shape)
 
 
+class Batch(NamedTuple):
+    """The samples of all ranks."""
+
+    embeddings: Tensor  # In fp32. Those of padding are ones, whatever they were.
+    labels: Tensor
+    # These two are None if it is known that there is no padding, and that all weights are 1.
+    is_padding: Tensor | None
+    shares: Tensor | None  # Each sample's share of the mean loss.
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """Return the weighted mean of the samples' losses, which is 0 if nothing counts."""
+        return losses.mean() if self.shares is None else losses.dot(self.shares)
+
+
 class BatchExchange:
     """Gives every rank the whole batch, in one collective that also checks the batch sizes.
 
@@ -87,42 +120,68 @@ class BatchExchange:
         self._num_classes = num_classes
         self._agreed_size = 1
 
-    def __call__(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return all ranks' fp32 embeddings and labels. This rank's keep their gradient."""
-        labels, size = labels.long(), len(labels)
-        # Labels are checked after the exchange, so that all ranks raise together. Those that are
-        # about to leave the host are also checked before, while a plain error is still possible.
-        if self._ranks.size == 1 or labels.device != embeddings.device:
-            checks.check_label_range(labels, self._num_classes)
-        labels = hardware.send(labels, embeddings.device).contiguous()
-        if self._ranks.size == 1:
-            return embeddings, labels
+    def __call__(self, embeddings: Tensor, labels: Tensor, weights: Tensor | None) -> Batch:
+        """Return the checked batch of all ranks. Gradients pass through this only on one rank."""
+        device, is_weighted = embeddings.device, weights is not None
+        labels = self._to_device(labels, device)
+        weights = _weights_of(labels, weights)
+        if self._ranks.size > 1:
+            embeddings, labels, weights = self._exchange(embeddings.detach(), labels, weights)
 
+        # Checked after the exchange, so that all ranks raise together. A GPU's one assertion
+        # catches both a bad label and another rank's notice.
+        on_host = hardware.on_host(labels)
+        also = f". {_SAME_SIZE}" if self._ranks.size > 1 and not on_host else ""
+        is_padding = checks.check_label_range(labels, self._num_classes, also)
+        if on_host and weights.eq(1).all():
+            return Batch(embeddings, labels, None, None)
+        if on_host or is_weighted:
+            checks.check_weights_range(weights)
+        shares = weights / weights.sum().clamp_(min=torch.finfo(weights.dtype).tiny)
+        # Padding may have any embedding, and a share of 0 would not undo a NaN.
+        return Batch(embeddings.masked_fill(is_padding[:, None], 1), labels, is_padding, shares)
+
+    def _to_device(self, labels: Tensor, device: torch.device) -> Tensor:
+        labels = labels.long()
+        if labels.device != device:
+            # While they are on the host, an error can still name the label.
+            checks.check_label_range(labels, self._num_classes)
+        return hardware.send(labels, device).contiguous()
+
+    def _exchange(
+        self, embeddings: Tensor, labels: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        size = len(labels)
         if size != self._agreed_size:
             blank = embeddings.new_zeros(self._agreed_size, embeddings.shape[1])
-            _, notices = self._gather(blank, labels.new_full(blank.shape[:1], _NOTICE + size))
+            notice = labels.new_full(blank.shape[:1], _NOTICE + size)
+            _, notices, _ = self._gather(blank, notice, blank.new_zeros(len(blank)))
             same = (notices == _NOTICE + size).all()
             checks.require(same, _SAME_SIZE, lambda: self._describe_sizes(notices))
             self._agreed_size = size
-        whole, labels = self._gather(embeddings.detach(), labels)
-        if not hardware.on_host(labels):
-            # A GPU's one assertion catches both a bad label and another rank's notice.
-            checks.check_label_range(labels, self._num_classes, also=f". {_SAME_SIZE}")
-        elif labels.min() < _NOTICE // 2:
+        embeddings, labels, weights = self._gather(embeddings, labels, weights)
+        if hardware.on_host(labels) and labels.min() < _NOTICE // 2:
             raise InputError(f"{_SAME_SIZE}: {self._describe_sizes(labels)}")
-        else:
-            checks.check_label_range(labels, self._num_classes)
-        start = self._ranks.rank * size
-        return torch.cat([whole[:start], embeddings, whole[start + size :]]), labels
+        return embeddings, labels, weights
 
-    def _gather(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Gather both in one tensor, with each label's bits in two more columns."""
-        parts = [embeddings.view(torch.int32), labels.view(torch.int32).view(-1, 2)]
-        whole = self._ranks.concat(torch.cat(parts, dim=1))
+    def _gather(
+        self, embeddings: Tensor, labels: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Gather all three in one tensor, with each label's bits in its last two columns."""
+        floats = [part.view(torch.int32) for part in (embeddings, weights[:, None])]
+        whole = self._ranks.concat(torch.cat([*floats, labels.view(torch.int32).view(-1, 2)], 1))
         labels = whole[:, -2:].clone(memory_format=torch.contiguous_format).view(torch.int64)
-        return whole[:, :-2].view(torch.float32), labels.view(-1)
+        whole = whole.view(torch.float32)
+        return whole[:, :-3], labels.view(-1), whole[:, -3]
 
     def _describe_sizes(self, labels: Tensor) -> str:
         firsts = labels[:: self._agreed_size].tolist()
         sizes = [x - _NOTICE if x < _NOTICE // 2 else self._agreed_size for x in firsts]
-        return f"got {sizes}. Pad or drop the last batch."
+        return f"got {sizes}. Pad the shorter batches, with the label {PADDING}."
+
+
+def _weights_of(labels: Tensor, weights: Tensor | None) -> Tensor:
+    """Return each sample's weight in fp32: 0 for padding, and otherwise 1 unless one is given."""
+    if weights is None:
+        return torch.ne(labels, PADDING, out=torch.empty_like(labels, dtype=torch.float32))
+    return hardware.send(weights.detach(), labels.device).float().masked_fill(labels == PADDING, 0)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class SampledClasses:
     live: Tensor | None  # How many slots come before the padding; None if there is none.
     label_slots_end: int  # No label has a slot from here on.
     labels: Tensor  # The step's labels from all ranks, sorted.
-    slots: Tensor  # The slot of each label, or −1 if another rank holds its class.
+    slots: Tensor  # The slot of each label; −1 for another rank's class, and for the label −100.
 
     @property
     def size(self) -> int:
@@ -71,6 +72,23 @@ def sample_classes(labels: Tensor, shard: range, rate: float, seed: int) -> Samp
     middle = chosen[len(labels) : negatives]
     middle.copy_(middle.int().sort().values)
     return SampledClasses(size, chosen[: int(live)], None, len(labels), labels, slots)
+
+
+class Correction(NamedTuple):
+    """What makes the sum of the sampled classes' exponentials unbiased for the whole shard."""
+
+    first_negative: Tensor  # The slots before it hold the labels' classes, which are certain.
+    offset: Tensor  # What the other slots' logits get: log2(1 / the chance to be drawn).
+
+
+def logq_correction(sampled: SampledClasses, shard: range, rate: float) -> Correction | None:
+    """Return the correction for a sample that was drawn at this rate, unless it is everything."""
+    if sampled.rows is None:
+        return None
+    negatives = negative_count(len(shard), rate)
+    live = sampled.labels.new_full((), sampled.size) if sampled.live is None else sampled.live
+    positives = live - negatives
+    return Correction(positives, ((len(shard) - positives) / negatives).clamp_(min=1).log2_())
 
 
 def feistel_network(limit: int, count: int, seed: int, device: torch.device) -> tuple[Tensor, int]:

@@ -28,7 +28,25 @@ class PartialFC(Head):
         gt=0,
         le=1,
     )
-    dtype: Literal["fp32", "bf16"] = setting("How the centers and their state are stored.")
+    logq: bool = setting(
+        "Correct the softmax for its sampling, so that it estimates the softmax of all classes."
+    )
+    rule: Literal["sgd", "adam", "adamw"] | None = setting(
+        "The centers' update rule. Null takes the one that is nearest to the optimizer."
+    )
+    momentum: float | None = setting(
+        "The centers' momentum, or their first beta under Adam. Null takes the optimizer's. With "
+        "0, SGD keeps no state, and needs about ten times the head.lr_scale.",
+        ge=0,
+        lt=1,
+    )
+    weight_decay: float | None = setting(
+        "The weight decay of the sampled centers. Null takes the optimizer's.", ge=0
+    )
+    dtype: Literal["fp32", "bf16", "int8"] = setting(
+        "How the centers and their state are stored. int8 adds a scale to each center, and keeps "
+        "the state in bf16."
+    )
     backend: Literal["auto", "torch", "triton"] = setting(
         "Which code runs the head: torch's operations, or Triton kernels on a GPU.",
         resume="inexact",

@@ -24,7 +24,7 @@ from trainers.partial_fc.hardware import multiply
 from trainers.partial_fc.margin import Margin
 from trainers.partial_fc.memory import Tiling
 from trainers.partial_fc.ranks import Ranks
-from trainers.partial_fc.sampler import SampledClasses
+from trainers.partial_fc.sampler import Correction, SampledClasses
 from trainers.partial_fc.tables import MIN_NORM, Tables, Tile, Update
 
 # A sample's largest exponential is 2^HEADROOM, near the top of fp16, so that small ones survive.
@@ -36,7 +36,7 @@ LOWEST_EXPONENT = HEADROOM - 56.0
 LOWEST_SHIFT = -1e30
 # This is added to a logit to leave it out. Unlike −∞, it can be multiplied by a mask.
 _LEFT_OUT = 1e3 * LOWEST_SHIFT
-# Factors below this become zero, or their products would be denormal.
+# On a CPU, factors below this become zero, or their products would be denormal.
 _NEGLIGIBLE = 1e-18
 _LN2 = math.log(2)
 
@@ -93,6 +93,7 @@ class Softmax:
         *,
         scale: float,
         filter_threshold: float | None,
+        correction: Correction | None,
         dtype: torch.dtype,
     ) -> None:
         self.tables, self.sampled, self.tiling, self.ranks = tables, sampled, tiling, ranks
@@ -101,12 +102,12 @@ class Softmax:
         self.logit_scale = scale / _LN2
         # Other classes with a logit above this are left out.
         self.ceiling = None if filter_threshold is None else filter_threshold * self.logit_scale
+        self.correction = correction
         self._tiles = self._split_into_tiles()
         self._free_room: Tensor | None = None
 
     def score(self, embeddings: Tensor, slots: Tensor, training: bool) -> Scores:
-        """Score all ranks' embeddings, given the slot of each one's class."""
-        embeddings = embeddings.contiguous()
+        """Score all ranks' contiguous embeddings, given the slot of each one's class."""
         norms, queries = self._normalize(embeddings)
         batch = MicroBatch(queries, slots)
         sums = self._sum_over_tiles(batch, training)
@@ -114,15 +115,22 @@ class Softmax:
         scores = self._combine_shards(batch, self.ranks.concat(statistics[None]), sums)
         return Scores(scores, batch, norms, sums.weighted, own_centers)
 
-    def apply_margin(self, scores: Tensor, margin: Margin) -> tuple[Tensor, Tensor]:
-        """Return each sample's loss, and the gradient of this rank's mean loss for the scores."""
+    def apply_margin(
+        self, scores: Tensor, margin: Margin, shares: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return each sample's loss, and the gradient of their mean for the scores.
+
+        `shares` has each sample's share of that mean, unless they are all the same.
+        """
         target, slope = margin.target_and_slope(scores[1])
         excess = (scores[0] - target).mul_(margin.scale)
-        gradient = torch.zeros_like(scores)
-        for_others, for_own = self.ranks.own_part(gradient, dim=1)
-        probability_of_others = self.ranks.own_part(excess).sigmoid()
-        torch.mul(probability_of_others, margin.scale / len(for_own), out=for_others)
-        for_own.addcmul_(for_others, self.ranks.own_part(slope), value=-1)
+        for_others, for_own = gradient = torch.zeros_like(scores)
+        probability_of_others = excess.sigmoid()
+        if shares is None:
+            torch.mul(probability_of_others, margin.scale / len(excess), out=for_others)
+        else:
+            for_others.addcmul_(probability_of_others, shares, value=margin.scale)
+        for_own.addcmul_(for_others, slope, value=-1)
         return F.softplus(excess), gradient
 
     def update(self, batches: list[MicroBatch], update: Update) -> None:
@@ -274,14 +282,16 @@ class Softmax:
         centers.div_(_norms(centers))
         if self.ranks.size > 1:
             centers.mul_((batch.slots >= 0)[:, None, None])
-        cosines = (centers * embeddings[:, None]).sum(2).div_(norms)
+        products = (centers * embeddings[:, None]).sum(2)
         batch.own_places = batch.slots
         if self.sub_centers > 1:
-            cosines, nearest = cosines.max(1, keepdim=True)
+            products, nearest = products.max(1, keepdim=True)
             centers = centers.take_along_dim(nearest[:, :, None], 1)
             batch.own_places = nearest[:, 0].add(batch.slots, alpha=self.sub_centers)
-        log_sum = sums.total.log2_().add_(sums.shift)
-        return torch.stack([log_sum, cosines[:, 0]]), centers[:, 0]
+        statistics = norms.new_empty(2, len(norms))
+        torch.add(sums.total.log2_(), sums.shift, out=statistics[0])
+        torch.div(products[:, 0], norms[:, 0], out=statistics[1])
+        return statistics, centers[:, 0]
 
     def _combine_shards(self, batch: MicroBatch, statistics: Tensor, sums: Sums) -> Tensor:
         """Return the scores, given every rank's statistics as (ranks, 2, batch).
@@ -303,19 +313,25 @@ class Softmax:
         return scores
 
     def _mask(self, logits: Tensor, tile: Tile, batch: MicroBatch) -> None:
-        """Leave out each class's farther sub-centers, filtered classes, own classes and padding."""
+        """Leave out each class's farther sub-centers, filtered classes, own classes and padding.
+
+        The correction for the sampling comes after the filter, which goes by the cosine.
+        """
         sampled, by_class = self.sampled, logits.view(tile.size, self.sub_centers, -1)
         if self.sub_centers > 1:
             largest, nearest = by_class.max(1, keepdim=True)
             by_class.fill_(-math.inf).scatter_(1, nearest, largest)
         if self.ceiling is not None:
             logits.masked_fill_(logits > self.ceiling, -math.inf)
+        if self.correction is not None:
+            is_negative = tile.slots >= self.correction.first_negative
+            by_class.add_((is_negative * self.correction.offset)[:, None, None])
         if tile.start < sampled.label_slots_end:
             _add_at(by_class, batch.slots, tile.start, _LEFT_OUT)
         # The padding is at the end, and has at most a slot for each label.
         first, stop = max(tile.start, sampled.size - len(sampled.labels)), tile.start + tile.size
         if sampled.live is not None and first < stop:
-            is_padding = torch.arange(first, stop, device=logits.device) >= sampled.live
+            is_padding = tile.slots[first - tile.start :] >= sampled.live
             by_class[first - tile.start :].masked_fill_(is_padding[:, None, None], -math.inf)
 
 
@@ -359,7 +375,7 @@ def normalize_score_grads(batches: list[MicroBatch]) -> Tensor:
 
 
 def _flush_tiny(values: Tensor) -> Tensor:
-    return values.hardshrink(_NEGLIGIBLE)
+    return values.hardshrink(_NEGLIGIBLE) if values.is_cpu else values
 
 
 def _norms(vectors: Tensor) -> Tensor:

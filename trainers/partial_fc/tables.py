@@ -2,10 +2,13 @@
 
 A *table* is a tensor with a row for each of this rank's classes. `triton/tables.py` fuses the
 reading and the update.
+
+Centers in int8 have a scale each, which maps their largest number to ±127. A cosine needs only
+their direction, so only the update reads the scales.
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -15,12 +18,16 @@ from trainers.errors import InputError
 from trainers.partial_fc import hardware
 from trainers.partial_fc.checks import check_choice, check_number
 from trainers.partial_fc.hardware import Scratch
+from trainers.rows import INT8_LIMIT, MIN_SCALE, scale_key, write_floats
 from trainers.seeds import derive_seed
 from trainers.system.huge_pages import allocate
 
 #: The table that counts each row's updates. It has a number for each class, not a vector.
 UPDATES = "updates"
+SCALES = scale_key("centers")
 MIN_NORM = 1e-12
+#: Stochastic rounding draws one of this many values for each number.
+NOISE_LEVELS = 1 << 16
 
 _INIT_STD = 0.01
 _INIT_BLOCK_ROWS = 1024
@@ -143,31 +150,39 @@ def make_rule(
 
 
 def initial_centers(
-    classes: range, width: int, seed: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Return random centers that depend on the seed and the class, but not on the sharding."""
-    centers = allocate((len(classes), width), dtype, device)
-    if centers.is_meta:
-        return centers
+    classes: range, shape: tuple[int, ...], seed: int, dtype: torch.dtype, device: torch.device
+) -> dict[str, Tensor]:
+    """Return the table of random centers, with that of their scales if they are int8.
+
+    They depend on the seed and the class, but not on the sharding. `shape` is that of one row.
+    """
+    tables = {"centers": allocate((len(classes), *shape), dtype, device)}
+    if dtype == torch.int8:
+        tables[SCALES] = allocate((len(classes), *shape[:-1], 1), torch.float32, device)
+    if device.type == "meta":
+        return tables
     generator = torch.Generator(device)
-    block = torch.empty(_INIT_BLOCK_ROWS, width, dtype=torch.float32, device=device)
+    block = torch.empty(_INIT_BLOCK_ROWS, *shape, dtype=torch.float32, device=device)
     # Consecutive seeds can't collide in the 32 bits that the CPU generator keeps.
     base = derive_seed(seed, "centers")
     for start in range(classes.start - classes.start % len(block), classes.stop, len(block)):
         block.normal_(std=_INIT_STD, generator=generator.manual_seed(base + start // len(block)))
         low, high = max(start, classes.start), min(start + len(block), classes.stop)
-        centers[low - classes.start : high - classes.start] = block[low - start : high - start]
-    return centers
+        rows = slice(low - classes.start, high - classes.start)
+        write_floats(tables, "centers", rows, block[low - start : high - start])
+    return tables
 
 
 def initial_state(centers: Tensor, rule: Rule) -> dict[str, Tensor]:
     """Return the rule's tables for these centers, filled with zeros."""
+    # With one scale for a row, a byte would round most of Adam's squares to zero.
+    dtype = torch.bfloat16 if centers.dtype == torch.int8 else centers.dtype
     state = {}
     for name in rule.state:
         if name == UPDATES:
             state[name] = allocate(centers.shape[:1], torch.int32, centers.device).zero_()
         else:
-            state[name] = allocate(centers.shape, centers.dtype, centers.device).zero_()
+            state[name] = allocate(centers.shape, dtype, centers.device).zero_()
     return state
 
 
@@ -177,7 +192,7 @@ def rounding_noise(seed: int, first_class: int, width: int, device: torch.device
     Rounding is unbiased as long as each step draws anew. That classes share noise does no harm,
     and saves drawing a number for every element.
     """
-    make = partial(torch.randint, 1 << 16, (_NOISE_ROWS, width), dtype=torch.int32)
+    make = partial(torch.randint, NOISE_LEVELS, (_NOISE_ROWS, width), dtype=torch.int32)
     return hardware.draw(lambda **source: make(**source).roll(-first_class, 0), seed, device)
 
 
@@ -190,6 +205,7 @@ class Tile:
     rows: Tensor | None  # Its rows in the tables; None if they equal its slots.
     norms: Tensor  # (size × sub-centers, 1): `unit_centers` writes them, and `update` reads them.
 
+    @cached_property
     def slots(self) -> Tensor:
         return torch.arange(self.start, self.start + self.size, device=self.norms.device)
 
@@ -202,7 +218,13 @@ class Update:
     lr: float
     gradient_scale: Tensor  # What to multiply each tile's gradient by.
     live: Tensor | None  # Only this many slots are updated; None for all.
-    noise: Tensor | None  # For bf16 tables: row r of table t rounds with noise[(r + t) % len].
+    noise: Tensor | None  # Unless all is fp32: row r of table t rounds with noise[(r + t) % len].
+
+    @cached_property
+    def uniform_noise(self) -> Tensor:
+        """The noise as numbers between 0 and 1, whose mean is exactly a half."""
+        assert self.noise is not None
+        return self.noise.float().add_(0.5).div_(NOISE_LEVELS)
 
 
 class Tables:
@@ -215,11 +237,12 @@ class Tables:
             name: table.view(len(table), -1) if table.ndim > 2 else table
             for name, table in tensors.items()
         }
+        self.is_int8 = SCALES in tensors
         self.sub_centers = self.tensors["centers"].shape[1] // self.embedding_size
         self.scratch = scratch
 
     def centers_at(self, rows: Tensor) -> Tensor:
-        """Return a copy of these rows' centers, of shape (rows, sub-centers, embedding size)."""
+        """Return a copy of these rows' unscaled centers, as (rows, sub-centers, width)."""
         centers = self.tensors["centers"].index_select(0, rows)
         return centers.float().view(len(rows), self.sub_centers, -1)
 
@@ -238,15 +261,22 @@ class Tables:
         # If some rows may have to keep their values, the rule must work on a copy.
         copy = update.live is not None
         values = {name: self._read(name, tile, copy) for name in self.tensors}
-        centers = values["centers"].reshape(gradient.shape)
-        gradient = _through_normalization(gradient, centers, tile.norms, update.gradient_scale)
+        centers, norms = values["centers"].view(gradient.shape), tile.norms
+        if self.is_int8:
+            scales = values[SCALES].view(norms.shape)
+            centers, norms = centers.mul_(scales), norms * scales
+        gradient = _through_normalization(gradient, centers, norms, update.gradient_scale)
         gradient = gradient.view(tile.size, -1)
         update.rule.apply(values, gradient, update.lr)
-        is_live = None if update.live is None else tile.slots() < update.live
-        for number, name in enumerate(values):
-            if update.noise is not None and name != UPDATES:
-                _round_stochastically(values[name], tile, update.noise, number, spare=gradient)
-            self._write(name, tile, values[name], is_live)
+
+        is_live = None if update.live is None else tile.slots < update.live
+        if self.is_int8:
+            _round_to_int8(centers, scales, tile, update.uniform_noise, spare=gradient)
+        for number, name in enumerate(("centers", *update.rule.state)):
+            if update.noise is not None and self.tensors[name].dtype == torch.bfloat16:
+                _round_to_bf16(values[name], tile, update.noise, number, spare=gradient)
+        for name, rows in values.items():
+            self._write(name, tile, rows, is_live)
 
     def _gather(self, table: Tensor, tile: Tile, buffer: str) -> Tensor:
         """Return the tile's rows as they are stored: as a view, or else in the named buffer."""
@@ -256,9 +286,9 @@ class Tables:
         return torch.index_select(table, 0, tile.rows, out=out)
 
     def _read(self, name: str, tile: Tile, copy: bool = False) -> Tensor:
-        """Return the tile's rows, with bf16 widened to fp32. Without `copy`, it may be a view."""
+        """Return the tile's rows, with bf16 and int8 in fp32. Without `copy`, it may be a view."""
         table = self.tensors[name]
-        if table.dtype == torch.bfloat16:
+        if table.dtype in (torch.bfloat16, torch.int8):
             stored = self._gather(table, tile, "narrow")
             return self.scratch.take(name, *stored.shape).copy_(stored)
         stored = self._gather(table, tile, name)
@@ -294,14 +324,33 @@ def _through_normalization(
     return torch.ops.aten._weight_norm_interface_backward(gradient, centers, scales, norms, 0)[0]
 
 
-def _round_stochastically(
+def _round_to_bf16(
     values: Tensor, tile: Tile, noise: Tensor, table_number: int, spare: Tensor
 ) -> None:
     """Round to bf16 values, away from zero with a chance equal to the share that is cut off."""
-    rows = tile.slots() if tile.rows is None else tile.rows
-    noise_rows = (rows + table_number).remainder_(len(noise))
-    bits = torch.index_select(noise, 0, noise_rows, out=spare.view(torch.int32))
-    values.view(torch.int32).add_(bits).bitwise_and_(-(1 << 16))
+    bits = _noise_for(tile, noise, table_number, out=spare.view(torch.int32))
+    values.view(torch.int32).add_(bits).bitwise_and_(-NOISE_LEVELS)
+
+
+def _round_to_int8(
+    centers: Tensor, scales: Tensor, tile: Tile, noise: Tensor, spare: Tensor
+) -> None:
+    """Set the scales, and divide by them. Round up with a chance equal to the fractional part.
+
+    Weight decay thus changes only the scales, and a small step changes only a few numbers.
+    """
+    largest = torch.abs(centers, out=spare.view(centers.shape)).amax(1, keepdim=True)
+    torch.div(largest, INT8_LIMIT, out=scales).clamp_(min=MIN_SCALE)
+    uniform = _noise_for(tile, noise, 0, out=spare).view(centers.shape)
+    torch.addcdiv(uniform, centers, scales, out=centers)
+    # The division may leave the largest number just outside the range.
+    centers.floor_().clamp_(-INT8_LIMIT, INT8_LIMIT)
+
+
+def _noise_for(tile: Tile, noise: Tensor, table_number: int, out: Tensor) -> Tensor:
+    """Write to `out` the noise of each of the tile's rows, and return it."""
+    rows = tile.slots if tile.rows is None else tile.rows
+    return torch.index_select(noise, 0, (rows + table_number).remainder_(len(noise)), out=out)
 
 
 def _as_wide_elements(matrix: Tensor) -> Tensor:

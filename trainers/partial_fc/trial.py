@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from trainers.partial_fc import PADDING
 from trainers.partial_fc.dense import DenseHead
 from trainers.partial_fc.head import PartialFC
+from trainers.rows import read_floats, write_floats
 
 # These are no multiples of a kernel's block size, so that its masks are tried too.
 _BATCH, _WIDTH = 33, 72
@@ -21,6 +23,7 @@ _CASES: list[tuple[bool, dict[str, Any]]] = [
     (False, {"num_classes": 9001, "sample_rate": 0.3, "nesterov": True, "workspace_mb": 0.5}),
     (True, {"num_classes": 9001, "sample_rate": 0.3}),
     (True, {"num_classes": 1001, "rule": "adamw", "eps": 1e-2, "dtype": "bf16"}),
+    (False, {"num_classes": 9001, "sample_rate": 0.3, "dtype": "int8", "logq": True}),
     (False, {"num_classes": 301, "sub_centers": 3, "filter_threshold": 0.2}),
 ]
 #: Of a result's error, relative to its norm.
@@ -59,7 +62,7 @@ def compare_with_torch(backend: str, device: torch.device) -> None:
             _train(PartialFC(**_SHARED, **settings, backend=name, device=device), products)
             for name in (backend, "torch")
         )
-        coarsest = torch.bfloat16 if settings.get("dtype") == "bf16" else products
+        coarsest = torch.bfloat16 if "dtype" in settings else products
         _compare(actual, expected, _TOLERANCES[coarsest], str(settings))
 
 
@@ -91,9 +94,10 @@ def _timed_steps(backend: str, device: torch.device) -> Iterator[float]:
 def _train(head: PartialFC | DenseHead, products: torch.dtype) -> Results:
     """Take two steps, so that the second uses the first one's momentum."""
     # Drawn here, since a GPU's generator gives a head other centers than the CPU's.
-    centers = head.rows()["centers"]
-    drawn = torch.randn(centers.shape, generator=torch.Generator().manual_seed(0))
-    before = centers.copy_(F.normalize(drawn, dim=-1)).float().clone()
+    tables, every_row = head.rows(), slice(None)
+    drawn = torch.randn(head.centers.shape, generator=torch.Generator().manual_seed(0))
+    write_floats(tables, "centers", every_row, F.normalize(drawn, dim=-1))
+    before = read_floats(tables, "centers", every_row)
     dense = isinstance(head, DenseHead)
     optimizer = torch.optim.SGD([head.centers], _LR, _MOMENTUM, 0, _DECAY) if dense else None
     results = {}
@@ -105,7 +109,7 @@ def _train(head: PartialFC | DenseHead, products: torch.dtype) -> Results:
         if optimizer:
             optimizer.step()
             optimizer.zero_grad()
-    return results | head.rows() | {"centers": head.rows()["centers"] - before}
+    return results | tables | {"centers": read_floats(tables, "centers", every_row) - before}
 
 
 def _step(
@@ -122,7 +126,7 @@ def _batch(seed: int, size: int, head: PartialFC | DenseHead) -> tuple[Tensor, T
     generator, device = torch.Generator().manual_seed(seed), head.centers.device
     embeddings = torch.randn(size, head.embedding_size, generator=generator)
     labels = torch.randint(head.num_classes, (size,), generator=generator)
-    labels[-1] = labels[0]
+    labels[-1], labels[1] = labels[0], PADDING
     return embeddings.to(device).requires_grad_(), labels.to(device)
 
 

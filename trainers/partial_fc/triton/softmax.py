@@ -50,6 +50,8 @@ def softmax_kernel(
     slots,
     live,
     ceiling,
+    first_negative,
+    offset,
     shifts,
     out,
     partials,
@@ -80,6 +82,8 @@ def softmax_kernel(
     logit = tl.where((place >= counted) | (place == own), _LEFT_OUT, logit)
     if ceiling is not None:
         logit = tl.where(logit > ceiling, _LEFT_OUT, logit)
+    if offset is not None:
+        logit = tl.where(place >= tl.load(first_negative) - start, logit + tl.load(offset), logit)
 
     if shifts is None:
         partial = at_least(tl.max(logit, 0, keep_dims=True) - _HEADROOM, _LOWEST_SHIFT)
@@ -198,13 +202,12 @@ def combine_kernel(
         store(weighted, sample, column, width, mask, mean)
 
 
-@triton.jit(do_not_specialize=["own_start"])
+@triton.jit
 def margin_kernel(
     scores,
+    shares,
     results,
     size,
-    own_start,
-    own_size,
     scale,
     m1,
     m2,
@@ -232,24 +235,28 @@ def margin_kernel(
     # log(1 + small), with a series where the sum would lose digits.
     tail = tl.where(small < 4e-3, small * (1.0 - small * (0.5 - small / 3)), tl.log(1.0 + small))
     tl.store(results + 2 * size + sample, at_least(excess, 0.0) + tail, mask=present)
-    for_others = tl.where(excess > 0, 1.0, small) / (1.0 + small) * (scale / own_size)
-    own = (sample >= own_start) & (sample < own_start + own_size)
-    tl.store(results + sample, tl.where(own, for_others, 0.0), mask=present)
-    tl.store(results + size + sample, tl.where(own, -for_others * slope, 0.0), mask=present)
+    for_others = tl.where(excess > 0, 1.0, small) / (1.0 + small)
+    if shares is None:
+        for_others *= scale / size
+    else:
+        for_others *= scale * tl.load(shares + sample, mask=present, other=0.0)
+    tl.store(results + sample, for_others, mask=present)
+    tl.store(results + size + sample, -for_others * slope, mask=present)
 
 
 class TritonSoftmax(Softmax):
-    def apply_margin(self, scores: Tensor, margin: Margin) -> tuple[Tensor, Tensor]:
+    def apply_margin(
+        self, scores: Tensor, margin: Margin, shares: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         size = scores.shape[1]
-        results, own_size = scores.new_empty(3, size), size // self.ranks.size
+        results = scores.new_empty(3, size)
         launch.launch(
             margin_kernel,
             (triton.cdiv(size, _MARGIN_BLOCK),),
             scores=scores,
+            shares=shares,
             results=results,
             size=size,
-            own_start=self.ranks.rank * own_size,
-            own_size=own_size,
             **{name: float(getattr(margin, name)) for name in ("scale", "m1", "m2", "m3")},
             ANGULAR=margin.angular,
             BLOCK=_MARGIN_BLOCK,
@@ -339,6 +346,7 @@ class TritonSoftmax(Softmax):
     def _launch_softmax(
         self, logits: Tensor, tile: Tile, batch: MicroBatch, **arguments: Any
     ) -> None:
+        first_negative, offset = self.correction or (None, None)
         _over_logits(
             softmax_kernel,
             tile.size,
@@ -347,6 +355,8 @@ class TritonSoftmax(Softmax):
             slots=batch.slots,
             live=self.sampled.live,
             ceiling=self.ceiling,
+            first_negative=first_negative,
+            offset=offset,
             start=tile.start,
             SUB_CENTERS=self.sub_centers,
             **arguments,

@@ -14,9 +14,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.partial_fc.tables import SGD, UPDATES, Rule, Tables, Tile, Update
+from trainers.partial_fc.tables import (
+    NOISE_LEVELS,
+    SCALES,
+    SGD,
+    UPDATES,
+    Rule,
+    Tables,
+    Tile,
+    Update,
+)
 from trainers.partial_fc.triton import launch
-from trainers.partial_fc.triton.launch import load, norm_of, places, store
+from trainers.partial_fc.triton.launch import at_least, load, norm_of, places, store
+from trainers.rows import INT8_LIMIT, MIN_SCALE
+
+_NOISE_LEVELS = tl.constexpr(NOISE_LEVELS)
+_INT8_LIMIT = tl.constexpr(float(INT8_LIMIT))
+_MIN_SCALE = tl.constexpr(MIN_SCALE)
 
 
 @triton.jit
@@ -30,12 +44,22 @@ def _locate(rows, start, size, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _round(values, noise, noise_rows, row, column, width, mask):
+def _round_to_bf16(values, noise, noise_rows, row, column, width, mask):
     """Round stochastically to bf16 values, if there is noise."""
     if noise is not None:
         added = tl.load(noise + row % noise_rows * width + column, mask=mask, other=0)
         values = ((values.to(tl.int32, bitcast=True) + added) & -65536).to(tl.float32, bitcast=True)
     return values
+
+
+@triton.jit
+def _round_to_int8(values, noise, noise_rows, row, column, width, mask):
+    """Return the values as whole numbers, rounded stochastically, and each row's scale."""
+    largest = tl.max(tl.where(mask, tl.abs(values), 0.0), 1, keep_dims=True)
+    scale = at_least(largest / _INT8_LIMIT, _MIN_SCALE)
+    uniform = (load(noise, row % noise_rows, column, width, mask) + 0.5) / _NOISE_LEVELS
+    rounded = tl.floor(values / scale + uniform)
+    return tl.minimum(tl.maximum(rounded, -_INT8_LIMIT), _INT8_LIMIT), scale
 
 
 @triton.jit(do_not_specialize=["start", "size"])
@@ -64,6 +88,7 @@ def gather_kernel(
 @triton.jit(do_not_specialize=["start", "size"])
 def update_kernel(
     centers,
+    scales,
     first_moment,
     second_moment,
     updates,
@@ -111,6 +136,9 @@ def update_kernel(
         center = load(centers, row, offset, whole, mask)
         inverse = 1.0 / tl.load(norms + place * SUB_CENTERS + k, mask=active, other=1.0)
         unit = center * inverse
+        if scales is not None:
+            scale = tl.load(scales + row * SUB_CENTERS + k, mask=active, other=1.0)
+            center, inverse = center * scale, inverse / scale
         gradient = load(gradients, place, offset, whole, mask)
         gradient -= unit * tl.sum(gradient * unit, 1, keep_dims=True)
         gradient = gradient * (inverse * tl.load(gradient_scale)) + decay * center
@@ -129,15 +157,18 @@ def update_kernel(
 
         # Several threads may load one value, and none may see another's store.
         tl.debug_barrier()
-        center = _round(
-            shrink * center - lr * direction, noise, noise_rows, row, offset, whole, mask
-        )
+        center = shrink * center - lr * direction
+        if scales is None:
+            center = _round_to_bf16(center, noise, noise_rows, row, offset, whole, mask)
+        else:
+            center, scale = _round_to_int8(center, noise, noise_rows, row, offset, whole, mask)
+            tl.store(scales + row * SUB_CENTERS + k, scale, mask=active)
         store(centers, row, offset, whole, mask, center)
         if first_moment is not None:
-            first = _round(first, noise, noise_rows, row + 1, offset, whole, mask)
+            first = _round_to_bf16(first, noise, noise_rows, row + 1, offset, whole, mask)
             store(first_moment, row, offset, whole, mask, first)
         if second_moment is not None:
-            second = _round(second, noise, noise_rows, row + 2, offset, whole, mask)
+            second = _round_to_bf16(second, noise, noise_rows, row + 2, offset, whole, mask)
             store(second_moment, row, offset, whole, mask, second)
     if updates is not None:
         tl.store(updates + row, count, mask=active)
@@ -153,6 +184,7 @@ class TritonTables(Tables):
         self._launch(
             update_kernel,
             tile,
+            scales=self.tensors.get(SCALES),
             first_moment=self.tensors.get("momentum", self.tensors.get("exp_avg")),
             second_moment=self.tensors.get("exp_avg_sq"),
             updates=self.tensors.get(UPDATES),

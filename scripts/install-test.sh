@@ -25,6 +25,8 @@ for source in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$checkout
     (cd main && launcher optimizer=sgd amp=fp16 log.level=warning)
     launcher init my-project
     (cd my-project && launcher log.level=warning)
+    cp -r "$checkout/tests/program" .
+    (cd program && python train.py -m hydra/sweeper=launcher x=1,2)
 
     "$pip" install -q "launcher[onnx,text] @ $source" peft
     (cd tutorial && python -P "$checkout/tests/tutorial.py")

@@ -8,7 +8,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: help run test lint format docs gpu bench bench-data bench-launcher kills acceptance omniglot \
 	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options \
-	bench-sweeps domains-test
+	bench-sweeps domains-test browser-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -105,6 +105,10 @@ hydra-test: $(VENV)/.dev ## Run the config tests on the newest pre-release of Hy
 
 slurm-test: $(VENV)/.dev ## Run the Slurm tests on a real, private Slurm; needs root
 	scripts/slurm-test.sh "$(abspath $(BIN))/python" $(ARGS)
+
+browser-test: $(VENV)/.dev ## Test the report in the chromium on the PATH; screenshots go to outputs/
+	$(BIN)/python -m pip install -q -e '.[browser-test]'
+	$(BIN)/python -m pytest -q -n 0 tests/browser $(ARGS)
 
 check-options: $(VENV)/.dev ## Check every shipped option and recipe
 	scripts/check-options.sh $(BIN)/launcher

@@ -1,9 +1,10 @@
-"""Times `launcher runs` over a thousand runs against `import torch`."""
+"""Times `launcher runs` and `report` over a thousand runs against `import torch`."""
 
 import argparse
 import copy
 import json
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,10 +21,15 @@ _ONE_STEP = ("trainer.duration=1steps", "dataset.num_classes=41", "dataset.sampl
 
 
 def write_runs(root: Path, count: int) -> None:
-    """Copies of one real run's record, each with its own score, rate, margin and dropout."""
+    """Copies of one real run's record, each with its own score, rate, margin and dropout.
+
+    Each has its plots, and has logged each of its metrics 100 times.
+    """
     real = root / "real"
     _seconds("-m", "launcher", *_ONE_STEP, f"output_dir={real}")
     record, draw = RunFolder(real).read_record(), random.Random(0)
+    events = ({"step": n} | {k: draw.random() for k in record["metrics"]} for n in range(100))
+    log = "".join(f"{json.dumps(event)}\n" for event in events)
     composer = Composer()
     configs = [composer.compose([f"optimizer={name}"]) for name in _OPTIMIZERS]
     for index in range(count):
@@ -38,6 +44,8 @@ def write_runs(root: Path, count: int) -> None:
         (folder / "checkpoints" / "step-1").mkdir(parents=True)
         (folder / "config.yaml").write_text(to_yaml(config))
         (folder / "run.json").write_text(json.dumps(record, indent=2))
+        (folder / "metrics.jsonl").write_text(log)
+        shutil.copy(real / "plots.json", folder)
 
 
 def _seconds(*arguments: str) -> float:
@@ -59,6 +67,13 @@ def main() -> None:
             "launcher runs": listing,
             "launcher runs --json": (*listing, "--json"),
             "launcher runs --csv": (*listing, "--csv"),
+            "launcher runs, means": (
+                *listing,
+                "optimizer=sgd,adamw",
+                "--mean-over=seed",
+                "--latex",
+            ),
+            "launcher report": ("-m", "launcher", "report", f"{root}/runs", f"--out={root}/a.html"),
         }
         # In turns, so that a busy spell of the machine slows all alike.
         rounds = [{n: _seconds(*c) for n, c in commands.items()} for _ in range(args.repeats)]

@@ -13,7 +13,7 @@ from launcher.inference.request import accepted_keys
 
 
 def surface():
-    names = {f"launcher.Run.{name}" for name in Run.__annotations__}
+    names = {f"launcher.Run.{name}" for name in (*Run.__annotations__, "history")}
     names |= {f"command {name}" for name in COMMANDS}
     names |= {f"flag {flag}" for flag in parser_of("check")._option_string_actions}
     names |= {

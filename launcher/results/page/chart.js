@@ -68,10 +68,12 @@ function categoryAxis(names) {
 }
 
 // Returns the marks that an axis must fit. A run that goes far beyond both the typical run and the
-// best one, which is first, would flatten all others.
-function withoutOutliers(marks) {
+// best one, which is first, would flatten all others. A curve that `falls` has no reason to rise
+// far above its start, even if most runs do.
+function withoutOutliers(marks, falls) {
   const ranges = new Map(marks.map((mark) => [mark, extent(mark.y.filter((y) => y !== null))]));
-  const drawn = [...ranges.values()].filter(([low, high]) => low <= high);
+  const expected = ([mark, [low, high]]) => [low, falls ? mark.y.find((y) => y !== null) : high];
+  const drawn = [...ranges].map(expected).filter(([low, high]) => low <= high);
   if (!drawn.length) return marks;
   const median = (values) => values.sort((a, b) => Math.abs(a) - Math.abs(b))[(values.length - 1) >> 1];
   const [low, high] = extent([...drawn[0], ...[0, 1].map((end) => median(drawn.map((range) => range[end])))]);
@@ -91,7 +93,7 @@ const DOMAIN_PARTS = [];
 
 class Chart {
   // `plan(log, fit)` gives the axes and the marks: {run, x, y}, with `low` and `high` for a range.
-  // It may call `fit(marks)` for those of its marks that the y axis should hold.
+  // It may call `fit(marks, falls)` for those of its marks that the y axis should hold.
   // `describe(mark, index)` words one point, and `view` knows the runs that are pointed at.
   constructor(parent, view, { title, plan, describe, log = false, canLog = true }) {
     const figure = document.getElementById("chart").content.firstElementChild.cloneNode(true);
@@ -135,8 +137,8 @@ class Chart {
     pen.clip();
   }
 
-  fit(marks) {
-    const usual = withoutOutliers(marks);
+  fit(marks, falls = false) {
+    const usual = withoutOutliers(marks, falls);
     this.all.parentElement.hidden = usual.length === marks.length;
     this.all.nextElementSibling.textContent = `${marks.length - usual.length} off scale`;
     return this.all.checked ? marks : usual;
@@ -146,7 +148,7 @@ class Chart {
     [this.width, this.height] = [this.plot.clientWidth, this.plot.clientHeight];
     if (!this.width) return;
     this.stale = false;
-    const { xAxis, yAxis, marks } = this.plan(this.log.checked, (marks) => this.fit(marks));
+    const { xAxis, yAxis, marks } = this.plan(this.log.checked, this.fit.bind(this));
     const [right, bottom] = [this.width - MARGIN.right, this.height - MARGIN.bottom];
     this.x = (value) => MARGIN.left + xAxis.share(value) * (right - MARGIN.left);
     // A canvas draws nothing for a line that ends very far outside it.

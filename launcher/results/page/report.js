@@ -45,9 +45,9 @@ class View {
 
   addTables() {
     const tables = this.section.querySelectorAll("table");
-    tables[0].style.minWidth = 0;
+    tables[0].style = "min-width: 0; width: max-content";
     this.section.style.setProperty("--table-width", `${tables[0].offsetWidth + 16}px`);
-    tables[0].style.minWidth = "";
+    tables[0].style = "";
     // Each of the parts has a method `update`, which is called when the runs to show have changed.
     this.parts = [new RunTable(tables[0], this), new MeanTable(tables[1], this)];
     const show = (chosen) => tables.forEach((table, index) => (table.hidden = index !== chosen));
@@ -140,7 +140,7 @@ class View {
     box.hidden = !tip;
     if (!tip) return;
     const [{ name, status, pairs }] = runs;
-    box.textContent = [tip.text, status === "finished" ? name : `${name} (${status})`, ...pairs].join("\n");
+    box.textContent = [tip.text, status === "finished" ? name : `${name} (${status})`, pairs.join(", ")].join("\n");
     const beside = (at, size, limit) => `${Math.max(0, at + size + 32 < limit ? at + 14 : at - size - 14)}px`;
     box.style.left = beside(tip.event.clientX, box.offsetWidth, innerWidth);
     box.style.top = beside(tip.event.clientY, box.offsetHeight, innerHeight);
@@ -155,7 +155,8 @@ class View {
       const plan = (log, fit) => {
         const runs = this.charted.filter((run) => run.curves[metric]);
         const marks = runs.map((run) => ({ run, ...run.curves[metric] }));
-        const heights = (isRate ? marks : fit(marks)).flatMap((m) => (m.low && m.run.colour ? [...m.low, ...m.high] : m.y));
+        const fitted = isRate ? marks : fit(marks, metric.endsWith("loss"));
+        const heights = fitted.flatMap((m) => (m.low && m.run.colour ? [...m.low, ...m.high] : m.y));
         const xAxis = numberAxis(marks.flatMap((mark) => [mark.x[0], mark.x.at(-1)]), false, 0);
         xAxis.ticks = xAxis.ticks.flatMap(([x]) => (Number.isInteger(x) && x >= 0 ? [[x, compact(x)]] : []));
         return { xAxis, yAxis: numberAxis(heights.filter((y) => y !== null), log, 0.04), marks };

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from launcher.config.compose import Composer
 from launcher.job.tasks import build_dataset
 from trainers.data.protocols import Indices
-from trainers.domains.images.files import ImageSplits
 from trainers.domains.images.recordio import MAGIC
+from trainers.domains.images.splits import ImageSplits
 
 
 def dataset(option: str, path: Path, *overrides: str) -> ImageSplits:

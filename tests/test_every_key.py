@@ -95,6 +95,7 @@ ELSEWHERE = {
     "model.lower_case",
     "model.name",
     "model.pretrained",
+    "model.stage",
     "model.tokenizer",
     "task.group_by_length",
     "task.max_answer_tokens",

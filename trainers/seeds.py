@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     PAIRS = auto()
     BATCHES = auto()
     MASKS = auto()
+    DRAWS = auto()
 
 
 def derive(*parts: int | NDArray[np.integer]) -> Keys:

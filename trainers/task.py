@@ -83,6 +83,8 @@ class Task(nn.Module):
         samples_per_batch: The number of samples that the loader draws for a training micro-batch.
         keeps_heads: Whether the task needs the centers of its `PartialFC` to score or predict. They
             are then part of the run's `model.safetensors`. Unset it if only the loss uses them.
+        shares_classes: Whether a label means the same class in all data sets of
+            `dataset.path=[A,B]`. Set it on the class, since the data is read before it is built.
         train_data: The samples to train on. By default this is `dataset`.
 
     Example::
@@ -102,6 +104,7 @@ class Task(nn.Module):
     max_eval_samples: int | None = None
     samples_per_batch: int = 1
     keeps_heads: bool = True
+    shares_classes: bool | None = None
     #: Prefixes of the weights that `weights=` skips if the data's classes differ. Not public.
     class_weights: tuple[str, ...] = ("task.classifier.",)
 

@@ -8,9 +8,11 @@ image_size: 112
 channels: 3
 center_crop: null
 pixel_range: null
+align: null
 holdout: auto
 folds: null
 fold: 0
+balance: 0.0
 max_damaged: 0
 transform: null
 augment:

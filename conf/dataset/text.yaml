@@ -10,4 +10,5 @@ regression: false
 holdout: auto
 folds: null
 fold: 0
+balance: 0.0
 max_damaged: 0

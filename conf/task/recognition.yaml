@@ -15,3 +15,5 @@ eval:
   targets: []
   images: null
   flip: null
+  gallery: null
+  gallery_threshold: null

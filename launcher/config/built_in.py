@@ -84,7 +84,19 @@ def missing_defaults(config: Tree) -> Iterator[tuple[str, Any]]:
     for key, group, node in components(config):
         if is_ours(group, node):
             assign(defaults, key, option_defaults(group, str(built_in_option(group, node))))
+    defaults["eval"] = defaults["eval"] | _eval_defaults(config, defaults["eval"])
     return _missing(config, defaults, "")
+
+
+def _eval_defaults(config: Tree, common: Tree) -> Tree:
+    """Return the keys that a shipped task adds to `eval`, if the config has any of them."""
+    given = config.get("eval")
+    added = given.keys() - common.keys() if isinstance(given, dict) else set()
+    for name in OPTIONS["task"] if added else ():
+        own = {k: x for k, x in _read(f"task/{name}").get("eval", {}).items() if k not in common}
+        if added & own.keys():
+            return own
+    return {}
 
 
 def _missing(given: Tree, defaults: Tree, prefix: str) -> Iterator[tuple[str, Any]]:

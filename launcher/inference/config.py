@@ -117,6 +117,8 @@ def _implied_overrides(command: str, base: Tree, given: Mapping[str, str]) -> li
         implied.append("dataset.max_damaged=0")  # the run's limit was for its training data
     if command == "audit" and "dataset.path" in given and select(base, "dataset.num_classes"):
         implied.append("dataset.num_classes=null")  # the new data may have fewer classes
+    cleared = task_eval_of(base).cleared_by(command, given)
+    implied += [f"{key}=null" for key in cleared if select(base, key) is not None]
     new_data = {key: _paths_in(given[key]) for key in VALIDATION_KEYS if key in given}
     if new_data:  # new validation data replaces all of the old, under any key
         kept = task_eval_of(base).kept_with(new_data)

@@ -61,8 +61,8 @@ def accepted_keys(command: str) -> list[str]:
     if command == "audit":
         paths = {key for key, setting in SETTINGS.items() if setting.resume == "data"}
         training_paths = paths - {*VALIDATION_KEYS, "dataset.test_path"}
-        keys = [key for key in accepted_keys("predict") if not key.startswith("eval.")]
-        return sorted([*keys, *training_paths])
+        keys = [*accepted_keys("predict"), *training_paths]
+        return sorted(key for key in keys if not key.startswith("eval."))
     # A key that one command accepts is also accepted by the later ones in this list.
     commands = INFERENCE_COMMANDS[: INFERENCE_COMMANDS.index(command) + 1]
     keys = [key for key, setting in SETTINGS.items() if setting.inference in commands]

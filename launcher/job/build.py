@@ -29,6 +29,7 @@ from launcher.runs.provenance import cores, spare_memory
 from trainers.callbacks import EMA, Callback, CallbackRunner
 from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
+from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import check_data_set, damage_of, length_of
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import StreamState
@@ -196,6 +197,8 @@ def build_loader(config: Tree, world: World, task: Task) -> Loader:
         loader_workers(settings, world.device),
         damage_of(task.dataset),
         overfit=settings["overfit"],
+        balance=task.dataset.balance if isinstance(task.dataset, SplitDataset) else 0,
+        uses_weights=not SplitHistory.of(task.data_metadata).legacy_reader,
     )
     if isinstance(task.dataset, IterableDataset):
         rebuild = partial(build_dataset, config)

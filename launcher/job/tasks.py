@@ -128,6 +128,9 @@ def build_dataset(config: Tree, run_folder: Path | None = None) -> Any:
     dataset = Target.of(config, "dataset", skip=names).build(run_folder=run_folder)
     for name in names:
         setattr(dataset, name, config["dataset"][name])
+    if isinstance(dataset, SplitDataset) and isinstance(select(config, "dataset.path"), list):
+        constructor = Target.of(config, "task").partial.func  # type: ignore[attr-defined]
+        dataset.shares_classes = getattr(constructor, "shares_classes", None)
     return dataset
 
 

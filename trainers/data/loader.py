@@ -37,6 +37,7 @@ from trainers.data.protocols import (
     may_read_early,
 )
 from trainers.data.read_errors import from_worker, note_sample, sample_name
+from trainers.data.sampling import Weights, draw_epoch, weights_of
 from trainers.data.streams import (
     Collate,
     Probe,
@@ -107,6 +108,9 @@ class Loader:
 
     stream: StreamState = field(default_factory=StreamState)
     overfit: bool = False
+    #: The value of `dataset.balance`, and whether a data set's own `sample_weights` count.
+    balance: float = 0
+    uses_weights: bool = True
     #: Constructs the training stream anew, to find out whether its constructor shuffles it.
     rebuild_stream: Callable[[], Any] | None = None
 
@@ -141,6 +145,7 @@ class Loader:
         """Check that these ranks can read the data, so that it isn't refused only at a step."""
         if not isinstance(data, IterableDataset):
             _grouping(data)
+            self._weights(data)
         elif self.stream.workers is None:
             state = self.stream
             probe = Probe(data, self.seed, rebuild=self.rebuild_stream)
@@ -168,14 +173,21 @@ class Loader:
     def _training_requests(self, data: Samples, start: int, stop: int) -> Iterator[Request]:
         step_shape = (self.accumulate, self.world.size, self.batch_size)
         samples = len(data)
-        lengths, grouped = _grouping(data)
+        (lengths, grouped), weights = _grouping(data), self._weights(data)
         for step in range(start, stop):
             epoch, position = divmod(step, samples // self.global_batch)
             if position == 0 or step == start:
-                order = epoch_order(samples, self.global_batch, self.seed, epoch, lengths, grouped)
+                # The order and the keys are those of the draws, so that a sample which is drawn
+                # twice is augmented in two ways. Without weights, draw i is sample i.
+                drawn = None if weights is None else draw_epoch(weights, self.seed, epoch)
+                sizes = lengths if lengths is None or drawn is None else np.asarray(lengths)[drawn]
+                order = epoch_order(samples, self.global_batch, self.seed, epoch, sizes, grouped)
                 keys = derive(Purpose.SAMPLE, self.seed, epoch, np.arange(samples))
-            for indices in order[position].reshape(step_shape)[:, self.world.rank]:
-                yield Request(indices, keys[indices])
+            for draws in order[position].reshape(step_shape)[:, self.world.rank]:
+                yield Request(draws if drawn is None else drawn[draws], keys[draws])
+
+    def _weights(self, data: Samples) -> Weights | None:
+        return weights_of(data, self.balance) if self.balance or self.uses_weights else None
 
     def _load(self, reader: "_BatchReader", requests: Iterable[Request]) -> Generator[Any]:
         results: Iterator[Any] = map(reader.__getitem__, requests)

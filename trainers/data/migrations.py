@@ -1,7 +1,8 @@
 """How runs of formats 1 and 2 split their data, which they keep when they are continued.
 
 They chose a hold-out by position. Their readers ignored a `split` column, kept the quotes of a GLUE
-file, took a duration of NaN for none, and accepted some data that is now refused.
+file, took a duration of NaN for none, and accepted some data that is now refused. They also ignored
+an image list's landmarks and boxes, and a data set's `sample_weights`.
 
 The tasks reach the older hold-outs through `SplitHistory`. A reader follows the older rules if its
 data set's `legacy` is set, which the launcher takes from `SplitHistory.legacy_reader`.

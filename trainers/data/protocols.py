@@ -127,6 +127,13 @@ def is_number_for_each_sample(value: object, data: Sized) -> bool:
     return numbers is not None and numbers.shape == (len(data),)
 
 
+def is_weight_for_each_sample(value: Any, data: Sized) -> bool:
+    weights = _numbers(value, "biuf")
+    if weights is None or weights.shape != (len(data),):
+        return False
+    return bool(np.isfinite(weights).all() and weights.min() >= 0 and weights.any())
+
+
 def is_share(value: Any, data: object) -> bool:
     is_valid = 0 <= float(value) < 1 if isinstance(value, Real) else str(value) == "auto"
     return is_valid and not (value and isinstance(data, IterableDataset))
@@ -182,6 +189,13 @@ class HasLengths(Protocol):
     """Is trained on in batches of similar length."""
 
     lengths: ArrayLike
+
+
+@must_be("a number from 0 up for each sample, and not all 0", is_weight_for_each_sample)
+class HasSampleWeights(Protocol):
+    """Has each training sample drawn in proportion to its weight. They are read once."""
+
+    sample_weights: ArrayLike
 
 
 @must_be("True or False", is_bool)

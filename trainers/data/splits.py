@@ -42,6 +42,10 @@ class SplitDataset(Generic[Split]):
 
     #: Read the files as an older run did. `trainers.data.migrations` lists the differences.
     legacy = False
+    #: The value of `dataset.balance`, which the loader applies.
+    balance = 0.0
+    #: The task's `shares_classes`, for a data set that joins several.
+    shares_classes: bool | None = None
 
     def __init__(self, paths: Sequence[str | None] = (None,) * 3, max_damaged: int = 0) -> None:
         self.paths = dict(zip(KEY_OF, paths, strict=True))

@@ -55,7 +55,7 @@ class TaskEval(Section):
     """The keys that a task adds to the section `eval`. A domain declares them in a subclass.
 
     The task's YAML file gives their defaults, and its constructor gets them as arguments. Those
-    with `resume="data"` give validation data, as `dataset.val_path` does.
+    with `resume="data"` and `inference="eval"` give validation data, as `dataset.val_path` does.
     """
 
     #: An override that gives validation data, for error messages.
@@ -70,6 +70,11 @@ class TaskEval(Section):
         Args:
             given: The paths that the user has given, by key.
         """
+        return ()
+
+    @classmethod
+    def cleared_by(cls, command: str, given: Collection[str]) -> Collection[str]:
+        """Return the run's other keys that don't apply under this command and these overrides."""
         return ()
 
     @classmethod
@@ -108,6 +113,15 @@ class SkipsDamage(Dataset):
 class NamesClasses(Dataset):
     exact_labels: bool = setting(
         "Take each spelling of a label as a class of its own, such as a and A."
+    )
+
+
+class Balances(Dataset):
+    balance: float = setting(
+        "Draw each class in proportion to its size to the power 1 − balance. 1 draws all alike.",
+        ge=0,
+        le=1,
+        training_only=True,
     )
 
 

@@ -40,6 +40,8 @@ def field_type(annotation: Any, bounds: Mapping[str, float]) -> FieldType:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return arguments[1]
+    if origin in (Union, UnionType) and get_origin(arguments[1]) in (list, tuple):
+        return _one_or_list(*(field_type(each, bounds) for each in arguments))
     if origin in (Union, UnionType):
         special = None if arguments[1] is NoneType else get_args(arguments[1])[0]
         return _or(field_type(arguments[0], bounds), special)
@@ -105,6 +107,22 @@ def _list(item: FieldType, length: int | None) -> FieldType:
     noun = f"a list of {length}" if length else "a list"
     expected = f"{noun}, each {item.expected}"
     return FieldType(expected, convert, schema, item.is_text, is_list=True, is_path=item.is_path)
+
+
+def _one_or_list(one: FieldType, several: FieldType) -> FieldType:
+    """Return a type that takes one value or a list of them, and leaves one value as it is."""
+
+    def convert(value: Any) -> Any:
+        return several.convert(value) if isinstance(value, list) and value else one.convert(value)
+
+    array = several.json_schema.get("anyOf", [several.json_schema])[0]
+    return replace(
+        one,
+        expected=f"{one.expected}, or {several.expected.partition(',')[0]} of those",
+        convert=convert,
+        json_schema={"anyOf": [one.json_schema, array]},
+        is_list=True,
+    )
 
 
 def _text(value: Any) -> str:

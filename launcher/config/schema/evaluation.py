@@ -31,6 +31,10 @@ class Eval(*TASK_EVALS, _CommonEval):  # type: ignore[misc]
 
 #: The keys that give validation data.
 VALIDATION_KEYS = (
-    *(key for key, declared in settings_of(Eval, "eval.") if declared.resume == "data"),
+    *(
+        key
+        for key, declared in settings_of(Eval, "eval.")
+        if declared.resume == "data" and declared.inference == "eval"
+    ),
     "dataset.val_path",
 )

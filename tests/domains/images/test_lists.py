@@ -110,7 +110,7 @@ def test_a_name_may_hold_the_separator_and_begin_with_a_digit(tmp_path):
 )
 def test_an_odd_first_row_does_not_decide_the_layout(tmp_path, text):
     (tmp_path / "list.txt").write_text(text)
-    names, labels, _, _ = parse_list(tmp_path / "list.txt")
+    names, labels, *_ = parse_list(tmp_path / "list.txt")
     assert ([names[0][:4], names[1][:1]], labels.tolist()) == ([b"my 1", b"2"], [0, 1])
 
 
@@ -236,7 +236,7 @@ def test_blocks_of_any_size_give_what_was_written(
     samples = [(f"x{name}.jpg", label) for name, label in samples]
     text = "".join(f"{name}{separator}{label}{ending}" for name, label in samples)
     (tmp_path / "list.txt").write_bytes(text.encode())
-    names, labels, lines, _ = parse_list(tmp_path / "list.txt")
+    names, labels, lines, *_ = parse_list(tmp_path / "list.txt")
     assert [(names[i].decode(), label) for i, label in enumerate(labels)] == samples
     assert lines.tolist() == [1 + i * ending.count("\n") for i in range(len(samples))]
 
@@ -246,7 +246,7 @@ def test_blocks_of_any_size_give_what_was_written(
 def test_any_bytes_give_a_list_or_our_own_error(tmp_path, content):
     (tmp_path / "list.txt").write_bytes(content)
     try:
-        names, labels, _, _ = parse_list(tmp_path / "list.txt")
+        names, labels, *_ = parse_list(tmp_path / "list.txt")
         outcome = len(names) == len(labels) and (np.diff(names.bounds) > 0).all()
     except InputError as error:
         outcome = "list.txt" in str(error)

@@ -56,9 +56,10 @@ class Augment:
         skewed = angle + math.radians(self.shear) * draws[:, 1]
         zoom_x, zoom_y = (1 + self.zoom * draws[:, 2:4]).T
         shift_x, shift_y = (2 * self.shift * draws[:, 4:6]).T  # the grid spans 2 units
+        aspect = images.shape[3] / images.shape[2]  # and it does so along both sides
         rows = (
-            (angle.cos() / zoom_x, -skewed.sin() / zoom_x, shift_x),
-            (angle.sin() / zoom_y, skewed.cos() / zoom_y, shift_y),
+            (angle.cos() / zoom_x, -skewed.sin() / zoom_x / aspect, shift_x),
+            (angle.sin() / zoom_y * aspect, skewed.cos() / zoom_y, shift_y),
         )
         matrices = torch.stack([torch.stack(row, dim=1) for row in rows], dim=1)
         grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
@@ -79,17 +80,21 @@ class RandomCrop:
         draws = (signed_uniform(derive(keys, 0), 2 + 2 * _CROP_ATTEMPTS) + 1) / 2
         return [cls(smallest, row) for row in draws.tolist()]
 
-    def box(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """Return the left, top, right and bottom of the crop in an image of this size."""
+    def box(self, width: int, height: int, usual: float = 1) -> tuple[int, int, int, int]:
+        """Return the left, top, right and bottom of the crop in an image of this size.
+
+        The crop's aspect is relative to `usual`, the width over the height of the model's input.
+        """
         x, y, *attempts = self.draws
         for share, shape in zip(attempts[::2], attempts[1::2], strict=True):
             area = width * height * (self.smallest + (1 - self.smallest) * share)
-            aspect = _MAX_ASPECT ** (2 * shape - 1)
+            aspect = usual * _MAX_ASPECT ** (2 * shape - 1)
             w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if 0 < w <= width and 0 < h <= height:
                 break
         else:
-            w, h = min(width, round(height * _MAX_ASPECT)), min(height, round(width * _MAX_ASPECT))
+            w = min(width, max(1, round(height * _MAX_ASPECT * usual)))
+            h = min(height, max(1, round(width * _MAX_ASPECT / usual)))
         left, top = int(x * (width - w + 1)), int(y * (height - h + 1))
         return left, top, left + w, top + h
 

@@ -41,6 +41,7 @@ class Classification(ImageTask):
 
     headline = ("val/top1", "max")
     score_modes = dict.fromkeys(("top1", "top5"), "max")
+    shares_classes = True
 
     def __init__(self, model: nn.Module, dataset: Any, label_smoothing: float) -> None:
         super().__init__(model, dataset)
@@ -62,6 +63,7 @@ class Classification(ImageTask):
     @cached_property
     def data_metadata(self) -> Mapping[str, Any]:
         return {
+            **super().data_metadata,
             "input_shape": self.input_shape,
             "num_classes": int(self.num_classes),
             "class_names": None if self.class_names is None else [*map(str, self.class_names)],

@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainers.data.loader import Request, read_batch
 from trainers.data.protocols import (
     HasNumClasses,
+    HasSampleWeights,
     Indices,
     ReadsBatches,
     Samples,
@@ -138,7 +139,7 @@ class LabelledImages:
         _, height, width = self.input_shape
         size, original_size, is_cropped = (width, height), image.size, crop.smallest < 1
         if is_cropped:
-            image = image.crop(crop.box(*original_size)).resize(size, BILINEAR)
+            image = image.crop(crop.box(*original_size, width / height)).resize(size, BILINEAR)
         if self.transform:
             image = self.transform(image, seed)
         was_resized = image.size == size and (is_cropped or original_size != size)
@@ -174,6 +175,13 @@ class Selection:
     @property
     def may_read_early(self) -> bool:
         return may_read_early(self.data)
+
+    @property
+    def sample_weights(self) -> ArrayLike | None:
+        data = self.data
+        return (
+            np.asarray(data.sample_weights)[self.rows] if offers(data, HasSampleWeights) else None
+        )
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -4,7 +4,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +90,16 @@ class Preprocessing:
             about["pixel_range"] = list(self.pixel_range)
         if self.center_crop is None:
             return about | {"resize": "bilinear stretch"}
-        resize = "bilinear to shorter_side, then center crop"
-        return about | {"resize": resize, "shorter_side": self._shorter_side}
+        down, across = self._covered
+        if height == width:
+            resize = "bilinear to shorter_side, then center crop"
+            return about | {"resize": resize, "shorter_side": down}
+        resize = "bilinear to just cover covered_height and covered_width, then center crop"
+        return about | {"resize": resize, "covered_height": down, "covered_width": across}
+
+    def cut(self, image: Image.Image) -> Image.Image:
+        """Return the part of the image that shows the sample, before any other step."""
+        return image
 
     def fit(self, image: Image.Image) -> Image.Image:
         """Return the image at the model's size."""
@@ -100,15 +108,27 @@ class Preprocessing:
             size = (width, height)
             return image if image.size == size else image.resize(size, BILINEAR)
         # The sizes and rounding of torchvision's Resize and CenterCrop, in one pass.
-        across, down = (self._shorter_side * side // min(image.size) for side in image.size)
+        down, across = self._covered
+        down, across = (
+            max(down, across * image.height // image.width),
+            max(across, down * image.width // image.height),
+        )
         left, top = round((across - width) / 2), round((down - height) / 2)
         x, y = image.width / across, image.height / down
         right, bottom = min((left + width) * x, image.width), min((top + height) * y, image.height)
         return image.resize((width, height), BILINEAR, (left * x, top * y, right, bottom))
 
     @property
-    def _shorter_side(self) -> int:
-        return int(max(self.shape[1:]) / (self.center_crop or 1))
+    def _covered(self) -> tuple[int, int]:
+        """The height and width that an image is resized to cover, before its center is cropped."""
+        share = self.center_crop or 1
+        return int(self.shape[1] / share), int(self.shape[2] / share)
+
+
+def image_shape(channels: int, size: int | Sequence[int]) -> Shape:
+    """Return the shape for `dataset.image_size`, which is a square's side or a height and width."""
+    height, width = size if isinstance(size, Sequence) else (size, size)
+    return channels, height, width
 
 
 def is_image_name(name: str) -> bool:
@@ -139,7 +159,8 @@ def decode_image(
             raise
         except Exception as error:  # Pillow's parsers raise many kinds on damaged files
             raise Unreadable(_cause_of(error, data)) from error
-        pixels = np.frombuffer((fit or preprocessing.fit)(image).tobytes(), np.uint8)
+        image = (fit or preprocessing.fit)(preprocessing.cut(image))
+        pixels = np.frombuffer(image.tobytes(), np.uint8)
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 

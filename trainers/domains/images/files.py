@@ -1,8 +1,7 @@
 """What the data sets that read image files share: folders, lists and RecordIO.
 
-`ImageSplits` is the base of each such data set, and `EncodedImages` that of each of its splits.
-`Numbering` turns a file's integer labels into classes, and `cached_scan` keeps the result of a long
-scan in the user's cache.
+`EncodedImages` is the base of each of their splits. `Numbering` turns a file's integer labels into
+classes, and `cached_scan` keeps the result of a long scan in the user's cache.
 """
 
 import hashlib
@@ -14,9 +13,9 @@ import time
 import unicodedata
 import uuid
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -30,17 +29,15 @@ from platformdirs import user_cache_path
 
 from trainers.data.file_sets import FileSet, stamp
 from trainers.data.holdout import keys_of
-from trainers.data.protocols import Indices, Share
+from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
-from trainers.data.splits import TRAINING, SplitDataset, file_sets_of, overlap_error
-from trainers.domains.images.augment import Augment, Transform
+from trainers.domains.images.alignment import AlignedBy
 from trainers.domains.images.dataset import LabelledImages
 from trainers.domains.images.decode import (
     MAX_BYTES,
     TOO_MANY_BYTES,
     Fit,
     Preprocessing,
-    Range,
     UnknownRange,
     Unreadable,
     decode_image,
@@ -54,8 +51,8 @@ log = logging.getLogger(__name__)
 Arrays = dict[str, NDArray[Any]]
 
 _CACHE_BYTES = 128 * 2**20  # a split whose decoded images fit in this is kept in memory
-# The most images that are read for a fingerprint, for the range of pixels, and to find copies.
-_HASHED_IMAGES, _IMAGES_FOR_THE_RANGE, _COMPARED_IMAGES = 1024, 64, 5000
+# The most images that are read for a fingerprint, and for the range of pixels.
+_HASHED_IMAGES, _IMAGES_FOR_THE_RANGE = 1024, 64
 _PATHS_AT_ONCE = 2**15
 
 _SCAN_FORMAT = 4  # raise it when a scan comes to give other arrays
@@ -68,6 +65,8 @@ class EncodedImages(LabelledImages):
 
     #: Whether the files give the images' classes.
     labelled = True
+    #: What the images are aligned by, if their list says where each object is.
+    aligned_by: AlignedBy | None = None
     #: What the user can do about a damaged image.
     remedy = "Replace or remove it."
 
@@ -108,6 +107,10 @@ class EncodedImages(LabelledImages):
             return None
         number = self.labels[index]
         return self.class_names[number] if self.class_names else str(number)
+
+    def written_classes(self) -> list[str]:
+        """Return what the files call each class, from which a hold-out of identities follows."""
+        return self.class_names or list(map(str, range(self.num_classes)))
 
     def listing(self) -> Iterable[NDArray[np.integer]]:
         """Return the arrays that say which images these are, for the fingerprint."""
@@ -279,122 +282,6 @@ def _read(path: str) -> bytes:
         os.close(descriptor)
 
 
-class ImageSplits(SplitDataset[EncodedImages]):
-    """The training, validation and test images of a data set. Subclasses write `open`."""
-
-    def __init__(
-        self,
-        path: str,
-        val_path: str | None = None,
-        test_path: str | None = None,
-        num_classes: int | None = None,
-        image_size: int = 112,
-        channels: int = 3,
-        center_crop: float | None = None,
-        pixel_range: Range | None = None,
-        holdout: Share = 0,
-        max_damaged: int = 0,
-        augment: dict[str, Any] | None = None,
-        transform: Any = None,
-        exact_labels: bool = False,
-    ) -> None:
-        super().__init__((path, val_path, test_path), max_damaged)
-        self._stated_classes, self.exact_labels = num_classes, exact_labels
-        shape = (channels, image_size, image_size)
-        self.preprocessing = Preprocessing(shape, center_crop, pixel_range)
-        self._transform = Transform.of(transform)
-        self.holdout, self.augment = holdout, Augment(**augment or {})
-
-    def files_of(self, split: str) -> list[FileSet]:
-        return file_sets_of(self.split(split))
-
-    def refuse_overlap(self, key: str, split: str) -> None:
-        """Refuse images that are stored where training images are, and warn of copies."""
-        scored = self.split(split)
-        assert scored is not None
-        places, sizes = scored.storage().T
-        trained_places, trained_sizes = self._training_storage.T
-        same = np.flatnonzero(np.isin(places, trained_places) & (places != -1))
-        if len(same):
-            raise overlap_error(
-                key,
-                f"{len(same):,} of its {len(scored):,} images are training images, such as "
-                f"{scored.place(int(same[0]))}.",
-            )
-        # Only images of equal size are read, and of a large set only some of those.
-        alike = np.flatnonzero(np.isin(trained_sizes, sizes))
-        alike = alike[:: max(1, math.ceil(len(alike) / _COMPARED_IMAGES))]
-        trained = set(_digests(self.train, alike).values())
-        candidates = np.flatnonzero(np.isin(sizes, trained_sizes[alike]))[:_COMPARED_IMAGES]
-        digests = _digests(scored, candidates)
-        copies = [index for index, digest in digests.items() if digest in trained]
-        if copies:
-            log.warning(
-                f"{key}: at least {len(copies)} of its {len(scored)} images are copies of training "
-                f"images, such as {scored.place(copies[0])}. Its scores are too good, unless you "
-                "remove those."
-            )
-
-    def describe_inputs(
-        self, shape: Sequence[int | None] | None, given: Collection[str]
-    ) -> dict[str, Any]:
-        """Resize the images for a model from a file, and return the metadata of its inputs.
-
-        Args:
-            shape: The channels, height and width that the file states, with None for any.
-            given: The keys that the user has set. Those sizes stay, even if they don't fit.
-        """
-        if shape:
-            keys = ("dataset.channels", "dataset.image_size", "dataset.image_size")
-            channels, height, width = (
-                configured if size is None or key in given else size
-                for key, size, configured in zip(keys, shape, self.preprocessing.shape, strict=True)
-            )
-            if channels not in (1, 3):
-                raise InputError(f"model: it takes {channels} channels, and images have 1 or 3.")
-            self.preprocessing = replace(self.preprocessing, shape=(channels, height, width))
-        channels, height, width = self.preprocessing.shape
-        log.info("Images are resized to %d×%d, with %d channel(s).", width, height, channels)
-        return {"input_shape": self.preprocessing.shape}
-
-    def describe_classes(self, count: int | None, split: str) -> dict[str, Any]:
-        """Return the data's classes if there are `count` of them, or else classes without names."""
-        data = self.train if self.paths["train"] else self.split(split)
-        if data is not None and count in (None, data.num_classes):
-            return {"num_classes": data.num_classes, "class_names": data.class_names}
-        return {"num_classes": count, "class_names": None} if count else {}
-
-    def stated_classes(self, key: str) -> int | None:
-        """Return `dataset.num_classes` for the training split. Others may have other classes."""
-        return self._stated_classes if key == TRAINING else None
-
-    @cached_property
-    def metadata(self) -> dict[str, Any]:
-        return {
-            "input_shape": self.preprocessing.shape,
-            "num_classes": self.train.num_classes,
-            "class_names": self.train.class_names,
-        }
-
-    @cached_property
-    def train(self) -> EncodedImages:
-        images = super().train
-        images.augment, images.transform = self.augment, self._transform
-        return images
-
-    @cached_property
-    def _training_storage(self) -> NDArray[np.int64]:
-        return self.train.storage()
-
-
-def _digests(images: EncodedImages, indices: Indices) -> dict[int, bytes]:
-    digests = {}
-    for index in indices.tolist():
-        with suppress(Unreadable):  # it is reported when it is used
-            digests[index] = hashlib.sha256(images.encoded(index)).digest()
-    return digests
-
-
 @dataclass(frozen=True)
 class Numbering:
     """Maps the integer labels in a user's file to classes numbered from 0, with no gaps."""
@@ -422,8 +309,10 @@ class Numbering:
     def class_names(self) -> list[str] | None:
         return None if self._has_no_gaps else [str(label) for label in self.present.tolist()]
 
-    def check_for_training(self, stated: int | None, place: Callable[[int], str]) -> None:
-        """Refuse a single class, or a number of classes other than the `stated` one.
+    def check_for_training(
+        self, stated: int | None, fewest: int, place: Callable[[int], str]
+    ) -> None:
+        """Refuse too few classes, or a number of classes other than the `stated` one.
 
         `stated` may count the classes that have images, or all numbers up to the highest label.
         """
@@ -434,7 +323,7 @@ class Numbering:
                     f"dataset.num_classes={stated}, but {self.source} has {len(self.present)} "
                     "classes. Set it to null, or check dataset.path."
                 )
-        if len(self.present) < 2:
+        if len(self.present) < fewest:
             raise InputError(
                 f"{self.source}: every image has the label {self.present[0]}, and training needs "
                 "two classes."

@@ -22,11 +22,11 @@ from trainers.domains.images.decode import FORMATS, IMAGE_SUFFIX, UNREAD_SUFFIX,
 from trainers.domains.images.files import (
     Arrays,
     ImageFiles,
-    ImageSplits,
     ScanProgress,
     cached_scan,
     unchanged,
 )
+from trainers.domains.images.splits import ImageSplits
 from trainers.errors import InputError
 
 _LOOKS_PER_SUFFIX = 8  # how many files with another suffix are opened, to see if they are images
@@ -42,6 +42,8 @@ _SPLIT_FOLDER = re.compile(
 class ImageFolder(ImageSplits):
     """Images in a folder for each class. The classes are numbered in the order of their names."""
 
+    option = "image_folder"
+
     def __init__(self, extensions: list[str] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
         self.extensions = extensions or ()
@@ -55,12 +57,12 @@ class ImageFolder(ImageSplits):
         classes = _unpack_names(found["classes"])
         # Most images lie in further folders, as they would if each subfolder were a data set.
         is_nested = 2 * int(found["nested"]) > len(found["labels"])
-        is_confirmed = self.stated_classes(TRAINING) is not None
+        is_confirmed = self.confirms_classes
         if not self.legacy and (is_nested or not is_confirmed):
             _refuse_splits(key, path, classes, is_nested)
         if key == TRAINING and not self.legacy:
             _refuse_split_among_classes(path, classes)
-        if len(classes) < (2 if key == TRAINING else 1):
+        if len(classes) < (self.fewest_classes if key == TRAINING else 1):
             inner = f" Did you mean {path.joinpath(*classes)}?" if classes else ""
             raise InputError(
                 f"{key}: {path} has {len(classes)} folder(s) with images. It needs one folder per "

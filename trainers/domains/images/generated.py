@@ -1,5 +1,6 @@
 """Generated images, which need no files: `dataset=glyphs` and `dataset=synthetic`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from trainers.data.protocols import Indices, Share
 from trainers.domains.images.augment import Augment, Transform
 from trainers.domains.images.dataset import LabelledImages
+from trainers.domains.images.decode import image_shape
 from trainers.seeds import Purpose, derive, signed_uniform
 
 _STROKES = 4
@@ -25,17 +27,17 @@ class Glyphs(LabelledImages):
         self,
         num_classes: int,
         samples_per_class: int,
-        image_size: int,
+        image_size: int | Sequence[int],
         holdout: Share,
         augment: dict[str, Any],
         transform: Any = None,
     ) -> None:
-        self.num_classes, self.input_shape = num_classes, (1, image_size, image_size)
+        self.num_classes, self.input_shape = num_classes, image_shape(1, image_size)
         self.holdout = holdout
         self.augment, self.transform = Augment(**augment), Transform.of(transform)
         self.labels = np.arange(num_classes).repeat(samples_per_class)
-        axis = (2 * torch.arange(image_size) + 1) / image_size - 1
-        self._y, self._x = torch.cartesian_prod(axis, axis).T.contiguous()
+        axes = ((2 * torch.arange(side) + 1) / side - 1 for side in self.input_shape[1:])
+        self._y, self._x = torch.cartesian_prod(*axes).T.contiguous()
 
     def read_images(self, indices: Indices) -> torch.Tensor:
         pixels = len(self._x)
@@ -71,11 +73,11 @@ class Synthetic(LabelledImages):
         self,
         num_classes: int,
         num_samples: int,
-        image_size: int,
+        image_size: int | Sequence[int],
         channels: int,
         transform: Any = None,
     ) -> None:
-        self.num_classes, self.input_shape = num_classes, (channels, image_size, image_size)
+        self.num_classes, self.input_shape = num_classes, image_shape(channels, image_size)
         self.transform = Transform.of(transform)
         keys = derive(Purpose.SHAPE, np.arange(num_samples))
         self.labels = (keys % np.uint64(num_classes)).astype(np.int64)

@@ -4,10 +4,11 @@
 since the lists of PLSC, PaddleClas and im2rec have no header, and don't quote their paths.
 """
 
+import logging
 import os
 import re
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from trainers.data.delimited import PADDING, place, quoted, to_numpy
 from trainers.data.labels import label_key, merge_labels, refuse_lists
@@ -23,10 +25,16 @@ from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
 from trainers.data.splits import SPLIT_OF, TRAINING, existing
 from trainers.data.tables import Cells, Table, folded, lines_by_split, lines_of_others
+from trainers.domains.images.alignment import Regions
 from trainers.domains.images.decode import IMAGE_SUFFIX, UNREAD_SUFFIX, Preprocessing, Unreadable
-from trainers.domains.images.files import ImageFiles, ImageSplits, Numbering, ScanProgress
+from trainers.domains.images.files import ImageFiles, Numbering, ScanProgress
+from trainers.domains.images.list_regions import RegionColumns, refuse_unknown_coordinates
 from trainers.domains.images.pickles import as_bytes, load_plain
+from trainers.domains.images.splits import ImageSplits
 from trainers.errors import InputError
+from trainers.seeds import derive
+
+log = logging.getLogger(__name__)
 
 _FILES_TO_FIND_THE_FOLDER = 32
 _FILES_LOOKED_FOR = 1024
@@ -42,12 +50,13 @@ ends_like_an_image = re.compile(rf'(?i)({IMAGE_SUFFIX}|{UNREAD_SUFFIX})"?$').sea
 
 
 class Listed(NamedTuple):
-    """Each row's path, label and line."""
+    """Each row's path, label and line, and perhaps its landmarks or box."""
 
     names: ByteStrings
     labels: Indices
     lines: np.ndarray
     classes: list[str] | None  # None if the labels are numbers, and empty if there are none
+    regions: Regions | None = None
 
 
 class ListedImages(ImageFiles):
@@ -61,6 +70,24 @@ class ListedImages(ImageFiles):
         self.class_names = listed.classes or self.numbering.class_names()
         self.labelled = listed.classes != []
         self.table, self._lines, self._packed = file, listed.lines, packed
+        self._regions = listed.regions
+        self.aligned_by = listed.regions.kind if listed.regions else None
+
+    def preprocessing_of(self, index: int) -> Preprocessing:
+        if self._regions is None:
+            return self.preprocessing
+        return self._regions.preprocessing_of(index, self.preprocessing)
+
+    def listing(self) -> Iterable[NDArray[np.integer]]:
+        regions = [self._regions.coordinates.view(np.int32)] if self._regions else []
+        return [*super().listing(), *regions]
+
+    def storage(self) -> NDArray[np.int64]:
+        storage = super().storage()
+        if self._regions:  # two faces in one photo are two images
+            places = derive(storage[:, 0], *self._regions.coordinates.view(np.int32).T)
+            storage[:, 0] = np.where(storage[:, 0] == -1, -1, places.view(np.int64))
+        return storage
 
     def line(self, index: int) -> str:
         return place(self.table or "", self._lines[index])
@@ -82,6 +109,8 @@ class ListedImages(ImageFiles):
 class ImageList(ImageSplits):
     """Images that lists name. A split is a list, its folder, or some rows of the training list."""
 
+    option = "image_list"
+
     def __init__(
         self, label_file: str | None = None, packed: bool = False, **settings: Any
     ) -> None:
@@ -92,12 +121,15 @@ class ImageList(ImageSplits):
         has_own_list = purpose == "predict" or self.paths[SPLIT_OF[key]]
         file = self._list_for(key if has_own_list else TRAINING, path)
         split = None if purpose == "predict" else self.rows_for(key)
-        listed = parse_list(file, "train" if key == TRAINING else purpose, self.exact_labels, split)
+        purpose = "train" if key == TRAINING else purpose
+        align = not self.legacy if self.align is None else self.align
+        listed = parse_list(file, purpose, self.exact_labels, split, align)
         if key == TRAINING and listed.classes and not (self.exact_labels or self.legacy):
             refuse_lists(listed.classes, file)
         images = ListedImages(file, listed, self._packed, self.preprocessing)
         if key == TRAINING:
-            images.numbering.check_for_training(self.stated_classes(key), images.line)
+            stated = self.stated_classes(key)
+            images.numbering.check_for_training(stated, self.fewest_classes, images.line)
         self._find_folder(images, [path, Path(self.paths["train"] or "")])
         if not self.damage.allowed:
             # Looking for millions would take too long. The test set is otherwise read only last.
@@ -120,8 +152,10 @@ class ImageList(ImageSplits):
     def _list_for(self, key: str, path: Path) -> Path:
         if key == TRAINING and self._label_file:
             return existing("dataset.label_file", self._label_file)
+        if path.is_file():
+            return path
         usual_names = (f"{SPLIT_OF[key]}_list.txt", "label.txt")
-        for file in (path, *(path / name for name in usual_names)):
+        for file in (path / name for name in usual_names):
             if file.is_file():
                 return file
         setting = "dataset.label_file" if key == TRAINING else key
@@ -153,7 +187,11 @@ def _unpack(data: bytes) -> bytes:
 
 
 def parse_list(
-    path: Path, purpose: ListPurpose = "train", exact_labels: bool = False, split: str | None = None
+    path: Path,
+    purpose: ListPurpose = "train",
+    exact_labels: bool = False,
+    split: str | None = None,
+    align: bool = True,
 ) -> Listed:
     """Read a list of images.
 
@@ -162,9 +200,11 @@ def parse_list(
         purpose: A list to predict needs no labels, and one to train on needs some that repeat.
         exact_labels: Each spelling of a label is a class of its own.
         split: If the list has rows of several splits, only those of this one are read.
+        align: Whether to read the columns of landmarks or of a box.
     """
     table, needs_labels = _open_list(path), purpose != "predict"
     columns = _find_columns(table, needs_labels) if table.head else []
+    region_columns = _region_columns(table, columns[0], align) if columns else None
     unclear = table.error(
         table.start,
         "it is not clear which column holds the label. "
@@ -175,16 +215,19 @@ def parse_list(
     others = np.sort(lines_of_others(table, split))
     # These grow in place, where joining blocks at the end would need twice the memory.
     names, bounds, labels, lines = bytearray(), array("q", [0]), array("q"), array("i")
+    coordinates = array("f")
     words: dict[str, int] = {}
     progress, size = ScanProgress(path), path.stat().st_size >> 20
-    blocks = table.blocks(columns) if columns else ()
-    for numbers, (paths, *label_column) in blocks:
-        cells = label_column[0] if label_column else pa.repeat("0", len(paths))
+    more = region_columns.positions if region_columns else []
+    for numbers, block in table.blocks([*columns, *more]) if columns else ():
         if len(others):
             wanted = others.take(others.searchsorted(numbers), mode="clip") != numbers
             if not wanted.any():
                 continue
-            numbers, paths, cells = numbers[wanted], paths.filter(wanted), cells.filter(wanted)
+            numbers, block = numbers[wanted], [column.filter(wanted) for column in block]
+        paths, cells = block[0], block[1] if len(columns) > 1 else pa.repeat("0", len(numbers))
+        if region_columns:
+            coordinates.frombytes(region_columns.read(numbers, block[len(columns) :]).tobytes())
         if table.delimited and table.delimited.split_once and table.delimited.separator == " ":
             paths, cells = _split_after_suffix(paths, cells)
         _, offsets, data = pc.ascii_trim(paths, PADDING).buffers()
@@ -203,6 +246,9 @@ def parse_list(
         progress(min(len(names) >> 20, size), size, "MiB")
     strings = ByteStrings(np.frombuffer(names, np.uint8), np.frombuffer(bounds, np.int64))
     listed = Listed(strings, np.frombuffer(labels, np.int64), np.frombuffer(lines, np.int32), None)
+    if region_columns:
+        rows = np.frombuffer(coordinates, np.float32).reshape(-1, len(more))
+        listed = listed._replace(regions=Regions(region_columns.kind, rows))
     if len(columns) == 1:
         return listed._replace(classes=[])
     if words:
@@ -210,6 +256,20 @@ def parse_list(
     if purpose == "train" and columns and _may_not_be_labels(table, columns[1], listed):
         raise unclear
     return listed
+
+
+def _region_columns(table: Table, path_column: int, align: bool) -> RegionColumns | None:
+    """Return the columns to align the images by, if the list has any and they are wanted."""
+    found = RegionColumns.find(table)
+    if found and not align:
+        log.info(
+            "%s: images are used whole. For their %s, set dataset.align=true.",
+            table.path,
+            found.kind,
+        )
+    if align and not (found and found.kind == "landmarks"):
+        refuse_unknown_coordinates(table, path_column, found.names if found else ())
+    return found if align else None
 
 
 def _may_not_be_labels(table: Table, column: int, listed: Listed) -> bool:

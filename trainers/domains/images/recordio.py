@@ -26,12 +26,12 @@ from trainers.domains.images.decode import MAX_BYTES, TOO_MANY_BYTES, Preprocess
 from trainers.domains.images.files import (
     Arrays,
     EncodedImages,
-    ImageSplits,
     Numbering,
     ScanProgress,
     cached_scan,
     unchanged,
 )
+from trainers.domains.images.splits import ImageSplits
 from trainers.errors import InputError
 from trainers.seeds import Keys, Purpose, derive
 
@@ -398,6 +398,8 @@ class Records(EncodedImages):
 class RecordIO(ImageSplits):
     """Images in RecordIO files. A split's path is a `.rec` file, or the folder that has it."""
 
+    option = "recordio"
+
     def open(self, key: str, path: Path) -> Records:
         try:
             file = find_rec(key, path)
@@ -414,7 +416,7 @@ class RecordIO(ImageSplits):
             count = _classes_in(property_file)
             stated_by = f"the {count} classes in {property_file}"
             records.numbering.check_within(count, stated_by, records.place)
-        records.numbering.check_for_training(stated, records.place)
+        records.numbering.check_for_training(stated, self.fewest_classes, records.place)
 
 
 def find_rec(key: str, path: Path) -> Path:
@@ -422,8 +424,7 @@ def find_rec(key: str, path: Path) -> Path:
     if not path.is_dir():
         return path.with_suffix(".rec") if path.suffix == ".idx" else path
     files = sorted(file for file in path.iterdir() if re.fullmatch(r"[^.].*\.rec", file.name))
-    usual = path / f"{SPLIT_OF[key]}.rec"
-    if usual in files:
+    if key in SPLIT_OF and (usual := path / f"{SPLIT_OF[key]}.rec") in files:
         return usual
     if len(files) != 1:
         names = ", ".join(file.name for file in files[:5]) or "no .rec file"

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from trainers.schema.base import Section, option, rule, setting
 from trainers.schema.components import (
+    Balances,
     Dataset,
     Dropout,
     Files,
@@ -39,7 +40,9 @@ class AugmentAndCrop(Augment):
 
 class Images(Dataset):
     shape_keys = ("dataset.image_size", "dataset.channels")
-    image_size: int = setting("Side of the square that images are resized to.", ge=1)
+    image_size: int | tuple[int, int] = setting(
+        "The size that images are resized to: a square's side, or [height,width].", ge=1
+    )
     transform: Instance | None = setting(
         "A _target_ that changes each training image, such as a torchvision Compose. It takes a "
         "PIL image. Its result is resized and scaled as validation images are.",
@@ -74,14 +77,21 @@ class Synthetic(GeneratedImages, Colors, Generated):
 
 
 @option("dataset/recordio")
-class ImageFiles(Colors, HoldsOut, SkipsDamage, Files):
+class ImageFiles(Balances, Colors, HoldsOut, SkipsDamage, Files):
+    path: FilePath | list[FilePath] = setting(  # type: ignore[assignment]
+        "The training data, or a list of several data sets.",
+        resume="data",
+        inference="eval",
+        exists="either",
+    )
     num_classes: int | None = setting(
         "Refuse the data unless it has this many classes. It also confirms that a folder's "
         "subfolders are classes.",
         ge=2,
     )
     center_crop: float | None = setting(
-        "Keep a central square of this share of the shorter side. Default: stretch the image.",
+        "Keep this share of the largest central part that has the shape of dataset.image_size. "
+        "Default: stretch the image.",
         gt=0,
         le=1,
     )
@@ -90,6 +100,11 @@ class ImageFiles(Colors, HoldsOut, SkipsDamage, Files):
         "12-bit data. Default: [0,65535], and [0,1] for floats.",
         inference="export",
         null_means=[0, 65535],  # a run that stopped at a dim image is resumed with this
+    )
+    align: bool | None = setting(
+        "Align or crop the images of a list by its columns of landmarks or of a box. Default: "
+        "true, except in a run from before such columns were read.",
+        inference="predict",
     )
     augment: AugmentAndCrop
 
@@ -117,7 +132,9 @@ class ImageList(NamesClasses, ImageFiles):
 
     @rule
     def one_list(self, config: Section) -> Iterator[str]:
-        if self.label_file and os.path.isfile(self.path):
+        if self.label_file and isinstance(self.path, list):
+            yield "dataset.label_file: with several data sets, give each list in dataset.path."
+        elif self.label_file and os.path.isfile(str(self.path)):
             yield "dataset.path: with dataset.label_file, give the folder that holds the images."
 
 
@@ -144,6 +161,16 @@ class Timm(ImageModel, Pretrained):
     pretrained: bool = setting(
         "Download timm's weights for this name, and start from them.", training_only=True
     )
+    stage: int | None = setting(
+        "End the model at this feature map, as timm's out_indices numbers them, and average it. "
+        "Default: use the whole model.",
+        ge=0,
+    )
+
+    @rule
+    def dropout_is_kept(self, config: Section) -> Iterator[str]:
+        if self.stage is not None and self.dropout:
+            yield "model.dropout: model.stage cuts off the layer that has it. Set one to null."
 
     @classmethod
     def settings_for_file(cls, metadata: Mapping[str, Any], is_onnx: bool) -> dict[str, Any]:

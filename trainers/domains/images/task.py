@@ -22,6 +22,7 @@ from trainers.data.protocols import (
     is_built_in,
 )
 from trainers.data.splits import SplitDataset, training_split
+from trainers.domains.images.alignment import describe_alignment
 from trainers.domains.images.audit import Findings, compare_with_classes
 from trainers.domains.images.dataset import (
     HasPreprocessing,
@@ -36,6 +37,7 @@ from trainers.domains.images.dataset import (
 from trainers.domains.images.decode import Preprocessing, is_image_name
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.folder import ImageFolder, find_images, is_unread_photo
+from trainers.domains.images.splits import ImageSplits
 from trainers.errors import InputError
 from trainers.evaluation import Evaluator
 from trainers.module_state import forward_undone
@@ -225,6 +227,9 @@ class ImageTask(ScoredTask):
         if offers(self.dataset, HasPreprocessing):
             scaling = {"layout": "NCHW", "dtype": "float32", "mean": 127.5, "std": 127.5}
             about["preprocessing"] = self.dataset.preprocessing.describe() | scaling
+            if aligned_by := self.data_metadata.get("aligned_by"):
+                alignment = describe_alignment(aligned_by, self.dataset.preprocessing)
+                about["preprocessing"]["alignment"] = alignment
         if isinstance(self.example, torch.Tensor):
             return Graph(function, {"images": scaled(self.example)}, [output], about)
         tensors, structure = tree_flatten(self.example)
@@ -247,7 +252,11 @@ def scaled(inputs: Any) -> Any:
 
 
 def open_images(
-    path: Path, preprocessing: Preprocessing, damage: Damage, like: object = None
+    path: Path,
+    preprocessing: Preprocessing,
+    damage: Damage,
+    like: object = None,
+    key: str = "dataset.val_path",
 ) -> EncodedImages:
     """Open one image, a folder, a list or a `.rec`, as `launcher predict` is given them.
 
@@ -257,23 +266,34 @@ def open_images(
         damage: Counts the records that are left out.
         like: The run's data set. A folder shares its extensions. A list may share its folder of
             images, and its packing.
+        key: The setting that messages name.
     """
+    try:
+        images = _open_by_kind(path, preprocessing, damage, like, key)
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename or path}: {error.strerror}.") from error
+    if isinstance(like, ImageSplits):
+        like.note_alignment(images, path)
+    return images
+
+
+def _open_by_kind(
+    path: Path, preprocessing: Preprocessing, damage: Damage, like: object, key: str
+) -> EncodedImages:
     # These load pyarrow, which training on a folder or on generated images doesn't need.
     from trainers.domains.images.image_list import ImageList
     from trainers.domains.images.recordio import Records, find_rec
 
-    try:
-        if path.suffix in (".rec", ".idx") or (path.is_dir() and any(path.glob("[!.]*.rec"))):
-            return Records(find_rec("dataset.val_path", path), damage, preprocessing)
-        if path.is_dir() or is_image_name(path.name) or is_unread_photo(path):
-            extensions = like.extensions if isinstance(like, ImageFolder) else ()
-            return find_images(path, preprocessing, extensions)
-        if not isinstance(like, ImageList):
-            like = ImageList(path=str(path))
-            like.preprocessing, like.damage = preprocessing, damage
-        return like.open("dataset.val_path", path, "predict")
-    except OSError as error:
-        raise InputError(f"Can't read {error.filename or path}: {error.strerror}.") from error
+    if path.suffix in (".rec", ".idx") or (path.is_dir() and any(path.glob("[!.]*.rec"))):
+        return Records(find_rec(key, path), damage, preprocessing)
+    if path.is_dir() or is_image_name(path.name) or is_unread_photo(path):
+        extensions = like.extensions if isinstance(like, ImageFolder) else ()
+        return find_images(path, preprocessing, extensions)
+    if isinstance(like, ImageList):
+        return like.open(key, path, "predict")
+    lists = ImageList(path=str(path), align=like.align if isinstance(like, ImageSplits) else None)
+    lists.preprocessing, lists.damage = preprocessing, damage
+    return lists.open(key, path, "predict")
 
 
 def _example_of(dataset: Samples) -> Any:

@@ -2,20 +2,18 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from trainers.data.file_sets import FileSet
 from trainers.data.protocols import Indices
 from trainers.data.ragged import ByteStrings
 from trainers.data.tables import Table
+from trainers.domains.images.alignment import Alignment, Points
 from trainers.domains.images.decode import Preprocessing
 from trainers.domains.images.files import ImageFiles
 from trainers.domains.recognition.pairs import TemplatePairs
@@ -23,14 +21,6 @@ from trainers.errors import InputError
 
 _FILES = ("name_5pts_score.txt", "face_tid_mid.txt", "template_pair_label.txt")
 _NUMBER = re.compile(r"[-.\d][-+.,eE\d]*")
-
-# A point is the complex number x + iy, so that a similarity transform is a line, az + b.
-Points = NDArray[np.complex128]
-# The eyes, the nose and the corners of the mouth, where the crop has them.
-_LANDMARKS_X = (38.2946, 73.5318, 56.0252, 41.5493, 70.7299)
-_LANDMARKS_Y = (51.6963, 51.5014, 71.7366, 92.3655, 92.2041)
-_LANDMARKS = np.array(_LANDMARKS_X) + 1j * np.array(_LANDMARKS_Y)
-_PIXELS = np.arange(112) + 1j * np.arange(112)[:, None]
 
 
 class _Faces(ImageFiles):
@@ -118,18 +108,3 @@ def read_ijb(folder: Path, preprocessing: Preprocessing) -> TemplatePairs:
         raise InputError(f"{paths[2]}: scoring needs pairs with the label 1, and pairs with 0.")
     name = os.path.basename(os.path.abspath(folder))
     return TemplatePairs(name, faces, np.concatenate(members), flags, templates, media, numbers[10])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Alignment(Preprocessing):
-    """Aligns one face to insightface's 112 × 112 crop, and then resizes it like any image."""
-
-    landmarks: Points
-
-    def fit(self, image: Image.Image) -> Image.Image:
-        scale, shift = np.polyfit(self.landmarks, _LANDMARKS, 1)
-        sources = torch.view_as_real(torch.from_numpy((_PIXELS - shift) / scale))
-        grid = ((2 * sources + 1) / torch.tensor(image.size) - 1).float()
-        pixels = torch.from_numpy(np.atleast_3d(np.array(image, np.float32))).permute(2, 0, 1)
-        crop = torch.nn.functional.grid_sample(pixels[None], grid[None], align_corners=False)[0]
-        return super().fit(Image.fromarray(crop.round().byte().permute(1, 2, 0).squeeze().numpy()))

@@ -47,6 +47,11 @@ class TemplatePairs(Pairs):
     detector_scores: NDArray[np.float64]
 
 
+def can_draw_pairs(labels: Indices) -> bool:
+    """Return whether there are two images of one identity, and two identities."""
+    return 1 < len(np.unique(labels)) < len(labels)
+
+
 def draw_pairs(name: str, data: Samples, labels: Indices) -> Pairs:
     """Draw matches and mismatches in turn, with no repeats, and the same under every seed."""
     by_label = np.argsort(labels, kind="stable")

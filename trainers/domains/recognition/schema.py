@@ -44,6 +44,26 @@ class Verification(TaskEval):
         inference="export",
     )
 
+    gallery: FilePath | None = setting(
+        "Labelled images of known identities: a folder, a list or a .rec file. The validation "
+        "images, or those given to predict, are identified against them.",
+        resume="data",
+        inference="predict",
+        exists="either",
+    )
+    gallery_threshold: float | None = setting(
+        "The cosine above which a probe gets the name of its nearest identity in eval.gallery. "
+        "Default for predict: the val/gallery/threshold_at_fpir_1e-2 of the run's validation data.",
+        ge=-1,
+        le=1,
+        inference="predict",
+    )
+
+    @rule
+    def threshold_has_gallery(self, config: Section) -> Iterator[str]:
+        if self.gallery_threshold is not None and not self.gallery:
+            yield "eval.gallery_threshold: also give the known identities, as eval.gallery=PATH."
+
     @rule
     def pairs_have_images(self, config: Section) -> Iterator[str]:
         lists = _pair_lists(self.targets)
@@ -64,6 +84,14 @@ class Verification(TaskEval):
         if given.keys() == {"eval.images"}:  # the images have only moved
             return ("eval.targets", "dataset.val_path")
         return ("eval.images",) if _pair_lists(given.get("eval.targets", [])) else ()
+
+    @classmethod
+    def cleared_by(cls, command: str, given: Collection[str]) -> Collection[str]:
+        loses_probes = "eval.targets" in given and "dataset.val_path" not in given
+        if command not in ("eval", "predict") or loses_probes:
+            return ("eval.gallery", "eval.gallery_threshold")
+        # A threshold holds only for the gallery and the embeddings that it was measured with.
+        return ("eval.gallery_threshold",) if {"eval.gallery", "eval.flip"} & {*given} else ()
 
     @classmethod
     def settings_for_file(cls, metadata: Mapping[str, Any], is_onnx: bool) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Roc(NamedTuple):
         true = np.append(0, np.cumsum(ties[::-1])).repeat(2)
         false = np.concatenate([[0], total - rejected.T.ravel()[::-1], [total]])
         top = highest.rising()
-        thresholds = {n: _just_above(top[-1 - total // 10**n], top, bends) for n in FAR_POWERS}
+        thresholds = {n: just_above(top[-1 - total // 10**n], top, bends) for n in FAR_POWERS}
         return cls(false / total, true / true[-1], total, thresholds, histograms)
 
     def area(self) -> float:
@@ -109,7 +109,7 @@ def _histogram(rising: Cosines) -> NDArray[np.int64]:
     return np.diff(np.searchsorted(rising, _BIN_EDGES), prepend=0, append=len(rising))
 
 
-def _just_above(score: np.floating, *others: Cosines) -> float:
+def just_above(score: np.floating, *others: Cosines) -> float:
     """Return halfway to the next higher score, so that rounding moves no pair across it."""
     higher = (rising[np.searchsorted(rising, score, "right") :] for rising in others)
     nearest = min((part[0] for part in higher if len(part)), default=score + 1e-6)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -29,12 +29,13 @@ from trainers.data.protocols import (
     Indices,
     Samples,
     Share,
+    damage_of,
     holdout_of,
     is_bool,
     must_be,
     split_of,
 )
-from trainers.data.splits import file_sets_of
+from trainers.data.splits import KEY_OF, existing, file_sets_of
 from trainers.domains.images.dataset import (
     HasPreprocessing,
     Selection,
@@ -44,8 +45,10 @@ from trainers.domains.images.dataset import (
 )
 from trainers.domains.images.decode import Preprocessing
 from trainers.domains.images.files import EncodedImages
-from trainers.domains.images.task import Batch, ImageTask, scaled
-from trainers.domains.recognition.pairs import TemplatePairs
+from trainers.domains.images.splits import ImageSplits
+from trainers.domains.images.task import Batch, ImageTask, open_images, scaled
+from trainers.domains.recognition.gallery import USUAL_FPIR_POWER, Gallery, HashedImages, ProbeSet
+from trainers.domains.recognition.pairs import TemplatePairs, can_draw_pairs
 from trainers.domains.recognition.verification_sets import (
     Faces,
     LabelledSet,
@@ -71,6 +74,8 @@ from trainers.task import (
 
 log = logging.getLogger(__name__)
 
+ScoredSet = TypeVar("ScoredSet", PairList, ProbeSet)
+
 
 @must_be("True or False, unless eval.flip is set", is_bool)
 class Mirrors(Protocol):
@@ -90,14 +95,18 @@ class Recognition(ImageTask):
         images: The value of `eval.images`.
         flip: The value of `eval.flip`.
         split_history: What the hold-out takes over from an earlier run.
+        gallery: The value of `eval.gallery`.
+        gallery_threshold: The value of `eval.gallery_threshold`.
     """
 
     score_modes: Mapping[str, str] = {
         **dict.fromkeys(("accuracy", "auc", "tar_at_far_*", "rank1", "rank5", "map_at_r"), "max"),
-        "accuracy_std": "min",
+        "tpir*": "max",
+        **dict.fromkeys(("accuracy_std", "fpir"), "min"),
     }
 
     keeps_heads = False  # it scores embeddings, and the centers may take many gigabytes
+    shares_classes = False
 
     def __init__(
         self,
@@ -108,14 +117,22 @@ class Recognition(ImageTask):
         images: str | None,
         flip: bool | None,
         split_history: SplitHistory | None = None,
+        gallery: str | None = None,
+        gallery_threshold: float | None = None,
     ) -> None:
         super().__init__(model, dataset)
         self.split_history = split_history or SplitHistory()  # the head's size depends on it
         self._targets, self._images = targets, images
+        self._gallery_path, self._gallery_threshold = gallery, gallery_threshold
         self._flip = _trains_mirrored(dataset) if flip is None else flip
         self._flip_templates = flip is not False  # as IJB's protocol does
         if head:
             self.head = head(num_classes=self._trained_classes, embedding_size=self.output_width())
+
+    @cached_property
+    def objective(self) -> tuple[str, str]:  # type: ignore[override]
+        probes, _ = self._val_probes, self._test_probes  # bad data is refused before training
+        return ("val/gallery/rank1", "max") if probes and not self._val else super().objective
 
     @property
     def headline(self) -> tuple[str, str]:  # type: ignore[override]
@@ -123,9 +140,10 @@ class Recognition(ImageTask):
 
     @property
     def shown_scores(self) -> list[str]:  # type: ignore[override]
+        of_gallery = ["gallery/rank1", "gallery/tpir_at_fpir_1e-2"] if self._gallery_path else []
         if len(self._val) > 1:
-            return [f"{each.pairs.name}/{each.headline}" for each in self._val]
-        return ["accuracy", "tar_at_far_1e-3", "tar_at_far_1e-4", "rank1"]
+            return [*(f"{each.pairs.name}/{each.headline}" for each in self._val), *of_gallery]
+        return ["accuracy", "tar_at_far_1e-3", "tar_at_far_1e-4", *(of_gallery or ["rank1"])]
 
     @cached_property
     def train_data(self) -> Samples:
@@ -141,7 +159,9 @@ class Recognition(ImageTask):
     def forward(self, batch: Batch) -> torch.Tensor:
         return self.head(self.run_model(scaled(batch[0])), batch[1])
 
-    def predict(self, batch: Batch) -> torch.Tensor:
+    def predict(self, batch: Batch) -> Any:
+        if isinstance(batch, HashedImages):
+            return self._embed(scaled(batch.images)), batch.hashes
         if isinstance(batch, Faces):
             embeddings = self._outputs(scaled(batch.images), self._flip_templates)
             return embeddings * batch.weights[:, None]
@@ -149,20 +169,30 @@ class Recognition(ImageTask):
 
     def evaluate(self, split: str, infer: Infer) -> Scores:
         if split == "val":
-            return _scores_by_set(self._limited(self._val), lambda each: each.scores(infer))
-        sets = self._limited(self._test)
-        return _scores_by_set(sets, lambda each: {**each.scores(infer), **each.final_scores(infer)})
+            scores = _scores_by_set(self._limited(self._val), lambda each: each.scores(infer))
+            probes = [each for each in self._limited(self._val_probes) if not each.final_names]
+        else:
+            sets, probes = self._limited(self._test), self._limited(self._test_probes)
+            scores = _scores_by_set(sets, lambda x: {**x.scores(infer), **x.final_scores(infer)})
+        return {**scores, **_gallery_scores(probes, infer)}
 
     @property
     def final_names(self) -> list[str]:
         sets = self._limited(self._val)
-        return list(_scores_by_set(sets, lambda each: dict.fromkeys(each.final_names, 0.0)))
+        names = _scores_by_set(sets, lambda each: dict.fromkeys(each.final_names, 0.0))
+        return [*names, *(x for each in self._limited(self._val_probes) for x in each.final_names)]
 
     def evaluate_final(self, infer: Infer) -> Scores:
-        return _scores_by_set(self._limited(self._val), lambda each: each.final_scores(infer))
+        scores = _scores_by_set(self._limited(self._val), lambda each: each.final_scores(infer))
+        probes = [each for each in self._limited(self._val_probes) if each.final_names]
+        return {**scores, **_gallery_scores(probes, infer)}
 
     def predict_file(self, path: Path, stream: PredictEach) -> Iterator[Row]:
-        for name, label, embedding in self.labelled_outputs(path, stream):
+        outputs = self.labelled_outputs(path, stream)
+        if self._gallery:
+            yield from self._gallery.identify(outputs, stream, self._threshold(stream))
+            return
+        for name, label, embedding in outputs:
             row = {"path": name, "embedding": embedding}
             yield row if label is None else row | {"label": label}
 
@@ -170,7 +200,8 @@ class Recognition(ImageTask):
         return self.image_graph(self._embed, "embeddings", flip=self._flip)
 
     def fingerprint(self) -> dict[str, str]:
-        return {
+        gallery = {"gallery": fingerprint_of(self._gallery.images.data)} if self._gallery else {}
+        return gallery | {
             "training data": fingerprint_of(self.source),
             "classes": self._classes_fingerprint(),
             "validation data": "; ".join(
@@ -180,10 +211,13 @@ class Recognition(ImageTask):
         }
 
     def file_sets(self) -> list[FileSet]:
-        """Return the files of `eval.targets`. The data set lists its own."""
-        return [files for each in self._val for files in file_sets_of(each.pairs.images)]
+        """Return the files of `eval.targets` and `eval.gallery`. The data set lists its own."""
+        sets = [each.pairs.images for each in self._val]
+        if self._gallery:
+            sets.append(self._gallery.images.data)
+        return [files for images in sets for files in file_sets_of(images)]
 
-    def _limited(self, sets: list[PairList]) -> list[PairList]:
+    def _limited(self, sets: list[ScoredSet]) -> list[ScoredSet]:
         """Return the sets, each cut down to `eval.max_samples` images if that is set."""
         limit = self.max_eval_samples
         return [each.part(limit) for each in sets] if limit else sets
@@ -210,10 +244,13 @@ class Recognition(ImageTask):
             if holdout := self.split_history.legacy_identities(self._labels, names, share):
                 return holdout
             self.split_history = SplitHistory(seen=seen)  # the old rule picks seen people
-        return hold_out_identities(self._labels, names, share, seen)
+        return hold_out_identities(self._labels, names, share, seen, self.training_keys())
 
     def training_keys(self) -> Keys | None:
-        names = self._identity_names()
+        # One of several data sets keeps the hold-out that it would have alone.
+        source = self.source
+        is_files = isinstance(source, EncodedImages)
+        names = source.written_classes() if is_files else self._identity_names()
         return None if names is None else keys_of(names)
 
     def _identity_names(self) -> list[str] | None:
@@ -265,6 +302,8 @@ class Recognition(ImageTask):
         if data is None:
             return []
         labels = labels_of(data)
+        if self._gallery_path and not can_draw_pairs(labels):  # probes need no pairs
+            return []
         images = self.select(data, np.arange(len(data)), labels)
         return [LabelledSet(name, images, labels, self.without_damaged)]
 
@@ -272,12 +311,7 @@ class Recognition(ImageTask):
         """Open `eval.targets`. Sets with the same name are told apart by their numbers."""
         if not self._targets:
             return []
-        if not are_images(self.example):
-            raise InputError("eval.targets: these hold images, and this data set's inputs aren't.")
-        channels_and_size: Any = self.input_shape
-        preprocessing = Preprocessing(channels_and_size)
-        if offers(self.dataset, HasPreprocessing):
-            preprocessing = self.dataset.preprocessing
+        preprocessing = self._preprocessing_for("eval.targets")
         sets = [read_target(target, self._images, preprocessing) for target in self._targets]
         names = [pairs.name for pairs in sets]
         for number, pairs in enumerate(sets, start=1):
@@ -292,16 +326,118 @@ class Recognition(ImageTask):
                 )
         return [TemplateSet(p) if isinstance(p, TemplatePairs) else PairList(p) for p in sets]
 
+    def _preprocessing_for(self, key: str) -> Preprocessing:
+        """Return how the image files that a setting names become the model's inputs."""
+        if not are_images(self.example):
+            raise InputError(f"{key}: this takes images, and this data set's inputs aren't.")
+        channels_and_size: Any = self.input_shape
+        if offers(self.dataset, HasPreprocessing):
+            return self.dataset.preprocessing
+        return Preprocessing(channels_and_size)
+
+    @cached_property
+    def _gallery(self) -> Gallery | None:
+        if not self._gallery_path:
+            return None
+        key, dataset = "eval.gallery", self.dataset
+        path = existing(key, self._gallery_path)
+        files = open_images(path, self._preprocessing_for(key), damage_of(dataset), dataset, key)
+        if not files.labelled:
+            raise InputError(
+                f"{key}: not every image in {path} has an identity. Give a folder with a subfolder "
+                "for each, as in alice/1.jpg, or a list with a column named label."
+            )
+        return Gallery(self.without_damaged(files, files.labels), files.written_classes())
+
+    @cached_property
+    def _val_probes(self) -> list[ProbeSet]:
+        if not self._gallery:
+            return []
+        if self.holdout:
+            held = self.holdout.held
+            images = self.select(self.source, held, self._labels[held])
+            return [self._probes("the hold-out", images, images.labels, self._identity_names())]
+        probes = self._probes_of("val")
+        if not probes and not self._test_probes:
+            raise InputError("eval.gallery: give labelled images to identify, as dataset.val_path.")
+        return probes
+
+    @cached_property
+    def _test_probes(self) -> list[ProbeSet]:
+        return self._probes_of("test") if self._gallery else []
+
+    def _probes_of(self, split: str) -> list[ProbeSet]:
+        data = split_of(self.dataset, split)
+        if data is None:
+            return []
+        return [self._probes(KEY_OF[split], data, labels_of(data), class_names_of(data))]
+
+    def _probes(
+        self, key: str, data: Samples, labels: Indices, names: Sequence[str] | None
+    ) -> ProbeSet:
+        """Return these images as probes. Those whose identity the gallery lacks are strangers."""
+        gallery = self._gallery
+        assert gallery is not None
+        written = [*map(str, range(labels.max() + 1) if names is None else names)]
+        exact = isinstance(self.dataset, ImageSplits) and self.dataset.exact_labels
+        probes = self.without_damaged(data, gallery.numbers_of(written, exact)[labels])
+        found = ProbeSet(key, probes, gallery, self._gallery_threshold)
+        if found.strangers == len(probes):
+            raise InputError(
+                f"eval.gallery: it has none of the identities in {key}, such as "
+                f"{written[labels[0]]}. It has {gallery.names[0]}, for example. Give probes with "
+                "the gallery's labels as dataset.val_path."
+            )
+        log.info(
+            f"eval.gallery: it has {len(gallery.names):,} identities. {found.strangers:,} of the "
+            f"{len(probes):,} probes in {key} are strangers."
+        )
+        return found
+
+    def _threshold(self, stream: PredictEach) -> float:
+        """Return the threshold for `predict`: the given one, or else the one that `eval` finds."""
+        if self._gallery_threshold is not None:
+            return self._gallery_threshold
+        name = f"gallery/threshold_at_fpir_1e-{USUAL_FPIR_POWER}"
+
+        def infer(data: Samples) -> tuple[torch.Tensor, ...]:
+            return tuple(map(torch.stack, zip(*stream(data), strict=True)))
+
+        try:
+            probes = [each for each in self._val_probes if each.strangers >= 10**USUAL_FPIR_POWER]
+        except InputError:  # the run's validation data has gone, or is of other identities
+            probes = []
+        if not probes:
+            raise InputError(
+                "eval.gallery_threshold: no threshold is known for this gallery, and those of "
+                "verification would give many strangers a name. To measure one, run launcher eval "
+                "with eval.gallery, and with other images of its identities and of strangers as "
+                f"dataset.val_path. Then give its val/{name} here. With -1, every probe is named."
+            )
+        threshold = _gallery_scores(probes, infer)[name]
+        log.info(f"Measured on {probes[0].key}: eval.gallery_threshold={threshold}")
+        return threshold
+
 
 def hold_out_identities(
-    labels: Indices, names: Sequence[str] | None, asked: Share | Fold, seen: Keys = NO_KEYS
+    labels: Indices,
+    names: Sequence[str] | None,
+    asked: Share | Fold,
+    seen: Keys = NO_KEYS,
+    keys: Keys | None = None,
 ) -> Holdout:
-    """Hold out whole classes, from among those that have a pair to verify."""
+    """Hold out whole classes, from among those that have a pair to verify.
+
+    `keys` take the place of the hashed `names`. Classes that share a key stay together.
+    """
     sizes = np.bincount(labels, minlength=len(names or ()))
     eligible = sizes > 1
-    keys = derive(Purpose.SPLIT, np.arange(len(sizes))) if names is None else keys_of(names)
+    if keys is None:
+        keys = derive(Purpose.SPLIT, np.arange(len(sizes))) if names is None else keys_of(names)
     if isinstance(asked, Fold):
-        is_held = in_fold(keys, eligible, asked, seen, 2, "identities")
+        distinct = np.unique(keys)
+        chosen = in_fold(distinct, np.isin(distinct, keys[eligible]), asked, seen, 2, "identities")
+        is_held = eligible & np.isin(keys, distinct[chosen])
     elif names is None:
         is_held = _first_identities(keys, sizes, eligible, asked)
     else:
@@ -336,6 +472,10 @@ def _first_identities(keys: Keys, sizes: Indices, eligible: Mask, asked: Share) 
 def _trains_mirrored(dataset: object) -> bool:
     augment = getattr(dataset, "augment", None)
     return offers(augment, Mirrors) and augment.flip
+
+
+def _gallery_scores(sets: list[ProbeSet], infer: Infer) -> dict[str, float]:
+    return {name: value for each in sets for name, value in each.scores(infer).items()}
 
 
 def _scores_by_set(sets: list[PairList], score: Callable[[PairList], Scores]) -> Scores:

@@ -21,7 +21,13 @@ from trainers.domains.recognition.pairs import (
     images_to_compare,
     read_bin,
 )
-from trainers.domains.recognition.plots import roc_plot, scores_plot, worst_of, worst_pairs_plot
+from trainers.domains.recognition.plots import (
+    pairs_around,
+    roc_plot,
+    scores_plot,
+    worst_of,
+    worst_pairs_plot,
+)
 from trainers.domains.recognition.scores import (
     FAR_POWERS,
     RETRIEVAL_SCORES,
@@ -133,7 +139,10 @@ class LabelledSet(PairList):
             retrieval, hardest, roc = compare_all(embeddings.nan_to_num(), self._compared.labels)
             assert roc is not None
             scores |= _rates(roc, self.least_accepts)
-            scores |= self._plots(roc, scores, self._compared, hardest)
+            worst = pairs_around(
+                hardest, embeddings.nan_to_num().float().numpy(), self._compared.labels
+            )
+            scores |= self._plots(roc, scores, self._compared, worst)
             # Among a part of the images, retrieval would look better than it is.
             if len(self._labels) <= ROUTINE_IMAGES:
                 scores |= retrieval

@@ -171,9 +171,10 @@ class TextFiles(LabelledTexts):
         holdout: Share,
         max_damaged: int,
         exact_labels: bool = False,
+        balance: float = 0,
     ) -> None:
         super().__init__((path, val_path, test_path), max_damaged)
-        self.columns, self._label_column = columns, label_column
+        self.columns, self._label_column, self.balance = columns, label_column, balance
         self.regression, self.holdout, self.exact_labels = regression, holdout, exact_labels
 
     def documents(self, split: str) -> Iterator[str] | None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from trainers.schema.base import Section, option, rule, setting
 from trainers.schema.components import (
+    Balances,
     Files,
     Generated,
     HoldsOut,
@@ -37,7 +38,7 @@ class Squad(HoldsOut, SkipsDamage, Files):
 
 
 @option("dataset/text")
-class TextFiles(NamesClasses, HoldsOut, SkipsDamage, Files):
+class TextFiles(Balances, NamesClasses, HoldsOut, SkipsDamage, Files):
     columns: list[str] = setting("The column of the text, or two columns for pairs of texts.")
     label_column: str = setting("The column of the labels.")
     regression: bool = setting("The labels are numbers to predict, not classes.")
@@ -46,6 +47,11 @@ class TextFiles(NamesClasses, HoldsOut, SkipsDamage, Files):
     def one_text_or_a_pair(self, config: Section) -> Iterator[str]:
         if len(self.columns) not in (1, 2):
             yield "dataset.columns: name one column of text, or two for pairs."
+
+    @rule
+    def only_classes_are_balanced(self, config: Section) -> Iterator[str]:
+        if self.balance and (self.regression or isinstance(config.task, MaskedLM)):
+            yield "dataset.balance: this task has no classes to balance. Set it to 0."
 
 
 @option("model/transformer")

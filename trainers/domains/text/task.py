@@ -50,6 +50,10 @@ class Tokens:
     def lengths(self) -> Indices:
         return self.ids.lengths[self.rows]
 
+    @property
+    def labels(self) -> NDArray[Any] | None:
+        return self.targets["label"][self.rows] if "label" in self.targets else None
+
     def select(self, indices: Indices) -> Self:
         return replace(self, rows=self.rows[indices])
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
+from trainers.dtensors import local, split_like, whole
 from trainers.module_state import EXTRA_STATE, FlatCopy, copy_of, is_dense, update_state
 from trainers.monitor.values import Values, convert, numbers_in
 from trainers.progress import Progress
@@ -60,7 +61,7 @@ class Context:
             values: By name: numbers, text, PIL images, matplotlib figures, and tensors or arrays,
                 which become histograms.
         """
-        self._logged.update(values)
+        self._logged.update({name: whole(value) for name, value in values.items()})
 
     def stop(self) -> None:
         """Finish the run at this step, with its last validation and save. Any rank may ask."""
@@ -152,7 +153,7 @@ class CallbackRunner:
     ) -> None:
         self.named, self._seed, self._world = named, stepper.seed, stepper.world
         self._task, self._optimizers = stepper.task, stepper.optimizers
-        self._masters = stepper.precision.masters
+        self._masters, self._parallel = stepper.precision.masters, stepper.parallel
         self._context = Context(
             task=stepper.task,
             optimizer=stepper.optimizers.main,
@@ -197,7 +198,10 @@ class CallbackRunner:
             named = {**dict(task.named_parameters()), **dict(task.named_buffers()), **state}
         # Going by identity also finds the other names of a tied weight.
         by_id = {id(named[name]): value for name, value in offered.items()}
-        return {name: by_id[id(x)].to(x) for name, x in state.items() if id(x) in by_id}
+        scored = {
+            id(x): by_id[id(x)].to(x.device, x.dtype) for x in state.values() if id(x) in by_id
+        }
+        return {name: scored[id(x)] for name, x in state.items() if id(x) in scored}
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
@@ -222,9 +226,12 @@ class CallbackRunner:
         context.step, context.metrics = progress.step, progress.metrics | numbers_in(scores or {})
         # The seed is the same on every rank, so that a random change of the weights is too.
         seed_globals(derive_seed(event, self._seed, progress.step), world.device)
+        is_scored = event in ("evaluate", "end")
+        using_model = self._parallel.evaluating if is_scored else self._parallel.between_steps
         with torch.no_grad():
-            for callback in self.named.values():
-                getattr(callback, f"on_{event}")(context)
+            with nullcontext() if self._is_silent else using_model():
+                for callback in self.named.values():
+                    getattr(callback, f"on_{event}")(context)
             self._masters.take_changed_weights()
         if self._is_silent:
             return {}
@@ -291,7 +298,7 @@ class EMA(Callback):
         parameters, buffers = self._current()
         # A fork may train parameters that its source had frozen.
         self._averages = {
-            name: torch.empty_like(x).copy_(saved[name])
+            name: torch.empty_like(x).copy_(split_like(x, saved[name]))
             for name, x in (parameters | buffers).items()
             if name in saved and saved[name].shape == x.shape
         }
@@ -305,7 +312,10 @@ class EMA(Callback):
             else:  # at the first step, for a weight that is unfrozen, or a buffer that is resized
                 self._averages[name] = value.clone()
         if kept:
-            averages, values = [self._averages[k] for k in kept], [current[k] for k in kept]
+            averages, values = (
+                [local(self._averages[k]) for k in kept],
+                [local(current[k]) for k in kept],
+            )
             torch._foreach_lerp_(averages, values, 1 - self._decay)
         return kept
 

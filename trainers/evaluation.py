@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -20,7 +20,7 @@ from trainers.data.protocols import Samples
 from trainers.errors import InputError
 from trainers.monitor.values import convert
 from trainers.optim.precision import Precision
-from trainers.parallel import state_of_main_rank
+from trainers.parallel import Parallel, state_of_main_rank
 from trainers.protocols import offers, sharded_modules
 from trainers.task import Infer, Row, Scores, Task, evaluating
 
@@ -46,6 +46,7 @@ class Evaluator:
     task: Task
     loader: Loader
     precision: Precision
+    parallel: Parallel | None = None  # in training
 
     def scores(self, split: str) -> Scores:
         """Return the task's scores for "val" or "test", with that prefix. All ranks call this."""
@@ -67,7 +68,7 @@ class Evaluator:
     def _scored(self, split: str, evaluate: Callable[[Infer], Scores]) -> Scores:
         world, infer = self.loader.world, self._infer
         try:
-            with state_of_main_rank(self.task, world), evaluating(self.task):
+            with state_of_main_rank(self.task, world), evaluating(self.task), self._using_model():
                 scores = _counting_once(evaluate, infer) if world.size > 1 else evaluate(infer)
         except Exception as error:
             if self.task.max_eval_samples:
@@ -100,9 +101,12 @@ class Evaluator:
                 [*self._predict_in_step(islice(self.loader.share(data), batches))]
             )
         else:
-            outputs = islice(self.outputs(data, self.task.predict), batches)
-            shares = world.together(lambda: [*outputs])
+            shares = world.together(lambda: self._predict_alone(data, batches))
         return _join([x for x in chain.from_iterable(zip_longest(*shares)) if x is not None])
+
+    def _predict_alone(self, data: Samples, batches: int | None) -> list[Any]:
+        with self._using_model():
+            return [*islice(self.outputs(data, self.task.predict), batches)]
 
     def _predict_in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yield this rank's outputs, and call `predict` equally often on all ranks.
@@ -126,6 +130,9 @@ class Evaluator:
                 elif left:
                     with _objects_restored(self.task):
                         self._output(left[0], self.task.predict)
+
+    def _using_model(self) -> AbstractContextManager[None]:
+        return self.parallel.evaluating() if self.parallel else nullcontext()
 
     def _stream(self, data: Samples) -> Iterator[Any]:
         return chain.from_iterable(map(_entries, self.outputs(data, self.task.predict)))

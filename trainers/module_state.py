@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
+from trainers.dtensors import is_dtensor, local, split_like
 from trainers.errors import InputError
 from trainers.protocols import HasShardedState, offers
 
@@ -86,12 +87,12 @@ def load_state(
     fit = FitReport()
     device = next(module.parameters(), torch.empty(0)).device
 
-    def take_what_fits(part: nn.Module, local: dict[str, Any], prefix: str, *_: Any) -> None:
+    def take_what_fits(part: nn.Module, given: dict[str, Any], prefix: str, *_: Any) -> None:
         unsaved = part._non_persistent_buffers_set
         buffers = {key: x for key, x in part._buffers.items() if key not in unsaved}
         for key, own in (*part._parameters.items(), *buffers.items()):
             name = prefix + key
-            saved = local.get(name)
+            saved = given.get(name)
             if not isinstance(saved, Tensor) or is_lazy(saved):
                 continue
             if key in buffers and own is not None and not torch.can_cast(saved.dtype, own.dtype):
@@ -99,20 +100,20 @@ def load_state(
                 own = own.to(saved.dtype)
                 setattr(part, key, own)
             if skip(name):
-                del local[name]
+                del given[name]
             elif own is None:
                 if key in buffers:
                     setattr(part, key, torch.empty_like(saved, device=device))
                     fit.loaded[name] = saved
             # Early releases of torch saved a scalar with the shape (1,), and torch still takes it.
             elif saved.shape == own.shape or (saved.shape, own.shape) == ((1,), ()):
-                fit.loaded[name] = saved
+                fit.loaded[name], given[name] = saved, split_like(own, saved)
             elif resize_buffers and key in buffers:
                 setattr(part, key, own.new_empty(saved.shape))
                 fit.loaded[name] = saved
             else:
                 fit.misshapen[name] = tuple(saved.shape), tuple(own.shape)
-                del local[name]
+                del given[name]
 
     with ExitStack() as hooks:
         for part in module.modules():
@@ -143,17 +144,21 @@ def _without_tied(module: nn.Module, absent: list[str], loaded: Iterable[str]) -
     """Drop the names that were loaded under another name. A file may hold a tied weight once."""
     if not absent:
         return []
-    memory = {
-        name: (x.data_ptr(), x.data_ptr() + x.nbytes)
-        for name, x in module.state_dict().items()
-        if is_dense(x)
-    }
+    state = module.state_dict(keep_vars=True)
+    memory = {name: memory_of(x) for name, x in state.items() if is_dense(x)}
     filled = [memory[name] for name in loaded if name in memory]
 
     def is_filled(start: int, end: int) -> bool:
         return any(first <= start < end <= last for first, last in filled)
 
     return [name for name in absent if name not in memory or not is_filled(*memory[name])]
+
+
+def memory_of(tensor: Tensor) -> tuple[int, int]:
+    """Return where a tensor's values begin and end. Tied weights have the same answer."""
+    if is_dtensor(tensor):  # a rank may hold none of its rows, so it goes by its identity
+        return -id(tensor), 1 - id(tensor)
+    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
 
 
 def first_names(names: Iterable[str]) -> str:
@@ -237,7 +242,7 @@ def forward_undone(module: nn.Module) -> Iterator[None]:
 
 def _equal(first: Any, second: Any) -> bool:
     """Return whether these are equal dense tensors. Other state may not be comparable."""
-    return is_dense(first) and is_dense(second) and torch.equal(first, second)
+    return is_dense(first) and is_dense(second) and torch.equal(local(first), local(second))
 
 
 def has_lazy_tensors(module: nn.Module) -> bool:

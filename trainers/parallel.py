@@ -1,4 +1,7 @@
-"""How a task runs on its ranks: alone, or as copies whose gradients and buffers are kept alike."""
+"""How a task runs on its ranks: alone, or as copies whose gradients and buffers are kept alike.
+
+The third way, with sharded weights, is in `fsdp.py`.
+"""
 
 import gc
 import math
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from trainers.module_state import EXTRA_STATE, FlatCopy, State, is_dense, state_of, state_replaced
 from trainers.optim.freezing import requiring_grad
@@ -21,15 +25,22 @@ from trainers.world import World
 class Parallel:
     """What a step asks of a parallel strategy. This base class runs a task on one device."""
 
+    #: The `DeviceMesh` over which the weights are sharded, if they are.
+    mesh: Any = None
+
     def __init__(self, world: World) -> None:
         self.world = world
 
     def apply(self, task: nn.Module) -> None:
-        """Prepare the task, after its freezing and before it is compiled or given optimizers."""
-        self.task = task
+        """Move the task to the device, after its freezing and before it gets optimizers."""
+        self.task = task.to(self.world.device)
 
     def set_trained(self, parameters: Sequence[nn.Parameter]) -> None:
         """Take note of the parameters that have an optimizer. More join when they are unfrozen."""
+
+    def gradient_hook(self, parameter: nn.Parameter, hook: Callable[..., Any]) -> RemovableHandle:
+        """Have the hook see, or replace, this rank's gradient before the ranks exchange it."""
+        return parameter.register_hook(hook)
 
     def begin_step(self, count: float) -> float:
         """Make the ranks' buffers alike, and return the sum of `count` over the ranks."""
@@ -42,9 +53,25 @@ class Parallel:
     def forward(self, batch: Any) -> Any:
         return self.task(batch)
 
-    def gradient_norm(self, norms: Sequence[float]) -> float:
-        """Return the whole gradient's norm, given the norm of each tensor that this rank holds."""
+    def backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:
+            loss.backward()
+
+    def gradient_norm(self, parameters: Sequence[Tensor], norms: Sequence[float]) -> float:
+        """Return the whole gradient's norm, given that of this rank's part of each gradient."""
         return math.hypot(*norms)
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Enclose the optimizers' step."""
+        return nullcontext()
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Enclose code in which each rank may use the model as it likes. All ranks enter this."""
+        return nullcontext()
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        """Enclose code that may call the model, or change the weights that its rank holds."""
+        return nullcontext()
 
 
 class DDP(Parallel):
@@ -78,7 +105,7 @@ class DDP(Parallel):
             yield
         if enabled:
             self._report_unused()
-            self._average_sparse_gradients()
+            average_sparse_gradients(self._sparse, self.world)
 
     def forward(self, batch: Any) -> Any:
         output = None
@@ -94,8 +121,7 @@ class DDP(Parallel):
         return output
 
     def _wrap(self, trained: Sequence[nn.Parameter]) -> None:
-        tables = (m for m in self.task.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        sparse = dict.fromkeys(p for table in tables if table.sparse for p in table.parameters())
+        sparse = dict.fromkeys(sparse_parameters(self.task))
         self._sparse = [parameter for parameter in trained if parameter in sparse]
         self._dense = [parameter for parameter in trained if parameter not in sparse]
         _broadcast(list(sparse), self.world)
@@ -115,12 +141,19 @@ class DDP(Parallel):
         if unused := [self._dense[i] for i in self._expected if i not in self._reached]:
             _Reach.apply(*unused).backward()
 
-    def _average_sparse_gradients(self) -> None:
-        for parameter in self._sparse:
-            # NCCL takes only dense tensors, so these travel over gloo.
-            own = None if parameter.grad is None else parameter.grad.cpu()
-            if parts := [part for part in self.world.gather(own) if part is not None]:
-                parameter.grad = (sum(parts[1:], parts[0]) / self.world.size).to(parameter.device)
+
+def sparse_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters whose gradients are sparse."""
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return [parameter for table in tables if table.sparse for parameter in table.parameters()]
+
+
+def average_sparse_gradients(parameters: Sequence[nn.Parameter], world: World) -> None:
+    for parameter in parameters:
+        # NCCL takes only dense tensors, so these travel over gloo.
+        own = None if parameter.grad is None else parameter.grad.cpu()
+        if parts := [part for part in world.gather(own) if part is not None]:
+            parameter.grad = (sum(parts[1:], parts[0]) / world.size).to(parameter.device)
 
 
 def _note_reached(reached: set[int], index: int, *_: Any) -> None:

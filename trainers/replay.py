@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 from trainers.data.protocols import name_of
 from trainers.errors import InputError
 from trainers.loop import Trainer
+from trainers.parallel import Parallel
 
 _MAX_SUSPECTS, _MAX_TEXT = 8, 200
 
@@ -31,7 +32,7 @@ def replay(trainer: Trainer, step: int) -> dict[str, Any]:
     # This comes before the step, since a task may change its batch in place.
     bad_rows = [_non_finite_rows(_tensors_in(batch), loader.batch_size) for batch in batches]
     finder = NonFiniteFinder(loader.batch_size)
-    with finder.watching(trainer.task), torch.compiler.set_stance("force_eager"):
+    with finder.watching(trainer.stepper.parallel), torch.compiler.set_stance("force_eager"):
         result = trainer.take_step(batches)
 
     found = None if result.applied else finder.forward or finder.backward
@@ -113,8 +114,9 @@ class NonFiniteFinder:
     _blamed_output: Tensor | None = None
 
     @contextmanager
-    def watching(self, task: nn.Module) -> Iterator[None]:
+    def watching(self, parallel: Parallel) -> Iterator[None]:
         """Check every module's outputs and gradients for the length of the block."""
+        task = parallel.task
         with ExitStack() as hooks:
             hooks.enter_context(task.register_forward_pre_hook(self._next_micro_batch))
             for name, module in task.named_modules(prefix="task"):
@@ -123,7 +125,7 @@ class NonFiniteFinder:
                 for own, parameter in module.named_parameters(recurse=False):
                     if parameter.requires_grad:
                         check = partial(self._check_gradient, name, module, f"{own}'s gradient")
-                        hooks.enter_context(parameter.register_hook(check))
+                        hooks.enter_context(parallel.gradient_hook(parameter, check))
             yield
 
     def _next_micro_batch(self, *_: Any) -> None:

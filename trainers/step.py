@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainers.data.prefetch import to_device
+from trainers.dtensors import local
 from trainers.errors import InputError
 from trainers.module_state import Backup, FlatCopy
 from trainers.optim.freezing import held_in_each_turn, requiring_grad
@@ -52,7 +53,7 @@ class Stepper:
         self.seed, self._clip_norm = seed, clip_norm
         self._held = held_in_each_turn(task)
         self._backup = Backup(task)
-        # Recomputing activations would count each batch twice in the running statistics.
+        # A model's own checkpointing would count each batch twice in the running statistics.
         self._recomputed = [*task.model.buffers()] if recomputes_activations(task.model) else []
 
     def step(
@@ -87,7 +88,8 @@ class Stepper:
         self.scheduler.apply(number if position is None else position)
         if result.applied:
             self._clip_gradients(result.means["grad_norm"])
-            self.optimizers.step(self.precision.scale)
+            with self.parallel.updating():
+                self.optimizers.step(self.precision.scale)
         else:
             self._backup.restore()
             self.optimizers.skip_step()
@@ -105,7 +107,8 @@ class Stepper:
         total = self.parallel.begin_step(sum(counts))
         seed = derive_seed(Purpose.FORWARD, self.seed, number, self.world.rank)
         seed_globals(seed, self.world.device)
-        task.begin_step(batches)
+        with self.parallel.between_steps():
+            task.begin_step(batches)
         self.optimizers.add_unfrozen()
         self.parallel.set_trained(self.optimizers.trained)
         return counts, total
@@ -132,17 +135,15 @@ class Stepper:
 
         The pass can't be left out, since other ranks may wait for this one within it.
         """
-        if not loss.requires_grad:
-            return
         with ExitStack() as hooks:
             for parameter in self.optimizers.trained:
                 if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(_zeros_like))
+                    hooks.enter_context(self.parallel.gradient_hook(parameter, _zeros_like))
             self._run_backward(loss * 0)
 
     def _run_backward(self, loss: Tensor) -> None:
         statistics = FlatCopy(self._recomputed) if self._recomputed else None
-        loss.backward()
+        self.parallel.backward(loss)
         if statistics:
             statistics.copy_to(self._recomputed)
 
@@ -163,7 +164,9 @@ class Stepper:
         overflow = 0.0 if math.isfinite(sum(norms)) else 1.0
         overflows, *sums = self.world.sum([overflow, *own_means, *sync_flags()])
         totals = dict(zip(means, sums, strict=False))
-        totals["grad_norm"] = self.parallel.gradient_norm(norms[: len(clipped)])
+        totals["grad_norm"] = self.parallel.gradient_norm(
+            self.optimizers.clipped, norms[: len(clipped)]
+        )
         applied = not overflows and math.isfinite(totals["loss"])
         return StepResult(totals, count, applied, sums[len(means) :])
 
@@ -208,7 +211,7 @@ def _zeros_like(gradient: Tensor | None) -> Tensor | None:
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Return the gradients that exist. A sparse one is measured and scaled through its values."""
+    """Return this rank's part of each gradient that exists. Of a sparse one, that is its values."""
     gradients = []
     for parameter in parameters:
         gradient = parameter.grad
@@ -217,5 +220,5 @@ def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
         if gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
-        gradients.append(gradient)
+        gradients.append(local(gradient))
     return gradients

@@ -34,7 +34,14 @@ from trainers.checkpoint.store import Checkpoint, load_from
 from trainers.checkpoint.training import TrainingState
 from trainers.checkpoint.weights_file import StateDict, download, read_weights, shown_url
 from trainers.errors import InputError, suggest
-from trainers.module_state import EXTRA_STATE, FitReport, first_names, is_dense, load_state
+from trainers.module_state import (
+    EXTRA_STATE,
+    FitReport,
+    first_names,
+    is_dense,
+    load_state,
+    memory_of,
+)
 from trainers.protocols import HasEmbeddingSize, offers, sharded_modules
 from trainers.task import Task, enter_training_mode
 
@@ -259,7 +266,7 @@ def _refuse_poor_fit(
     The output layer may differ, and so may a few small layers, such as a pooler or a first layer
     for other channels.
     """
-    fit, own = match.fit, task.model.state_dict()
+    fit, own = match.fit, task.model.state_dict(keep_vars=True)
     if not any(x.ndim for name, x in fit.loaded.items() if name in own):
         raise InputError(
             f"weights: nothing in {origin} fits this model. It has {first_names(saved)}, "
@@ -267,7 +274,7 @@ def _refuse_poor_fit(
         )
     outputs = _output_tensors(task, fit)
     counted = {
-        x.data_ptr(): name  # a tied weight counts once
+        memory_of(x)[0]: name  # a tied weight counts once
         for name, x in own.items()
         if is_dense(x)
         if not (name in outputs or name.startswith(task.class_weights) or is_named(name, skip))

@@ -119,10 +119,14 @@ def write_state_file(path: Path, state: Mapping[str, Any], about: Mapping[str, s
         file.writelines(StateFile.of(state, about).chunks())
 
 
-def read_verified_file(path: Path) -> State:
-    """Return the state in a safetensors file, which the caller has already verified."""
-    # Not mapped, since an optimizer may keep these tensors after their checkpoint is deleted.
-    with safetensors.safe_open(path, "pt", backend="pread") as file:
+def read_verified_file(path: Path, mapped: bool = False) -> State:
+    """Return the state in a safetensors file, which the caller has already verified.
+
+    Args:
+        mapped: Map the file, so that only the rows that are used are read. The caller then keeps
+            none of the tensors, since their checkpoint may be deleted.
+    """
+    with safetensors.safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
         return _unpacked(file.get_tensors(), file.metadata() or {})
 
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from trainers.dtensors import local, whole_norms
+
 
 class Lamb(Optimizer):
     """The LAMB optimizer. As in BERT's recipe, 1-D tensors such as biases skip the trust ratio."""
@@ -26,10 +28,11 @@ class Lamb(Optimizer):
         for group in self.param_groups:
             if weights := [p for p in group["params"] if p.grad is not None]:
                 updates = self._adam_directions(weights, group)
-                torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
+                own = [local(weight) for weight in weights]
+                torch._foreach_add_(updates, own, alpha=group["weight_decay"])
                 if matrices := [i for i, weight in enumerate(weights) if weight.ndim > 1]:
                     _apply_trust([updates[i] for i in matrices], [weights[i] for i in matrices])
-                torch._foreach_add_(weights, updates, alpha=-group["lr"])
+                torch._foreach_add_(own, updates, alpha=-group["lr"])
 
     def _adam_directions(self, weights: list[Any], group: dict[str, Any]) -> list[torch.Tensor]:
         beta1, beta2 = group["betas"]
@@ -40,7 +43,8 @@ class Lamb(Optimizer):
         steps, means, squares = (
             [self.state[weight][name] for weight in weights] for name in ("step", "mean", "square")
         )
-        grads = [weight.grad for weight in weights]
+        means, squares = list(map(local, means)), list(map(local, squares))
+        grads = [local(weight.grad) for weight in weights]
         torch._foreach_lerp_(means, grads, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
@@ -53,7 +57,7 @@ class Lamb(Optimizer):
 
 
 def _apply_trust(updates: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
-    update_norms = torch.stack(torch._foreach_norm(updates))
-    weight_norms = torch.stack(torch._foreach_norm(weights))
+    update_norms = whole_norms(updates, of=weights)
+    weight_norms = whole_norms(list(map(local, weights)), of=weights)
     ratios = torch.where((update_norms > 0) & (weight_norms > 0), weight_norms / update_norms, 1)
     torch._foreach_mul_(updates, ratios.unbind())

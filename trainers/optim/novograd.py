@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from trainers.dtensors import local, whole_norms
+
 
 class NovoGrad(Optimizer):
     """The NovoGrad optimizer, which divides each gradient by a running average of its norm."""
@@ -34,16 +36,16 @@ class NovoGrad(Optimizer):
             if not self.state[weight]:
                 self.state[weight] = {
                     "momentum": torch.zeros_like(weight),
-                    "square_norm": weight.new_zeros(()),
-                    "max_square_norm": weight.new_zeros(()),
+                    "square_norm": local(weight).new_zeros(()),
+                    "max_square_norm": local(weight).new_zeros(()),
                 }
         momenta, averages, maxima = (
-            [self.state[weight][name] for weight in weights]
+            [local(self.state[weight][name]) for weight in weights]
             for name in ("momentum", "square_norm", "max_square_norm")
         )
-        grads = [weight.grad for weight in weights]
+        own, grads = list(map(local, weights)), [local(weight.grad) for weight in weights]
 
-        current, before = torch.stack(torch._foreach_norm(grads)).square(), torch.stack(averages)
+        current, before = whole_norms(grads, of=weights).square(), torch.stack(averages)
         average = torch.where(before == 0, current, before.lerp(current, 1 - beta2))
         torch._foreach_copy_(averages, average.unbind())
         if group["amsgrad"]:
@@ -51,7 +53,7 @@ class NovoGrad(Optimizer):
             torch._foreach_copy_(maxima, average.unbind())
 
         directions = torch._foreach_div(grads, (average.sqrt() + group["eps"]).unbind())
-        torch._foreach_add_(directions, weights, alpha=group["weight_decay"])
+        torch._foreach_add_(directions, own, alpha=group["weight_decay"])
         torch._foreach_mul_(momenta, beta1)
         torch._foreach_add_(momenta, directions, alpha=1 - beta1 if group["grad_averaging"] else 1)
-        torch._foreach_add_(weights, momenta, alpha=-group["lr"])
+        torch._foreach_add_(own, momenta, alpha=-group["lr"])

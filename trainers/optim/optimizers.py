@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
+from trainers.dtensors import local
 from trainers.errors import InputError, suggest
 from trainers.globs import matches, parameters_by_name, select
 from trainers.optim.precision import MasterWeights
@@ -450,10 +451,10 @@ def _weights_in_eval_mode(optimizer: Optimizer) -> dict[Tensor, Tensor]:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if not offers(optimizer, HasModes):
         return {}
-    trained = [parameter.detach().clone() for parameter in parameters]
+    trained = [local(parameter.detach()).clone() for parameter in parameters]
     optimizer.eval()
     scored = {parameter: parameter.detach().clone() for parameter in parameters}
     optimizer.train()
     # The way there and back rounds, which would make training depend on when it is scored.
-    torch._foreach_copy_([parameter.detach() for parameter in parameters], trained)
+    torch._foreach_copy_([local(parameter.detach()) for parameter in parameters], trained)
     return scored

@@ -11,8 +11,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from trainers.activation_checkpointing import is_checkpointed
+from trainers.dtensors import is_dtensor, local, split_like
 from trainers.errors import InputError, nearest
 from trainers.globs import matches
+from trainers.module_state import update_state
 from trainers.protocols import KeepsFp32, offers, recomputes_activations
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -152,6 +155,7 @@ class MasterWeights:
     def __init__(
         self, model: nn.Module, parameters: Iterable[nn.Parameter], half: torch.dtype
     ) -> None:
+        self._model = model
         self._masters: dict[torch.Tensor, nn.Parameter] = {}
         for parameter in parameters:
             self._masters[parameter] = nn.Parameter(parameter.detach().clone())
@@ -162,6 +166,17 @@ class MasterWeights:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in self._masters
         ]
+
+    def follow_model(self) -> None:
+        """Move and shard each copy as its parameter has been since the copy was made."""
+        current: dict[torch.Tensor, nn.Parameter] = {
+            old: getattr(module, name) for module, name, old in self._places
+        }
+        before, self._masters = self._masters, {}
+        for old in list(before):
+            new, master = current[old], before.pop(old)
+            self._masters[new] = nn.Parameter(split_like(new, master).detach().to(new.device))
+        self._places = [(module, name, getattr(module, name)) for module, name, _ in self._places]
 
     def of(self, parameter: torch.Tensor) -> torch.Tensor:
         """Return the tensor that the optimizer updates for this parameter."""
@@ -180,7 +195,8 @@ class MasterWeights:
     def copy_to_model(self) -> None:
         if self._masters:
             with torch.no_grad():
-                torch._foreach_copy_(list(self._masters), list(self._masters.values()))
+                halves, masters = map(local, self._masters), map(local, self._masters.values())
+                torch._foreach_copy_(list(halves), list(masters))
 
     @contextmanager
     def in_model(self) -> Iterator[None]:
@@ -193,6 +209,8 @@ class MasterWeights:
         finally:
             for module, name, parameter in self._places:
                 module._parameters[name] = parameter
+            if any(map(is_dtensor, self._masters)):
+                update_state(self._model, {})  # FSDP shards whatever was in place at the last load
             self.copy_to_model()
 
 
@@ -231,10 +249,12 @@ class ForcedDtypes(TorchFunctionMode):
         for name in model.fp32_modules if offers(model, KeepsFp32) else ():
             self.modules.setdefault(modules[name], torch.float32)
         # The backward pass recomputes outside this mode, and would get other types.
-        if recomputes_activations(model) and (force_half or self._functions):
+        recomputes = recomputes_activations(model) or any(map(is_checkpointed, model.modules()))
+        if recomputes and (force_half or self._functions):
             raise InputError(
-                "model.checkpointing doesn't go with amp.force_half, or with functions in "
-                "amp.force_fp32. Name modules in amp.force_fp32, or turn checkpointing off."
+                "trainer.activation_checkpointing and model.checkpointing don't go with "
+                "amp.force_half, or with functions in amp.force_fp32. Name modules in "
+                "amp.force_fp32, or turn checkpointing off."
             )
 
     def install(self) -> None:

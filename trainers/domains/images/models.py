@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 
 class ConvNet(nn.Module):
@@ -80,15 +79,6 @@ class EmbeddingNorm(nn.BatchNorm1d):
             return super().forward(input)
         statistics = self.running_mean, self.running_var
         return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
-
-
-def run_blocks(blocks: nn.Sequential, x: torch.Tensor, checkpointing: bool) -> torch.Tensor:
-    """Run the blocks. With `checkpointing`, only their inputs are kept for the backward pass."""
-    if not (checkpointing and torch.is_grad_enabled()):
-        return blocks(x)
-    for block in blocks:
-        x = checkpoint(block, x, use_reentrant=False)
-    return x
 
 
 def halved(side: int, times: int) -> int:

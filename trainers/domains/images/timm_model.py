@@ -9,6 +9,7 @@ import timm
 import torch
 from torch import nn
 
+from trainers.activation_checkpointing import checkpoint_repeated_blocks
 from trainers.domains.images.models import EmbeddingNorm
 from trainers.errors import InputError, nearest
 
@@ -29,11 +30,7 @@ def timm_model(
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     model = _create(name, input_shape, pretrained and not run_folder, dropout, stage)
     if checkpointing:
-        try:
-            model.set_grad_checkpointing(True)
-        except (AttributeError, AssertionError) as error:
-            raise InputError(f"model.checkpointing: timm's {name} doesn't have this.") from error
-    model.recomputes_activations = checkpointing
+        checkpoint_repeated_blocks(model)
 
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(-1, 1, 1) for key in ("mean", "std"))
     if input_shape[0] != len(mean):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from trainers.domains.images.models import EmbeddingNorm, halved, run_blocks
+from trainers.activation_checkpointing import checkpoint_activations, checkpoint_repeated_blocks
+from trainers.domains.images.models import EmbeddingNorm, halved
 
 _WIDTHS = (64, 128, 256, 512)  # of a ResNet's stages
 
@@ -26,7 +27,7 @@ class IResNet(nn.Module):
         self, input_shape: Sequence[int], embedding_size: int, dropout: float, checkpointing: bool
     ) -> None:
         super().__init__()
-        self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
+        self.embedding_size = embedding_size
         channels, height, width = input_shape
         self.conv1 = _convolution(channels, _WIDTHS[0], kernel=3, stride=1)
         self.bn1, self.prelu = nn.BatchNorm2d(_WIDTHS[0]), nn.PReLU(_WIDTHS[0])
@@ -37,11 +38,13 @@ class IResNet(nn.Module):
         self.fc = _Float32Linear(_WIDTHS[-1] * halved(height, 4) * halved(width, 4), embedding_size)
         self.features = EmbeddingNorm(embedding_size)
         self.features.weight.requires_grad_(False)
+        if checkpointing:
+            checkpoint_repeated_blocks(self)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         x = self.prelu(self.bn1(self.conv1(images)))
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
-            x = run_blocks(stage, x, self.recomputes_activations)
+            x = stage(x)
         return self.features(self.fc(self.dropout(self.bn2(x).flatten(1))))
 
 
@@ -105,7 +108,7 @@ class MobileFaceNet(nn.Module):
         self, input_shape: Sequence[int], embedding_size: int, dropout: float, checkpointing: bool
     ) -> None:
         super().__init__()
-        self.embedding_size, self.recomputes_activations = embedding_size, checkpointing
+        self.embedding_size = embedding_size
         channels, height, width = input_shape
         self.blocks = nn.Sequential(
             _layer(channels, _STEM, kernel=3, stride=2), _layer(_STEM, _STEM, 3, depthwise=True)
@@ -127,10 +130,11 @@ class MobileFaceNet(nn.Module):
             nn.Linear(_TOP, embedding_size, bias=False),
             EmbeddingNorm(embedding_size),
         )
+        if checkpointing:
+            checkpoint_activations(self.blocks)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        x = run_blocks(self.blocks, images, self.recomputes_activations)
-        return self.embed(self.pool(x).flatten(1))
+        return self.embed(self.pool(self.blocks(images)).flatten(1))
 
 
 class _Bottleneck(nn.Sequential):

@@ -26,6 +26,7 @@ from tokenizers import (
 )
 from transformers import AutoConfig, AutoTokenizer, TokenizersBackend
 
+from trainers.activation_checkpointing import checkpoint_repeated_blocks
 from trainers.domains.text.hub import loading, quieten
 from trainers.errors import InputError, suggest
 
@@ -96,10 +97,7 @@ def transformer(
         log.info("The model is a tiny untrained BERT. To fine-tune a real one, set model.name.")
     _match_tokenizer(model, text_tokenizer)
     if checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise InputError(f"model.checkpointing: {type(model).__name__} lacks it. Leave it out.")
-        model.activation_checkpointing_enable({"use_reentrant": False})
-    model.recomputes_activations = checkpointing
+        checkpoint_repeated_blocks(model)
     model.config.architectures = [type(model).__name__]
     return model.train(), text_tokenizer
 

@@ -20,8 +20,8 @@ SPEED_ON_GPU: list[Shape] = [*SPEED, (2_000_000, 1024, 0.1)]
 FIXED_SAMPLE: list[Shape] = [(200_000, 128, 0.1), (2_000_000, 128, 0.01)]
 CLASS_COUNTS: list[Shape] = [(62_500 * 2**power, 128, 0.1) for power in range(5)]
 SUITES = {
-    "speed": ["ours", "baseline", "floor"],
-    "memory": ["ours", "bf16", "adam"],
+    "speed": ["ours", "int8", "baseline", "floor"],
+    "memory": ["ours", "bf16", "int8", "adam"],
     "fixed-sample": ["ours"],
     "classes": ["ours", "bf16", "baseline", "floor"],
 }

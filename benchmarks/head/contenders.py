@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainers.partial_fc.backends import BACKENDS
 from trainers.partial_fc.dense import DenseHead
 from trainers.partial_fc.hardware import multiply_in_onednn
 from trainers.partial_fc.head import PartialFC
@@ -21,6 +21,22 @@ Step = Callable[[Tensor, Tensor], None]
 LR, MOMENTUM, WEIGHT_DECAY = 0.1, 0.9, 5e-4
 SCALE, MARGIN = 64.0, 0.5
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+#: The variants of Partial FC, with the settings in which each differs from `_DEFAULTS`.
+HEADS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "bf16": {"dtype": "bf16"},
+    "int8": {"dtype": "int8", "momentum": 0.0},
+    "no-momentum": {"momentum": 0.0},
+    "adam": {"rule": "adam"},
+    "torch": {"backend": "torch"},
+    "triton": {"backend": "triton"},
+}
+_DEFAULTS: dict[str, Any] = {
+    "dtype": "fp32",
+    "rule": "sgd",
+    "momentum": MOMENTUM,
+    "backend": "auto",
+}
 
 
 @dataclass(frozen=True)
@@ -38,17 +54,9 @@ class Case:
         return torch.autocast(self.device, dtype, enabled=dtype != torch.float32)
 
 
-def ours(case: Case, dtype: str = "fp32", rule: str = "sgd", backend: str = "auto") -> Step:
-    head = PartialFC(
-        case.classes,
-        case.dimensions,
-        case.rate,
-        rule=rule,
-        dtype=dtype,
-        backend=backend,
-        workspace_mb=case.workspace_mb,
-        device=case.device,
-    )
+def ours(case: Case, name: str) -> Step:
+    sizes, settings = (case.classes, case.dimensions, case.rate), _DEFAULTS | HEADS[name]
+    head = PartialFC(*sizes, **settings, workspace_mb=case.workspace_mb, device=case.device)
 
     def step(embeddings: Tensor, labels: Tensor) -> None:
         with case.autocast():
@@ -137,11 +145,7 @@ def _with_sgd(case: Case, centers: Tensor, loss: Callable[[Tensor, Tensor], Tens
 
 
 CONTENDERS: dict[str, Callable[[Case], Step]] = {
-    "ours": ours,
-    "bf16": lambda case: ours(case, dtype="bf16"),
-    "adam": lambda case: ours(case, rule="adam"),
-    "torch": lambda case: ours(case, backend="torch"),
-    "triton": lambda case: ours(case, backend="triton"),
+    **{name: partial(ours, name=name) for name in HEADS},
     "dense": dense,
     "baseline": baseline,
     "floor": floor,
@@ -170,10 +174,7 @@ def predicted_bytes(contender: str, case: Case) -> float:
         batch_size=case.batch,
         accumulate=1,
         ranks=1,
-        rule="adam" if contender == "adam" else "sgd",
-        momentum=MOMENTUM,
-        dtype="bf16" if contender == "bf16" else "fp32",
-        backend=contender if contender in BACKENDS else "auto",
+        **_DEFAULTS | HEADS[contender],
         workspace_mb=case.workspace_mb,
         device=case.device,
     )

@@ -8,13 +8,13 @@ from benchmarks.head.measure import Result
 
 HEADER = (
     "| Classes | Batch | Rate | Precision | Contender | s/step | Speed-up on baseline "
-    "| On fp32 baseline | Time over floor | Peak MiB | fp32 tables | Predicted/peak |\n"
-    + "|---" * 12
-    + "|"
+    "| On fp32 baseline | Time over floor | Over ours "
+    "| Peak MiB | fp32 tables | Predicted/peak |\n" + "|---" * 13 + "|"
 )
 _LABELS = {
     "ours": "Partial FC, fp32",
     "bf16": "Partial FC, bf16 storage",
+    "int8": "Partial FC, int8 without momentum",
     "baseline": "dense parameter and torch.optim",
     "floor": "three bare matrix products",
 }
@@ -35,6 +35,7 @@ def table_rows(results: list[Result]) -> str:
             _ratio(seconds.get(("baseline", case), math.nan), result.seconds),
             _ratio(seconds.get(("baseline", in_fp32), math.nan), result.seconds),
             _ratio(result.seconds, seconds.get(("floor", case), math.nan)),
+            _ratio(result.seconds, seconds.get(("ours", case), math.nan)),
             f"{result.peak_bytes / 2**20:,.0f}",
             _ratio(result.peak_bytes, 4 * case.classes * case.dimensions, digits=3),
             _ratio(result.predicted_bytes, result.peak_bytes),

@@ -45,7 +45,7 @@ def test_both_floors_compute_the_same_three_products():
 )
 def test_the_report_compares_contenders_of_one_case(other, ratios):
     results = [Result("ours", CASE, 0.5, 2**21, 2**20), Result(other, CASE, 2, 2**22, math.nan)]
-    expected = f"| 1,024 | 8 | 1 | fp32 | ours | 0.5 | {ratios} | 2 | 2.000 | 0.50 |"
+    expected = f"| 1,024 | 8 | 1 | fp32 | ours | 0.5 | {ratios} | 1.00 | 2 | 2.000 | 0.50 |"
     assert table_rows(results).splitlines()[0] == expected
 
 

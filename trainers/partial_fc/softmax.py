@@ -137,8 +137,7 @@ class Softmax:
         """Form each tile's gradient from the batches' `score_grads`, and apply it."""
         # Backwards, since the last tiles are still in the cache.
         for number, tile in reversed(list(enumerate(self._tiles))):
-            gradient = self.scratch.take("gradient", len(tile.norms), self.tables.embedding_size)
-            centers = None
+            centers = gradient = None
             for batch in batches:
                 if number < len(batch.kept):
                     terms, shift = batch.kept[number]
@@ -148,7 +147,8 @@ class Softmax:
                     logits, terms = self._logits(centers, batch)
                     shift = batch.final_shift
                     self._exponentiate(logits, terms, tile, batch, shift)
-                self._form_gradient(tile, batch, terms, shift, gradient, batch is not batches[0])
+                gradient = self._form_gradient(tile, batch, terms, shift, gradient)
+            assert gradient is not None
             self.tables.update(tile, gradient, update)
 
     def _split_into_tiles(self) -> list[Tile]:
@@ -209,9 +209,9 @@ class Softmax:
         return multiply(centers, batch.columns, logits), room
 
     def _form_gradient(
-        self, tile: Tile, batch: MicroBatch, terms: Tensor, shift: Tensor, out: Tensor, add: bool
-    ) -> None:
-        """Write or add to `out` the batch's gradient for the tile's unit centers."""
+        self, tile: Tile, batch: MicroBatch, terms: Tensor, shift: Tensor, earlier: Tensor | None
+    ) -> Tensor:
+        """Return the batch's gradient for the tile's unit centers, added to any `earlier` one."""
         # For each sample, this turns 2^(logit − shift) into the gradient of that cosine.
         factors = _flush_tiny((shift - batch.log_sum).exp2_().mul_(batch.score_grads[0]))
         # Past the labels' slots, the factors can go on the queries, which saves a GPU a pass over
@@ -221,11 +221,18 @@ class Softmax:
             split = len(terms)
         if split > 0:
             self._to_cosine_gradient(terms[:split], tile, batch, factors)
+        if earlier is None and split >= len(terms) and hardware.uses_onednn(terms, batch.queries):
+            return hardware.multiply_in_onednn(terms, batch.queries)  # It has no `out` to copy to.
+        out, add = earlier, earlier is not None
+        if out is None:
+            out = self.scratch.take("gradient", len(terms), self.tables.embedding_size)
+        if split > 0:
             multiply(terms[:split], batch.queries, out[:split], add)
         if split < len(terms):
             queries = self.scratch.take("queries", *batch.queries.shape, dtype=terms.dtype)
             torch.mul(batch.queries, factors[:, None], out=queries)
             multiply(terms[split:], queries, out[split:], add)
+        return out
 
     # `TritonSoftmax` replaces `apply_margin` and the next six methods with kernels.
 

@@ -237,7 +237,6 @@ class Tables:
             name: table.view(len(table), -1) if table.ndim > 2 else table
             for name, table in tensors.items()
         }
-        self.is_int8 = SCALES in tensors
         self.sub_centers = self.tensors["centers"].shape[1] // self.embedding_size
         self.scratch = scratch
 
@@ -262,19 +261,22 @@ class Tables:
         copy = update.live is not None
         values = {name: self._read(name, tile, copy) for name in self.tensors}
         centers, norms = values["centers"].view(gradient.shape), tile.norms
-        if self.is_int8:
-            scales = values[SCALES].view(norms.shape)
-            centers, norms = centers.mul_(scales), norms * scales
-        gradient = _through_normalization(gradient, centers, norms, update.gradient_scale)
-        gradient = gradient.view(tile.size, -1)
-        update.rule.apply(values, gradient, update.lr)
+        scales = values[SCALES].view(norms.shape) if SCALES in values else None
+        if scales is not None and not update.rule.state:
+            _scale_and_apply_plain_sgd(centers, scales, norms, gradient, update)
+        else:
+            if scales is not None:
+                centers, norms = centers.mul_(scales), norms * scales
+            gradient = _through_normalization(gradient, centers, norms, update.gradient_scale)
+            update.rule.apply(values, gradient.view(tile.size, -1), update.lr)
 
+        spare = gradient.view(tile.size, -1)
         is_live = None if update.live is None else tile.slots < update.live
-        if self.is_int8:
-            _round_to_int8(centers, scales, tile, update.uniform_noise, spare=gradient)
+        if scales is not None:
+            _round_to_int8(centers, scales, tile, update.uniform_noise, spare)
         for number, name in enumerate(("centers", *update.rule.state)):
             if update.noise is not None and self.tensors[name].dtype == torch.bfloat16:
-                _round_to_bf16(values[name], tile, update.noise, number, spare=gradient)
+                _round_to_bf16(values[name], tile, update.noise, number, spare)
         for name, rows in values.items():
             self._write(name, tile, rows, is_live)
 
@@ -317,11 +319,31 @@ def _through_normalization(
     """Return `scale` times the gradient of the centers, given that of their unit vectors."""
     if hardware.on_host(gradient):
         # In place, since the page faults of a new result can cost a CPU a quarter of the step.
-        along = torch.empty_like(norms)  # Autocast leaves alone a product that is given `out`.
-        torch.bmm(gradient[:, None], centers[:, None].mT, out=along[:, None])
+        along = _row_products(gradient, centers)
         return gradient.addcmul_(centers, along.div_(norms.square()), value=-1).mul_(scale / norms)
     scales = scale.expand_as(norms).contiguous()
     return torch.ops.aten._weight_norm_interface_backward(gradient, centers, scales, norms, 0)[0]
+
+
+def _scale_and_apply_plain_sgd(
+    centers: Tensor, scales: Tensor, norms: Tensor, gradient: Tensor, update: Update
+) -> None:
+    """Multiply int8 centers by their scales, and apply SGD without momentum.
+
+    The new center is a sum of multiples of the old one and of its unit vector's gradient. That
+    takes two passes, where the scaling, `_through_normalization` and `SGD.apply` take four.
+    """
+    step = update.gradient_scale / (norms * scales)
+    of_center = _row_products(gradient, centers).div_(norms.square()).mul_(step)
+    of_center.mul_(update.lr).add_(scales, alpha=1 - update.lr * update.rule.weight_decay)
+    centers.mul_(of_center).addcmul_(gradient, step, value=-update.lr)
+
+
+def _row_products(left: Tensor, right: Tensor) -> Tensor:
+    """Return the dot product of each pair of rows, as a column."""
+    products = left.new_empty(len(left), 1)  # Autocast leaves alone a product that is given `out`.
+    torch.bmm(left[:, None], right[:, None].mT, out=products[:, None])
+    return products
 
 
 def _round_to_bf16(
@@ -340,11 +362,10 @@ def _round_to_int8(
     Weight decay thus changes only the scales, and a small step changes only a few numbers.
     """
     largest = torch.abs(centers, out=spare.view(centers.shape)).amax(1, keepdim=True)
-    torch.div(largest, INT8_LIMIT, out=scales).clamp_(min=MIN_SCALE)
+    # A little more than it takes, so that the division's own rounding can't pass the limit.
+    torch.mul(largest, (1 + 2**-22) / INT8_LIMIT, out=scales).clamp_(min=MIN_SCALE)
     uniform = _noise_for(tile, noise, 0, out=spare).view(centers.shape)
-    torch.addcdiv(uniform, centers, scales, out=centers)
-    # The division may leave the largest number just outside the range.
-    centers.floor_().clamp_(-INT8_LIMIT, INT8_LIMIT)
+    torch.addcdiv(uniform, centers, scales, out=centers).floor_()
 
 
 def _noise_for(tile: Tile, noise: Tensor, table_number: int, out: Tensor) -> Tensor:

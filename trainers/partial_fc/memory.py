@@ -154,8 +154,9 @@ def head_bytes(
         logit_buffers = 1 if kept == tiling.keep_bytes else 0
     class_bytes = 4 * sub_centers * (row_buffers * embedding_size + logit_buffers * batch_size)
     multiplications = tiling.tile_classes * sub_centers * embedding_size * batch_size
-    if device == "cpu" and multiplications >= LARGE_PRODUCT:
-        class_bytes += 4 * sub_centers * embedding_size  # oneDNN allocates its result.
+    if device == "cpu" and multiplications >= LARGE_PRODUCT and accumulate > 1:
+        # oneDNN allocates each micro-batch's gradient, which is then added to the first one's.
+        class_bytes += 4 * sub_centers * embedding_size
     if sub_centers > 1 and backend != "triton":
         class_bytes += _NEAREST_BYTES * batch_size
     workspace = int(tiling.tile_classes * class_bytes) + kept

@@ -67,6 +67,8 @@ omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_v
 accuracy: ## The same on three seeds, for our head's dtypes and for the usual design
 	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2 head=partial_fc,usual \
 		head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
+	$(MAKE) omniglot ARGS="-m seed=0,1,2 head.dtype=int8 head.momentum=0 head.lr_scale=10 \
+		sweep.parallel=2 $(ARGS)"
 
 noisy-labels: $(VENV)/.base ## The same with 10% of the labels swapped, for sub-centers and filtering
 	rm -rf outputs/noisy-labels-data
@@ -75,10 +77,11 @@ noisy-labels: $(VENV)/.base ## The same with 10% of the labels swapped, for sub-
 		"eval.targets=$(DATA)/pairs.txt" "eval.images=$(DATA)/omniglot_verify" seed=0,1,2 \
 		head.sub_centers=1,3 head.filter_threshold=null,0.4 sweep.parallel=2 $(ARGS)
 
-large: $(VENV)/.base ## Train, pause and resume 8M classes; needs 17 GiB of memory and 31 of disk
+large: $(VENV)/.base ## Train, pause and resume 32M classes; needs 17 GiB of memory and 31 of disk
 	rm -rf outputs/large
-	$(BIN)/launcher dataset=synthetic dataset.num_classes=8e6 model.embedding_size=512 \
-		head.dtype=bf16 trainer.batch_size=128 trainer.duration=6steps trainer.stop_after=3 \
+	$(BIN)/launcher dataset=synthetic dataset.num_classes=32e6 model.embedding_size=512 \
+		head.dtype=int8 head.momentum=0 head.lr_scale=10 \
+		trainer.batch_size=128 trainer.duration=6steps trainer.stop_after=3 \
 		trainer.workers=1 log.every=1 log.memory=true checkpoint.keep=1 output_dir=outputs/large
 	$(BIN)/launcher resume outputs/large
 

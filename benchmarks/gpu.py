@@ -47,7 +47,7 @@ SIZES = {
         main_job="",
         head_classes=2_000_000,
         head_batch=1024,
-        most_classes=30_000_000,
+        most_classes=120_000_000,
         faces="model=iresnet50 dataset.image_size=112 trainer.batch_size=128",
         steps=40,
     ),
@@ -102,8 +102,9 @@ def most_classes(sizes: Sizes) -> RunRow:
     if on_gpu and (total := torch.cuda.mem_get_info()[1]) < 78 * 2**30:
         return "skipped", f"This GPU has {total / 2**30:.0f} GiB."
     classes = f"dataset.num_classes={sizes.most_classes}"
-    # Not through the command, which would end by writing a checkpoint of 57 GiB.
-    trainer, seconds = _build(sizes, classes, "head.dtype=bf16", "head.sample_rate=0.1"), []
+    head = "head.dtype=int8", "head.momentum=0", "head.lr_scale=10", "head.sample_rate=0.1"
+    # Not through the command, which would end by writing a checkpoint of 58 GiB.
+    trainer, seconds = _build(sizes, classes, *head), []
     for number, batches in enumerate(trainer.loader.steps(trainer.task.train_data, 0, 8)):
         started = time.perf_counter()
         result = trainer.stepper.step(number, batches)
@@ -154,7 +155,7 @@ STAGES: dict[str, tuple[str, int, Callable[[Sizes], RunRow]]] = {
     "fp16": ("The main job's accuracy is above 0.9 in fp16", 90, partial(main_job, amp="fp16")),
     "fp32": ("The main job's accuracy is above 0.9 in fp32", 90, partial(main_job, amp="fp32")),
     "tests": ("The tests marked cuda pass", 240, tests),
-    "30m": ("30M classes train on one 80 GB card", 120, most_classes),
+    "120m": ("120M classes train on one 80 GB card", 120, most_classes),
     "loop": ("IResNet-50 is within 3% of a bare loop", 120, loop_speed),
 }
 

@@ -33,6 +33,7 @@ for source in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$checkout
     cp -r "$checkout/examples" .
     (cd examples/denoising && launcher --config-dir conf task=denoising log.level=warning)
     (cd examples/gpt && launcher -cd conf task=gpt "dataset.path=$checkout/docs/keys.md" log.level=warning)
+    (cd examples/recommender && launcher --config-dir conf task=recommender log.level=warning)
     (cd examples/lora && launcher --config-dir conf task=lora log.level=warning)
     "$pip" uninstall -q -y launcher
 done

@@ -22,8 +22,8 @@ def test_each_result_is_written_as_it_comes_and_a_failure_stops_nothing(tmp_path
         return call(function, name, size, timeout=600)
 
     monkeypatch.setattr(gpu, "call_isolated", crash_in_the_first)
-    assert gpu.main(["--tiny", "--only", "doctor", "30m", f"--out={table}"]) == 1
-    assert [(row[0], row[2]) for row in rows(table)] == [("doctor", "failed"), ("30m", "ok")]
+    assert gpu.main(["--tiny", "--only", "doctor", "120m", f"--out={table}"]) == 1
+    assert [(row[0], row[2]) for row in rows(table)] == [("doctor", "failed"), ("120m", "ok")]
 
     assert gpu.main(["--tiny", "--minutes=0", f"--out={table}"]) == 1
     assert [(row[0], row[2]) for row in rows(table)] == [(name, "not run") for name in gpu.STAGES]

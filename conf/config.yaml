@@ -27,6 +27,7 @@ trainer:
   nodes: 1
   rendezvous: null
   timeout: 30min
+  restarts: 0
   device: auto
   workers: auto
   clip_norm: null

@@ -29,7 +29,8 @@ class Run:
 
     Attributes:
         dir: The run's folder.
-        status: "running", "finished", "failed", "interrupted", "paused" or "pruned".
+        status: "running", "finished", "failed", "interrupted", "paused" or "pruned". A job that
+            `run` has only submitted, under `cluster.wait=false`, is "pending".
         metrics: The last value of each metric, or None where it was not finite.
         config: The config that the run was started with.
         error: Why the run failed, or None.
@@ -96,6 +97,8 @@ def run(config: DictConfig) -> Run:
     outcome = launch(Source().composer(saved=given).compose([]), [], from_server=True)
     if outcome.exit_code == 128 + signal.SIGINT:
         raise KeyboardInterrupt
+    if outcome.status == "pending" and outcome.directory:  # under cluster.wait=false
+        return Run(outcome.directory, outcome.status, {}, config, None)
     if outcome.directory and RunFolder(outcome.directory).holds_run:
         found = load_run(outcome.directory)
         if (found.status, found.error) == (outcome.status, outcome.error):

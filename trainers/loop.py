@@ -27,6 +27,7 @@ from trainers.monitor.recorder import Recorder
 from trainers.monitor.values import Values, numbers_in
 from trainers.progress import Objective, Progress
 from trainers.step import Stepper, StepResult, SyncFlags
+from trainers.system import heartbeat
 from trainers.system.signals import STOP_SIGNALS, StopRequest
 from trainers.task import evaluating
 
@@ -142,6 +143,7 @@ class Trainer:
             raise TrainingError(f"The first step's loss is {result.means['loss']}.")
         self.state.check()
 
+    @heartbeat.saving()
     def save(self, background: bool = False) -> None:
         """Write a checkpoint. In the `background`, it is whole only some time after this call."""
         self.world.on_main(self.recorder.sync)
@@ -237,10 +239,13 @@ class Trainer:
             return [elapsed, len(self.loader.unread), self.store.has_failed, *signalled]
 
         progress, started = self.progress, time.perf_counter()
+        heartbeat.begin_step()
         batches = next(steps)
         loaded = time.perf_counter()
         result = self.take_step(batches, sync_flags)
-        self._timings.add(time.perf_counter() - started, loaded - started, result.count)
+        seconds = time.perf_counter() - started
+        heartbeat.end_step(seconds)
+        self._timings.add(seconds, loaded - started, result.count)
         elapsed, unread, write_failed, *signalled = result.sync_flags
         if write_failed:
             self.store.wait()  # which raises the cause on every rank
@@ -351,7 +356,8 @@ class Trainer:
         if self.settings.patience and best is not None and best != self.progress.step:
             self._return_to(best)
         with self.callbacks.scored_weights():
-            self.state.export_model(model)  # first, since the test data may prove to be damaged
+            with heartbeat.saving():  # first, since the test data may prove to be damaged
+                self.state.export_model(model)
             if self._validates:
                 self._report(self._evaluator.final_scores())
             self._report(self._evaluator.scores("test"))

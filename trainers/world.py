@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from trainers.duration import Duration
 from trainers.errors import InputError, TrainingError
+from trainers.system import heartbeat
 from trainers.system.gpus import sign_of_a_gpu, why_no_gpu
 
 T = TypeVar("T")
@@ -38,7 +39,13 @@ class World:
             return cls(chosen)
         wait = timedelta(seconds=float(Duration.parse(timeout).amount))
         store, rank, size = next(dist.rendezvous("env://", timeout=wait))
-        return cls.meet(chosen, store, rank, size, wait)
+        # The agent's store outlives a restart, with the addresses of the ranks that are gone.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        world = cls.meet(chosen, store, rank, size, wait)
+        assert dist.group.WORLD is not None
+        devices = {torch.device("cpu"), chosen}
+        heartbeat.count_collectives([dist.group.WORLD._get_backend(each) for each in devices])
+        return world
 
     @classmethod
     def meet(

@@ -7,3 +7,4 @@ cpus: null
 memory: null
 grace: 120s
 options: []
+wait: true

@@ -30,6 +30,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "check": Command("check", "[OVERRIDES]", "Validate a run or a sweep, and start nothing."),
     "resume": Command("train", "DIR [OVERRIDES]", "Continue a run or a sweep."),
+    "stop": Command("stop", "DIR", "Make a running job, or a whole sweep, save and stop."),
     "eval": Command("inference", "RUN [OVERRIDES]", "Score a run, a weights file or an ONNX file."),
     "predict": Command(
         "inference", "RUN INPUT --out FILE", "Write a run's predictions for a file or a folder."

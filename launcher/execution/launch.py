@@ -49,6 +49,10 @@ def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) ->
         for name, size in sizes.items():
             if trainer[name] != size:
                 raise ConfigError(f"trainer.{name}: torchrun has started {size}. Leave this out.")
+        if trainer["restarts"]:
+            raise ConfigError(
+                "trainer.restarts: under torchrun, set this to 0. Use --max-restarts."
+            )
         return run_here(job)
     if "cluster" in config:
         from launcher.execution.slurm import run_on_slurm

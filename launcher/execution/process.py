@@ -5,8 +5,9 @@ import gc
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Mapping
-from contextlib import chdir, nullcontext, suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -16,20 +17,25 @@ from launcher.config.search_path import extend_import_path
 from launcher.config.tree import is_program
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
+from launcher.execution.out_of_memory import with_memory_advice
 from launcher.execution.server import start_from_server
 from launcher.execution.signals import exit_now, on_signals
+from launcher.execution.watchdog import HeartbeatFile, Watchdog
 from launcher.job.debugger import Prompt
 from launcher.job.hydra_job import mask_hidden_values
 from launcher.job.job import Job, Outcome
 from launcher.job.program import launch_of, run_program
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
+from launcher.runs.stop_request import StopFile
 from trainers.system.signals import (
     STOP_SIGNALS,
     die_with_parent,
     handle_stop_signals,
     stop_signals_blocked,
 )
+
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 class JobProcess:
@@ -41,6 +47,7 @@ class JobProcess:
         from_server: bool,
         environment: Mapping[str, str] | None = None,
         cpus: list[int] | None = None,
+        stop_file: StopFile | None = None,
     ) -> None:
         """Start the job.
 
@@ -50,16 +57,25 @@ class JobProcess:
                 forked, and so must have no threads and must not have used CUDA.
             environment: More variables for the job.
             cpus: The cores that the job is bound to.
+            stop_file: Where `launcher stop` reaches the job, besides in the job's own folder.
         """
         self.job = job
         self._stop_signal = 0
+        self._stop_files = [stop_file] if stop_file else []
+        if job.trains or is_program(job.config):
+            self._stop_files.append(StopFile(job.directory))
+        # The agent has a watchdog of its own, and a user's program gives no signs of progress.
+        is_watched = not (_needs_agent(job) or is_program(job.config))
+        self._watchdog = Watchdog(job.config["trainer"]["timeout"]) if is_watched else None
+        self._hang: Outcome | None = None
         self._reports, sender = multiprocessing.Pipe(duplex=False)
         variables = {**os.environ, **job.environment, **(environment or {})}
-        self._prompt = None if from_server or job.log or _world_size(job) > 1 else Prompt()
+        self._prompt = None if from_server or job.log or _needs_agent(job) else Prompt()
         masks = _masks_for(job)
         self._output = MaskedOutput(masks, job.log) if masks else None
         streams = self._output.streams if self._output else []
-        arguments = (job, sender, variables, cpus, self._prompt, streams)
+        heartbeats = self._watchdog.file if self._watchdog else None
+        arguments = (job, sender, variables, cpus, self._prompt, streams, heartbeats)
         if from_server:
             preloaded = launch_of(job.config).preloaded if is_program(job.config) else None
             self._process = start_from_server(_job_main, arguments, preloaded)
@@ -72,9 +88,18 @@ class JobProcess:
                 self._process.start()
         sender.close()
 
-    @property
-    def running(self) -> bool:
-        return self._process.is_alive()
+    def poll(self) -> bool:
+        """Act on a hang and on `launcher stop`, and return whether the job still runs."""
+        if not self._process.is_alive():
+            return False
+        if not self._stop_signal and any(file.is_requested() for file in self._stop_files):
+            self.stop(signal.SIGTERM)
+        if self._watchdog and not self._hang:
+            self._watchdog.stop_signal = self._stop_signal
+            self._hang = self._watchdog.check()
+        if self._hang:
+            self._process.kill()
+        return True
 
     @property
     def sentinel(self) -> int:
@@ -93,23 +118,24 @@ class JobProcess:
 
     def wait(self) -> Outcome:
         """Wait for the process to end, and return the job's outcome."""
-        self._process.join()
+        while self.poll():
+            self._process.join(_SECONDS_BETWEEN_CHECKS)
         if self._output:
             self._output.close()
         outcome = None
         with self._reports, suppress(EOFError):
             outcome = self._reports.recv() if self._reports.poll() else None
-        exit_code = self._process.exitcode or 0
+        outcome, exit_code = outcome or self._hang, self._process.exitcode or 0
         number = self._stop_signal or (-exit_code if -exit_code in STOP_SIGNALS else 0)
         if outcome is None and number:
             outcome = Outcome("interrupted", 128 + number)
-        outcome = outcome or Outcome.of_death("The job", exit_code, is_program(self.job.config))
+        outcome = with_memory_advice(outcome or Outcome.of_death("The job", exit_code), self.job)
         if outcome.error and self.job.log:
             with suppress(OSError), self.job.log.open("a", encoding="utf-8") as log:
                 log.write(f"{outcome.traceback or ''}error: {outcome.error}\n")
         if outcome.exit_code:
             self._record(outcome)
-        if outcome.status == "failed" and not outcome.directory:
+        if outcome.error and not outcome.directory:
             return replace(outcome, directory=self.job.directory)
         return outcome
 
@@ -128,21 +154,25 @@ class JobProcess:
                         log.write(f"{outcome.traceback or ''}{outcome.error or outcome.status}\n")
 
 
-def run_in_process(job: Job, from_server: bool = False) -> Outcome:
+def run_in_process(
+    job: Job, from_server: bool = False, stop_file: StopFile | None = None
+) -> Outcome:
     """Run the job in a process of its own and wait for it, passing stop signals on."""
     if job.config["trainer"]["pdb"] and not from_server:
         return run_here(job)
     early: list[int] = []
     with on_signals(early.append):
-        process = JobProcess(job, from_server)
+        process = JobProcess(job, from_server, stop_file=stop_file)
         with on_signals(process.stop):
             for number in early:
                 process.stop(number)
             return process.wait()
 
 
-def _world_size(job: Job) -> int:
-    return job.config["trainer"]["devices"] * job.config["trainer"]["nodes"]
+def _needs_agent(job: Job) -> bool:
+    """Return whether torch's elastic agent runs the job, for its ranks or for its restarts."""
+    trainer = job.config["trainer"]
+    return trainer["devices"] * trainer["nodes"] > 1 or job.max_restarts > 0
 
 
 def _masks_for(job: Job) -> dict[str, str]:
@@ -161,10 +191,30 @@ def run_here(job: Job) -> Outcome:
 
     masks, debugged = _masks_for(job), job.config["trainer"]["pdb"]
     masking = masked_here(masks) if masks else nullcontext()
-    with masking, chdir(os.getcwd()):  # hydra.job.chdir is for the job alone
+    stopping = _obeying(StopFile(job.directory)) if job.trains else nullcontext()
+    with masking, stopping, chdir(os.getcwd()):  # hydra.job.chdir is for the job alone
         outcome = run_rank(job, debugged=debugged)
+    outcome = with_memory_advice(outcome, job)
     # The debugger has printed the traceback already.
     return replace(outcome, traceback=None) if debugged else outcome
+
+
+@contextmanager
+def _obeying(stop_file: StopFile) -> Iterator[None]:
+    """Turn a request of `launcher stop` into a signal, in a job that has no parent to do so."""
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        while not has_ended.wait(_SECONDS_BETWEEN_CHECKS):
+            if stop_file.is_requested():
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    threading.Thread(target=watch, name="stop-file", daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 def _job_main(
@@ -174,6 +224,7 @@ def _job_main(
     cpus: list[int] | None,
     prompt: Prompt | None,
     masked_streams: list[Connection],
+    heartbeats: HeartbeatFile | None,
 ) -> None:
     """Set up the job's process, run the job, and send its outcome to the parent."""
     die_with_parent()
@@ -195,6 +246,8 @@ def _job_main(
     handle_stop_signals(signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
+        if heartbeats:
+            heartbeats.connect(0)
         if prompt:
             prompt.connect()
         # Importing torch makes many lasting objects, which collections would walk in vain.
@@ -202,7 +255,7 @@ def _job_main(
         run: Callable[[Job], Outcome]
         if is_program(job.config):
             run = run_program
-        elif _world_size(job) > 1:
+        elif _needs_agent(job):
             from launcher.execution.elastic import run_ranks as run
         else:
             from launcher.job.rank import run_rank

@@ -1,4 +1,4 @@
-"""The rendezvous, at which the nodes of a job find each other and share the cause of a failure."""
+"""The rendezvous, at which a job's nodes meet, and share their progress and any failure."""
 
 import errno
 import json
@@ -15,6 +15,7 @@ from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from launcher.errors import ConfigError
+from launcher.execution.watchdog import NodeState
 from launcher.job.job import Outcome
 from trainers.duration import Duration
 from trainers.errors import TrainingError
@@ -22,6 +23,8 @@ from trainers.errors import TrainingError
 _SECONDS_BEFORE_NOTICE = 10
 _SECONDS_TO_CONNECT = 60
 _SECONDS_TO_LEAVE = 10
+#: For a restart, a node only has to kill its ranks. One that takes longer is taken for lost.
+_SECONDS_TO_COME_BACK = 60
 
 
 class Rendezvous:
@@ -38,6 +41,8 @@ class Rendezvous:
             host, port = parse_rendezvous_endpoint(endpoint, 0)
         except ValueError as error:
             raise ConfigError(f"trainer.rendezvous: expected HOST:PORT, got {endpoint}.") from error
+        self.host, self.port = host, port
+        self._attempt = 0
         listener = None
         if rank == 0 or (rank is None and _is_this_machine(host)):
             listener = _listen(host, port, may_be_taken=rank is None)
@@ -66,6 +71,7 @@ class Rendezvous:
                     "Give each job its own port, and every node the same trainer.nodes."
                 )
             self.rank = arrival if rank is None else rank
+            self._store.set(f"state/{self.rank}", json.dumps(NodeState()))
             self._wait_for("the other nodes", lambda: self._store.add("arrived", 0) >= nodes - 1)
         except DistError as error:
             raise TrainingError(self._first_node_gone()) from error
@@ -74,17 +80,26 @@ class Rendezvous:
         """Return whether the first node's ranks have started. Call this once this node's have."""
         with suppress(DistError):
             if self.rank == 0:
-                self._store.set("started", "")
-            return self._store.check(["started"])
+                self._store.set(self._key("started"), "")
+            return self._store.check([self._key("started")])
         return False
+
+    def exchange(self, own: NodeState) -> list[NodeState]:
+        """Share what this node's watchdog sees, and return the latest state of each node."""
+        try:
+            self._store.set(f"state/{self.rank}", json.dumps(own))
+            states = self._store.multi_get([f"state/{node}" for node in range(self._nodes)])
+        except DistError:  # `failure` reports this
+            return [own] * self._nodes
+        return [NodeState(*json.loads(state)) for state in states]
 
     def failure(self) -> Outcome | None:
         """Return the failure that has ended the job on any node, if there is one."""
         try:
-            if not self._store.check(["failure"]):
+            if not self._store.check([self._key("failure")]):
                 return None
-            *fields, directory = json.loads(self._store.get("failure"))
-            return replace(Outcome(*fields), directory=directory and Path(directory))
+            *fields, directory, kind = json.loads(self._store.get(self._key("failure")))
+            return replace(Outcome(*fields), directory=directory and Path(directory), failure=kind)
         except DistError:
             return Outcome("failed", 1, self._first_node_gone())
 
@@ -92,14 +107,34 @@ class Rendezvous:
         """Share this node's failure after a delay, and return the first that any node shared."""
         if not _wait_until(delay, self.failure):
             error = own.error and f"{socket.gethostname()}: {own.error}"
-            text = json.dumps(
-                [own.status, own.exit_code, error, own.traceback, own.directory], default=str
-            )
+            fields = [own.status, own.exit_code, error, own.traceback, own.directory, own.failure]
             try:
-                self._store.compare_set("failure", "", text)
+                self._store.compare_set(self._key("failure"), "", json.dumps(fields, default=str))
             except DistError:
                 return own
         return self.failure() or own
+
+    def refuse_restarts(self) -> None:
+        with suppress(DistError):
+            self._store.set("no restart", "")
+
+    def meet_again(self, agrees: bool) -> bool:
+        """Return whether all nodes have come back after a failure, and agree to a restart."""
+        if not agrees:
+            self.refuse_restarts()
+            return False
+        self._attempt += 1
+        store, back = self._store, self._key("back")
+        with suppress(DistError):
+            store.add(back, 1)
+            if not _wait_until(
+                _SECONDS_TO_COME_BACK,
+                lambda: store.check(["no restart"]) or store.add(back, 0) >= self._nodes,
+            ):
+                print("A node is lost, so the job can't restart.", file=sys.stderr)
+                self.refuse_restarts()
+            return not store.check(["no restart"])
+        return False
 
     def leave(self) -> None:
         """Leave the rendezvous. The first node serves the store, and so waits for the others."""
@@ -107,6 +142,10 @@ class Rendezvous:
             self._store.add("left", 1)
             if self.rank == 0:
                 _wait_until(_SECONDS_TO_LEAVE, lambda: self._store.add("left", 0) >= self._nodes)
+
+    def _key(self, name: str) -> str:
+        """Return a key that holds only until the next restart."""
+        return f"{name}/{self._attempt}"
 
     def _wait_for(self, whom: str, is_there: Callable[[], bool]) -> None:
         if _wait_until(min(self._seconds, _SECONDS_BEFORE_NOTICE), is_there):

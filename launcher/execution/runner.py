@@ -49,7 +49,7 @@ class LocalRunner:
         if not self._start_next():
             wait([slot.process.sentinel for slot in self._running.values()], timeout=0.05)
         for job_id, slot in list(self._running.items()):
-            if not slot.process.running:
+            if not slot.process.poll():
                 del self._running[job_id]
                 self._ended.append((slot.process.job, slot.process.wait()))
         ended, self._ended = self._ended, []

@@ -7,7 +7,8 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from launcher.extras import require_extra
 from launcher.job.job import Job, Outcome
 from launcher.runs.differences import describe, differences
 from launcher.runs.folder import for_storage
+from launcher.runs.stop_request import StopFile
 from trainers.duration import Duration
 from trainers.system.atomic_write import replace_file
 
@@ -59,6 +61,7 @@ class SlurmRunner:
         self._stopped: dict[SlurmId, int] = {}  # the signal that each was stopped for
         self._abandoned: set[SlurmId] = set()  # told twice to stop
         self._queued: set[SlurmId] | None = None  # this folder's jobs, from any launch
+        self._stop_file = StopFile(folder.parent)
         self._is_answering = True
         self._wait, self._next_query = _SHORTEST_WAIT, 0.0
 
@@ -70,7 +73,9 @@ class SlurmRunner:
             file = self._submission_file(job)
             earlier = json.loads(file.read_bytes()) if file.is_file() else {}
             if earlier and (known := _id_in_submission(earlier)) in self._queued:
-                if changes := differences(earlier["config"], _as_json(job.config)):
+                changes = differences(earlier["config"], _as_json(job.config))
+                changes.pop("cluster.wait", None)
+                if changes:
                     raise ConfigError(
                         f"{job.directory} is in the queue with other settings:\n"
                         f"{describe(changes)}\nUndo the change, or run: "
@@ -95,6 +100,9 @@ class SlurmRunner:
         self._wait, self._next_query = _SHORTEST_WAIT, 0.0
 
     def poll(self) -> list[tuple[Job, Outcome]]:
+        if self._stop_file.is_requested():
+            for job in [job for key, job in self._jobs.items() if key not in self._stopped]:
+                self.stop(job, signal.SIGTERM)
         if time.monotonic() < self._next_query:
             time.sleep(0.1)
             return []
@@ -113,16 +121,17 @@ class SlurmRunner:
 
     def stop(self, job: Job, number: int) -> None:
         for slurm_id in (key for key, queued in self._jobs.items() if queued.id == job.id):
-            cancel(slurm_id)
-            if slurm_id in self._stopped:
+            # A running job sees the file of `launcher stop` itself, and then has time to save.
+            by_file = number == signal.SIGTERM and self._stop_file.is_requested(look_now=True)
+            cancel(slurm_id, only_waiting=by_file)
+            if slurm_id in self._stopped and not by_file:
                 self._abandoned.add(slurm_id)
             self._stopped[slurm_id] = number
         self._wait, self._next_query = _SHORTEST_WAIT, 0.0
 
     def _queued_earlier(self) -> set[SlurmId]:
-        submissions = [json.loads(file.read_bytes()) for file in self._folder.glob("*.submitted")]
         try:
-            return still_queued(map(_id_in_submission, submissions))
+            return still_queued(submitted_jobs(self._folder.glob("*.submitted")))
         except NoAnswerError as error:
             raise ConfigError(
                 f"cluster: {error}\nEarlier jobs of {self._folder.parent} may still be in the "
@@ -147,7 +156,7 @@ class SlurmRunner:
         sbatch = Sbatch(self._folder)
         sbatch.update_parameters(**settings, array_parallelism=at_once)
         try:
-            ids = sbatch.submit_calls(run_on_node, jobs)
+            ids = sbatch.submit_calls(partial(run_on_node, stop_file=self._stop_file), jobs)
         except FailedJobError as error:
             raise ConfigError(f"cluster: sbatch refused the job. {str(error).strip()}") from error
         for job, slurm_id in zip(jobs, ids, strict=True):
@@ -179,15 +188,26 @@ class SlurmRunner:
 
 
 def run_on_slurm(job: Job) -> Outcome:
-    """Submit one job and wait for it, passing stop signals on."""
+    """Submit one job. Unless `cluster.wait` is false, wait for it, passing stop signals on."""
     runner, signals = SlurmRunner(job.directory / "slurm"), list[int]()
+    passed_on = 0
     with on_signals(signals.append):
         runner.submit([job])
+        if not job.config["cluster"]["wait"] and not signals:
+            return Outcome("pending", directory=job.directory)
         while not (ended := runner.poll()):
             if signals:
-                runner.stop(job, signals.pop())
+                passed_on = signals.pop()
+                runner.stop(job, passed_on)
     outcome = ended[0][1]
-    return Outcome("interrupted", 128 + signal.SIGINT) if outcome is NEVER_STARTED else outcome
+    if outcome is NEVER_STARTED:
+        return Outcome("interrupted", 128 + (passed_on or signal.SIGTERM))
+    return outcome
+
+
+def submitted_jobs(files: Iterable[Path]) -> list[SlurmId]:
+    """Return the jobs that these `*.submitted` files name."""
+    return [_id_in_submission(json.loads(file.read_bytes())) for file in files]
 
 
 def sbatch_settings(config: Tree) -> dict[str, Any]:

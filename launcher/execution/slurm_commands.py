@@ -116,9 +116,11 @@ def still_queued(jobs: Iterable[SlurmId]) -> set[SlurmId]:
     return wanted & found
 
 
-def cancel(job: SlurmId) -> None:
-    """Cancel a job. A running one gets SIGTERM, on which it saves."""
-    subprocess.run(job.cancel_command, env=_without_filters(), check=False)
+def cancel(job: SlurmId, only_waiting: bool = False) -> None:
+    """Cancel a job. A running one gets SIGTERM, on which it saves, and soon after SIGKILL."""
+    program, *arguments = job.cancel_command
+    options = ["--quiet", "--state=PENDING"] if only_waiting else []
+    subprocess.run([program, *options, *arguments], env=_without_filters(), check=False)
 
 
 def _cluster_option(cluster: str) -> list[str]:

@@ -13,10 +13,14 @@ from submitit.core.utils import cloudpickle_dump, temporary_save_path
 from launcher.execution.process import run_in_process
 from launcher.execution.signals import on_signals
 from launcher.job.job import Job, Outcome
+from launcher.runs.stop_request import StopFile
 
 
-def run_on_node(job: Job) -> Outcome:
-    """Run this node's part of a job. On Slurm's warning of the time limit, save and requeue."""
+def run_on_node(job: Job, stop_file: StopFile | None = None) -> Outcome:
+    """Run this node's part of a job. On Slurm's warning of the time limit, save and requeue.
+
+    `stop_file` is that of the run or the sweep, as it was when the job was submitted.
+    """
     node = submitit.JobEnvironment()
     port = 20000 + zlib.crc32(node.job_id.encode()) % 10000
     job = replace(job, rendezvous=f"{node.hostnames[0]}:{port}", node_rank=node.node)
@@ -30,10 +34,11 @@ def run_on_node(job: Job) -> Outcome:
 
     # submitit's own handler would requeue at once, before the checkpoint is written.
     with on_signals(save_and_stop, [signal.SIGUSR2]):
-        outcome = run_in_process(job)
+        outcome = run_in_process(job, stop_file=stop_file)
     # Without a folder the job had not begun to train, and would get no further next time.
     can_continue = warned and outcome.status == "interrupted" and outcome.directory
-    if can_continue and (node.global_rank != 0 or _requeue(node.job_id)):
+    is_stopped = stop_file and stop_file.is_requested(look_now=True)
+    if can_continue and not is_stopped and (node.global_rank != 0 or _requeue(node.job_id)):
         sys.exit(0)
     if outcome.exit_code:
         # On a return submitit exits with 0, which Slurm records as COMPLETED.

@@ -8,12 +8,12 @@ from bdb import BdbQuit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from omegaconf import OmegaConf
 
 from launcher.config.schema.conditions import Metrics, unmet
-from launcher.config.tree import META, Tree, escape, select
+from launcher.config.tree import META, Tree, escape, is_program, select
 from launcher.runs.code import Code
 from launcher.secrets import redact, redact_override
 from trainers.errors import InputError, TrainingError
@@ -21,16 +21,22 @@ from trainers.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from trainers.world import World
 
-_LESS_MEMORY = (
-    "Lower trainer.batch_size (and raise trainer.accumulate to match), head.workspace_mb or "
-    "head.sample_rate; or use head.dtype=bf16, mixed precision or more trainer.devices."
-)
 _DEBUGGER_QUIT = (
     "The debugger has quit. If it took no input, run a single job on a terminal with debug=pdb: "
-    "sweeps, several ranks and data loader workers can't read from one."
+    "sweeps, several ranks, jobs with restarts and loader workers can't read from one."
 )
+#: torch has no class for this error.
+_DEAD_WORKER = "RuntimeError: DataLoader worker (pid"
 _MAX_TEXT = 8000
 ATTRIBUTES_FILE = "attributes.json"
+
+
+class Restart(NamedTuple):
+    """When and why a job's ranks were started again."""
+
+    time: str
+    cause: str
+    stack: str  # of a rank that hung
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,25 @@ class Job:
     action: Callable[["Job", "World"], "Outcome"] | None = None
     replay: int | None = None  # the step to take again, in place of training
     code: Code = field(default_factory=dict)  # the user's modules, as they were at the launch
+    restarts: tuple[Restart, ...] = ()  # those so far
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "overrides", [*map(redact_override, self.overrides)])
+
+    @property
+    def trains(self) -> bool:
+        """Whether the job trains a run with our loop, and so has checkpoints to continue from."""
+        return not (self.dry_run or self.action or self.replay or is_program(self.config))
+
+    @property
+    def max_restarts(self) -> int:
+        return self.config["trainer"]["restarts"] if self.trains else 0
+
+    def describe_restart(self) -> str:
+        """Return the message about the latest restart."""
+        _, cause, stack = self.restarts[-1]
+        return f"{stack}Restart {len(self.restarts)} of {self.max_restarts}, after this: {cause}"
 
     @property
     def environment(self) -> dict[str, str]:
@@ -76,10 +97,17 @@ class Outcome:
     objective: tuple[str, str] | None = None  # its name and mode, from a dry run
     result: dict[str, Any] | None = None  # of an `action` or a replay
     unmet: tuple[str, ...] = ()  # a sentence for each condition of `expect` that fails
+    #: Whether memory ran out, or a process got SIGKILL, died in another way or made no progress.
+    failure: Literal["memory", "kill", "crash", "hang"] | None = None
 
     def __post_init__(self) -> None:
         for name in ("error", "traceback"):
             object.__setattr__(self, name, getattr(self, name) and redact(getattr(self, name)))
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether the job has died or hung. An exception would only come again."""
+        return self.failure in ("kill", "crash", "hang")
 
     @classmethod
     def of_metrics(cls, metrics: Metrics, config: Tree) -> "Outcome":
@@ -109,21 +137,22 @@ class Outcome:
         message = redact(f"{type(error).__name__}: {error}")[:_MAX_TEXT]
         phrases = ("out of memory", "can't allocate memory", "memoryerror")
         if any(phrase in message.lower() for phrase in phrases):
-            return cls("failed", 1, f"Out of memory. {_LESS_MEMORY}\n{message.splitlines()[0]}")
+            return cls("failed", 1, f"Out of memory: {message.splitlines()[0]}", failure="memory")
+        if message.startswith(_DEAD_WORKER):
+            cause = str(error.__cause__ or "")  # which names the signal, if torch has seen it
+            text = cause if cause.startswith("DataLoader worker") else str(error)
+            return cls("failed", 1, text.strip(), failure="kill" if "Killed" in text else "crash")
         if "view size is not compatible" in message:
             message += " Or, on CUDA, set trainer.channels_last=false."
         trace = redact("".join(traceback.format_exception(error)))
         return cls("failed", 1, message, trace[-_MAX_TEXT:])
 
     @classmethod
-    def of_death(cls, who: str, exit_code: int, is_program: bool = False) -> "Outcome":
+    def of_death(cls, who: str, exit_code: int) -> "Outcome":
         """Return the outcome of a process that ended without reporting one."""
         if exit_code >= 0:
-            return cls("failed", 1, f"{who} exited with code {exit_code} before the run ended.")
+            error = f"{who} exited with code {exit_code} before the run ended."
+            return cls("failed", 1, error, failure="crash")
         number = signal.Signals(-exit_code)
-        hint = ""
-        if number == signal.SIGKILL and is_program:
-            hint = " That may have been for lack of memory."
-        elif number == signal.SIGKILL:
-            hint = f" If that was for lack of memory: {_LESS_MEMORY}"
-        return cls("failed", 1, f"{who} was killed by {number.name}.{hint}")
+        error = f"{who} was killed by {number.name}."
+        return cls("failed", 1, error, failure="kill" if number == signal.SIGKILL else "crash")

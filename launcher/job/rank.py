@@ -31,7 +31,7 @@ from launcher.job.start import (
 )
 from launcher.job.summary import log_summary
 from launcher.job.tasks import write_holdout
-from launcher.runs.code import CodeImporter, module_name
+from launcher.runs.code import Code, CodeImporter, module_name, read_code
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import FolderLock, lock_folder
@@ -41,6 +41,7 @@ from trainers.errors import TrainingError, nearest
 from trainers.loop import Trainer
 from trainers.monitor.console import FILE_ONLY, JobLog, status_line
 from trainers.monitor.tracker import RunInfo
+from trainers.system import heartbeat
 from trainers.system.signals import StopRequest
 from trainers.world import World
 
@@ -49,6 +50,8 @@ log = logging.getLogger(__name__)
 _SCORE_PREFIXES = ("val/", "test/")
 #: An unknown metric that is this similar to a known one is taken for a typo.
 _TYPO_CUTOFF = 0.93
+#: Where a watchdog ends a job that hangs, ranks wait for a slow one as long as torch can count.
+_LONGEST_WAIT = "500h"
 
 
 def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Outcome:
@@ -77,6 +80,15 @@ def run_rank(job: Job, debugged: bool = False, ends_process: bool = False) -> Ou
     return replace(outcome, directory=rank.folder.path)
 
 
+def _code_of(job: Job) -> Code:
+    """Return the job's code. A restart also keeps the modules that the job imported as it ran."""
+    folder = RunFolder(job.directory)
+    record = folder.read_record() if job.restarts and folder.holds_run else {}
+    if record.get("launch") != job.id:
+        return job.code
+    return (read_code(folder.path, record.get("code")) or {}) | job.code
+
+
 class _Rank:
     """The state of one process of a job."""
 
@@ -85,7 +97,7 @@ class _Rank:
         self.record: LiveRecord | None = None
         self.lock: FolderLock | None = None
         self.cleanup = ExitStack()
-        self._importer, self._debugged = CodeImporter(job.code, job.config), debugged
+        self._importer, self._debugged = CodeImporter(_code_of(job), job.config), debugged
 
     def run(self) -> Outcome:
         job, config, settings = self.job, self.config, self.config["trainer"]
@@ -98,7 +110,10 @@ class _Rank:
             from trainers.partial_fc.building import try_kernels
 
             try_kernels(config["head"], int(os.environ["LOCAL_RANK"]) if size > 1 else 0)
-        world = World.join(settings["device"], size, settings["timeout"])
+        if job.restarts:
+            log.warning("%s", job.describe_restart(), extra=FILE_ONLY)
+        timeout = _LONGEST_WAIT if heartbeat.is_watched() else settings["timeout"]
+        world = World.join(settings["device"], size, timeout)
         if job.action:
             return job.action(job, world)
         return run_replay(job, job.replay, world) if job.replay else self._run_training(world)
@@ -112,6 +127,9 @@ class _Rank:
         earlier = None if self.job.dry_run else world.on_main(self._claim_existing)
         if earlier and world.on_main(lambda: is_done(self.folder, earlier, config)):
             return Outcome.of_metrics(earlier["metrics"], config)
+
+        if earlier and earlier["status"] == "paused" and earlier.get("launch") == self.job.id:
+            return Outcome("paused")  # the job died on its way out, and was restarted
 
         timeline = Timeline(**earlier["timeline"]) if earlier else None
         if earlier and earlier["status"] != "finished":
@@ -157,7 +175,8 @@ class _Rank:
                     trainer.save()  # from here on, the run doesn't depend on its source
                 outcome = self._train(trainer, stop, result)
         finally:
-            trainer.recorder.close(outcome.status)
+            with heartbeat.saving():
+                trainer.recorder.close(outcome.status)
         return outcome
 
     def _claim_existing(self) -> Record | None:

@@ -64,6 +64,13 @@ class LiveRecord:
             "provenance": made_with,
             "launches": [*(earlier["launches"] if earlier else ()), self._launch],
         }
+        restarts = earlier.get("restarts", []) if earlier else []
+        own = [{"time": each.time, "cause": each.cause} for each in job.restarts]
+        if earlier and earlier.get("launch") == job.id:  # it has the first of these already
+            own = own[earlier["launches"][-1].get("restart", 0) :]
+        self._record["restarts"] = [*restarts, *own]
+        if job.restarts:
+            self._launch["restart"] = len(job.restarts)
         if isinstance(task := trainer.task, ScoredTask) and task.holdout:
             self._record["holdout_format"] = task.split_history.holdout_format
 

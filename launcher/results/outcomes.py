@@ -37,6 +37,9 @@ def print_errors(outcome: Outcome) -> int:
 
 def print_training_outcome(outcome: Outcome, config: Tree) -> int:
     """Print a training job's result or its error, and return its exit code."""
+    if outcome.status == "pending" and outcome.directory:
+        print_submitted(outcome.directory)
+        return 0
     run = RunFolder(outcome.directory) if outcome.directory else None
     if run is None or not run.holds_run or outcome.error or not is_main_rank():
         return print_errors(outcome)
@@ -50,6 +53,14 @@ def print_training_outcome(outcome: Outcome, config: Tree) -> int:
     if outcome.status != "finished":
         print(f"To continue: launcher resume {shlex.quote(str(run.path))}", file=sys.stderr)
     return print_errors(outcome)
+
+
+def print_submitted(folder: Path) -> None:
+    """Print the folder of the jobs that `cluster.wait=false` has left to Slurm."""
+    if not sys.stdout.isatty():
+        print(json.dumps({"dir": str(folder), "status": "pending"}))
+    name = shlex.quote(str(folder))
+    print(f"To watch: launcher runs {name}\nTo stop: launcher stop {name}", file=sys.stderr)
 
 
 def print_result(result: Mapping[str, Any]) -> None:

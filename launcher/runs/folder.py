@@ -198,6 +198,7 @@ class RunFolder:
             FAILURE_FILE,
             "written_files.jsonl",
             ".lock",
+            ".stop",
             "slurm",
             *trackers,
             *_OUR_FILES,
@@ -307,6 +308,13 @@ class RunFolder:
 
     def write_config(self, config: Tree) -> None:
         replace_file(self.path / "config.yaml", to_yaml(for_storage(config)).encode())
+
+    def keep_config(self, config: Tree) -> None:
+        """Leave the config of a job that failed before its run began. The folder stays free."""
+        self._check_is_free()
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / ".lock").touch()
+        self.write_config(config)
 
     def read_events(self, having: str = "step") -> Iterator[dict[str, Any]]:
         """Yield the events of `metrics.jsonl` that have this name, and skip any torn line."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from launcher.errors import ConfigError
+from launcher.runs.stop_request import StopFile
 
 # The processes of a job that was just killed may need a moment to go.
 _SECONDS_TO_WAIT = 1
@@ -16,8 +17,10 @@ _SECONDS_TO_WAIT = 1
 class FolderLock:
     """A held lock on the folder of a run or a sweep."""
 
-    def __init__(self, folder: Path, held: AbstractContextManager[object]) -> None:
+    def __init__(self, folder: Path, held: AbstractContextManager[object], stop: StopFile) -> None:
         self._folder, self._held = folder, held
+        #: Has the request of a `launcher stop` that has found this lock held.
+        self.stop_file = stop
         self._locked_file = os.stat(folder / ".lock")
 
     def __enter__(self) -> Self:
@@ -47,7 +50,8 @@ def lock_folder(folder: Path) -> FolderLock:
     lock = FileLock(folder / ".lock", thread_local=False, preserve_lock_file=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return FolderLock(folder, lock.acquire(_SECONDS_TO_WAIT))
+        stop_file = StopFile(folder)
+        return FolderLock(folder, lock.acquire(_SECONDS_TO_WAIT), stop_file)
     except Timeout as error:
         raise ConfigError(
             f"output_dir: {folder} is in use by a running job. Wait for it, stop it, "

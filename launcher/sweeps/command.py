@@ -295,6 +295,8 @@ def sweep_with_plugins(
         draft = composer_for_job.draft(typed)
         config = composer_for_job.finish(draft, complete=True, job_number=hydra.job.num)
         config[META]["hydra"].pop("callbacks", None)  # Hydra's runner calls them
+        if not select(config, "cluster.wait", True):
+            raise ConfigError("cluster.wait: Hydra's plugins need each job's result. Set true.")
         outcome = launch(config | {"output_dir": folder}, own, from_server=True)
         if outcome.error:
             RunFolder(Path(folder)).write_failure(config, outcome.error)

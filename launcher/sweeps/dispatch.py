@@ -15,12 +15,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from launcher.config.tree import Tree
+from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
 from launcher.execution.runner import Runner
 from launcher.execution.signals import on_signals
 from launcher.job.job import Job, Outcome
-from launcher.results.outcomes import write_junit
+from launcher.results.outcomes import print_submitted, write_junit
 from launcher.results.rows import RunRow, read_row
 from launcher.results.table import csv_text, print_table
 from launcher.runs.folder import Record, RunFolder, Unreadable
@@ -83,10 +83,16 @@ class Dispatcher:
         accept = accepts_changes(config)
         for _, error in self._changed_inputs(accept):
             raise error
+        if not select(config, "cluster.wait", True):
+            self._submit_next()
+            if self._active:
+                return self._leave_to_cluster(junit)
         signals: list[int] = []
         passed_on = 0
         with on_signals(signals.append), self._display:
             while (not signals and self._submit_next()) or self._active:
+                if not signals and self._lock.stop_file.is_requested():
+                    signals.append(signal.SIGTERM)
                 for number in signals[passed_on:]:
                     passed_on += 1
                     for job in list(self._active.values()):
@@ -107,6 +113,14 @@ class Dispatcher:
         if signals:
             return 128 + signals[0]
         return 1 if failed else 0
+
+    def _leave_to_cluster(self, junit: Path | None) -> int:
+        """End the command while its jobs are in the queue, and return the exit code."""
+        for job in self._active.values():
+            self._outcomes[self._folder.name_of(job)] = Outcome("pending")
+        write_junit(junit, "launcher sweep", sorted(self._outcomes.items()))
+        print_submitted(self._folder.path)
+        return 1 if any(outcome.exit_code for outcome in self._outcomes.values()) else 0
 
     def _changed_inputs(self, accept: bool) -> Iterator[tuple[str, ConfigError]]:
         """Yield the name of each job with a result whose files have changed, and the refusal."""

@@ -86,12 +86,6 @@ def test_the_first_node_waits_for_the_others_as_long_as_the_timeout(launcher):
     assert "trainer.timeout: waited 1s for the other nodes" in result.err
 
 
-def test_a_stuck_rank_ends_the_job_at_the_timeout(launcher):
-    settings = (*FAULTY, "trainer.devices=2", "trainer.timeout=3s")
-    run = launcher.train(*settings, FAULT="hang", FAULT_RANK="1", code=1)
-    assert "error: trainer.timeout: a rank waited 3s" in run.result.err
-
-
 @pytest.mark.parametrize("value", ["0.5s", "9999h", "60"])
 def test_a_timeout_that_torch_cannot_count_is_refused(value):
     with pytest.raises(ValueError, match=r"trainer\.timeout: expected a time"):

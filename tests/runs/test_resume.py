@@ -90,9 +90,9 @@ def test_a_second_ctrl_c_does_not_wait(launcher):
     [
         ("raise", "KeyError: 'planted'"),
         ("exit", "SystemExit"),
-        ("memory", "Out of memory. Lower trainer.batch_size"),
+        ("memory", "Out of memory: RuntimeError"),
         ("SIGSEGV", "killed by SIGSEGV"),
-        ("SIGKILL", "killed by SIGKILL. If that was for lack of memory"),
+        ("SIGKILL", "killed by SIGKILL. That may have been for lack of memory"),
     ],
 )
 def test_a_crash_is_recorded_and_each_step_is_logged_once(launcher, fault, cause):

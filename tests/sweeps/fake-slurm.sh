@@ -81,5 +81,6 @@ scontrol)
 scancel)
     signal=${options[signal]:-TERM}
     job=$QUEUE/${*: -1}
-    if [ -s "$job" ]; then kill -s "$signal" "$(cat "$job")"; else rm "$job"; fi ;;
+    if [ ! -s "$job" ]; then rm -f "$job"
+    elif [ "${options[state]:-}" != PENDING ]; then kill -s "$signal" "$(cat "$job")"; fi ;;
 esac

@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 
 from launcher.execution.slurm import sbatch_settings
+from launcher.runs.lock import may_be_locked
 from tests.command import TINY, Run, assert_same_run, wait_until
 from tests.composing import COMPOSER
+from tests.runs.test_healing import BASE as TROUBLED
+from tests.runs.test_healing import ENDLESS
 from tests.sweeps.warm_nodes import warm_nodes
 
 REAL = "LAUNCHER_TEST_SLURM" in os.environ
@@ -271,6 +274,38 @@ def test_the_second_nodes_error_reaches_the_user(launcher, quick_slurm):
     assert "Rank 1: KeyError: 'planted'" in run.result.err
     assert "Rank 1: KeyError: 'planted'" in run.record["error"]
     assert exit_code(*submitted(run.dir), quick_slurm) == 1
+
+
+def test_the_nodes_of_a_job_restart_a_rank_that_died(launcher, quick_slurm):
+    settings = ("cluster=slurm", "trainer.nodes=2", "trainer.restarts=1")
+    trouble = {"TROUBLE": "dies@step4", "TROUBLE_RANK": "1"}
+    run = launcher.train(*settings, base=TROUBLED, **trouble, **quick_slurm)
+    assert "Rank 1 was killed" in run.record["restarts"][0]["cause"]
+    assert_same_run(run, launcher.train("trainer.devices=2", base=TROUBLED, into="unbroken"))
+
+
+def test_stop_saves_a_job_that_no_command_waits_for(launcher, quick_slurm):
+    command = (*ENDLESS, "cluster=slurm", "cluster.wait=false", "output_dir=run")
+    run = Run(launcher.cwd / "run")
+    result = launcher(*command, timeout=20, **quick_slurm)
+    assert json.loads(result.out) == {"dir": str(run.dir), "status": "pending"}
+    wait_until(lambda: run.step > 0)
+    launcher("stop", "run", **quick_slurm)
+    assert (run.record["status"], run.saved_steps) == ("interrupted", [run.record["step"]])
+    launcher("resume", "run", "cluster.wait=true", "trainer.stop_after=1s", **quick_slurm)
+    assert run.record["status"] == "paused"
+
+
+def test_stop_cancels_the_waiting_jobs_of_a_sweep(launcher, slurm):
+    sweep = ("-m", *HELD, "seed=0,1")
+    assert "launcher stop" in launcher(*sweep, "cluster.wait=false", timeout=20, **slurm).err
+    follower = launcher.start(*sweep, **slurm)
+    wait_until(lambda: may_be_locked(launcher.cwd / "out"))
+    launcher("stop", "out", timeout=60, **slurm)
+    assert follower.wait(20).code == 143
+    assert "No job is running" in launcher("stop", "out", **slurm).err
+    search = ("cluster.wait=false", "sweep.trials=2", "output_dir=search")
+    assert "cluster.wait: a search" in launcher.refused(*sweep, *search)
 
 
 @only_on_real_slurm

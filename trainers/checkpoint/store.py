@@ -42,6 +42,7 @@ from trainers.errors import InputError, TrainingError
 from trainers.module_state import State
 from trainers.protocols import HasShardedState
 from trainers.rows import copy_rows
+from trainers.system import heartbeat
 from trainers.system.atomic_write import sync
 from trainers.world import World
 
@@ -325,6 +326,7 @@ class CheckpointStore:
         """The ranks' writer threads, whose exchanges must not mix with those of training."""
         return self._world.for_another_thread()
 
+    @heartbeat.saving()
     def _commit(self, step: int, writer: CheckpointWriter, best: int | None, world: World) -> None:
         """Write what is left, and give the checkpoint its name once all ranks have done so."""
         partial = self._partial_path(step)

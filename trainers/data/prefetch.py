@@ -6,6 +6,7 @@ that it has begun wait here, under their source tensors, until `to_device` asks 
 
 import copy
 import gc
+import time
 from collections.abc import Generator, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cache
@@ -56,11 +57,16 @@ def read_ahead(
         results: Iterable[Any] = iter(loader)
     if device.type != "cpu":
         results = copied_ahead(results, device)
-    for result in results:
-        if isinstance(result, InputError | TrainingError):
-            del results  # The traceback would keep the workers alive, and delay the exit.
-            raise result
-        yield result
+    try:
+        for result in results:
+            if isinstance(result, InputError | TrainingError):
+                del results  # The traceback would keep the workers alive, and delay the exit.
+                raise result
+            yield result
+    except (ConnectionError, EOFError):
+        if workers:  # One is dying. Once it is dead, torch's SIGCHLD handler raises the cause.
+            time.sleep(1)
+        raise
 
 
 @contextmanager

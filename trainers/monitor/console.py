@@ -18,6 +18,7 @@ from rich import progress
 from rich.console import Console
 
 from trainers.duration import Timeline
+from trainers.system import heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ class JobLog(logging.Handler):
         self._write_waiting()
 
     def emit(self, record: logging.LogRecord) -> None:
+        heartbeat.note_output()
         if not hasattr(record, "console_only"):
             self._write_to_file(record)
         replaced = self._bar and hasattr(record, "routine")
@@ -206,6 +208,7 @@ class _Tee:
         self._line = ""
 
     def write(self, text: str) -> int:
+        heartbeat.note_output()
         *lines, rest = (self._line + text).split("\n")
         self._line = _after_last_return(rest)
         for line in lines:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trainers.system import heartbeat
+
 
 def sync(file_or_folder: Path) -> None:
     descriptor = os.open(file_or_folder, os.O_RDONLY)
@@ -12,6 +14,7 @@ def sync(file_or_folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    heartbeat.beat()  # a slow disk shows no other sign of progress
 
 
 @contextmanager

@@ -113,7 +113,15 @@ class TrainerSection(Section):
         "HOST:PORT of the first node, where several nodes meet.", resume="free"
     )
     timeout: Time = setting(
-        "How long a node or a rank waits for the others.", resume="free", inference="eval"
+        "How long a job may make no progress before it is ended, and how long a node waits for "
+        "the others to arrive.",
+        resume="free",
+        inference="export",
+    )
+    restarts: int = setting(
+        "How often a job that died or hung is started again from its checkpoint.",
+        ge=0,
+        resume="free",
     )
     device: Literal["auto", "cpu", "cuda"] = setting(
         "Where to train. auto takes a GPU if there is one.", resume="inexact", inference="predict"
@@ -177,6 +185,8 @@ class TrainerSection(Section):
     def debugger_has_a_terminal(self, config: "Config") -> Iterator[str]:
         if self.pdb and self.devices * self.nodes > 1:
             yield "trainer.pdb: a debugger needs one process. Set trainer.devices and nodes to 1."
+        if self.pdb and self.restarts:
+            yield "trainer.pdb: nothing restarts a job in a debugger. Set trainer.restarts=0."
         if self.pdb and config.cluster:
             yield "trainer.pdb: a debugger needs this terminal. Add cluster=null."
 
@@ -259,6 +269,12 @@ class ClusterSection(Section):
     memory: str | None = setting("Memory for each node, such as 64G.")
     grace: Time = setting("How long before the time limit the job starts to save.")
     options: list[str] = setting("More sbatch options, such as [qos=high,exclusive].")
+    wait: bool = setting("Follow the jobs to their end. With false, only submit them.")
+
+    @rule
+    def search_is_followed(self, config: "Config") -> Iterator[str]:
+        if not self.wait and config.sweep.trials:
+            yield "cluster.wait: a search submits jobs as others end, so it must wait. Set true."
 
 
 class TrackersSection(Section):

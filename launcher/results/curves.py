@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from launcher.runs.folder import RunFolder
+
+_DIGITS = 5
 
 #: "x" and "y", in which None is a gap; where points were merged, also "low" and "high".
 Curve = dict[str, list[float | None]]
@@ -30,21 +34,29 @@ def _thinned(series: NDArray[np.float64], points: int) -> Curve:
     """Merge neighbouring points into their mean and range, so that a spike stays visible."""
     steps, values = series.T
     if len(steps) <= points:
-        return {"x": _rounded(steps, 12), "y": _rounded(values)}
-    # The first and the last point stay as they are.
-    starts = np.r_[0, np.linspace(1, len(steps) - 1, points - 1).astype(int)]
-    counts = np.add.reduceat(np.isfinite(values), starts, dtype=int)
+        return {"x": steps.astype(int).tolist(), "y": _rounded(values)}
+    starts, sizes = _spans(len(steps), points)
+    finite = np.isfinite(values)
     with np.errstate(invalid="ignore", over="ignore"):
-        means = np.add.reduceat(np.nan_to_num(values), starts) / counts
-    middles = np.add.reduceat(steps, starts) // np.diff(starts, append=len(steps))
-    return {
-        "x": _rounded(middles, 12),
-        "y": _rounded(means),
-        "low": _rounded(np.fmin.reduceat(values, starts)),
-        "high": _rounded(np.fmax.reduceat(values, starts)),
-    }
+        sums = np.add.reduceat(np.where(finite, values, 0), starts)
+        means = sums / np.add.reduceat(finite, starts, dtype=int)
+    ranges = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    y, low, high = _rounded(np.array([means, *ranges]))
+    x = np.add.reduceat(steps, starts) // sizes
+    return {"x": x.astype(int).tolist(), "y": y, "low": low, "high": high}
 
 
-def _rounded(values: NDArray[np.float64], digits: int = 5) -> list[float | None]:
-    kept = zip(values.tolist(), np.isfinite(values).tolist(), strict=True)
-    return [float(f"{value:.{digits}g}") if finite else None for value, finite in kept]
+@lru_cache
+def _spans(length: int, points: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return where each merged point begins, and its size. The two ends stay as they are."""
+    starts = np.r_[0, np.linspace(1, length - 1, points - 1).astype(int)]
+    return starts, np.diff(starts, append=length)
+
+
+def _rounded(values: NDArray[np.float64]) -> list[Any]:
+    """Return the values as lists, with `_DIGITS` significant digits and None for NaN."""
+    with np.errstate(all="ignore"):
+        decimals = (_DIGITS - 1 - np.floor(np.log10(np.abs(values)))).clip(max=300)
+        up, down = 10 ** decimals.clip(min=0), 10 ** -decimals.clip(max=0)
+        rounded = np.rint(values * up / down) * down / up
+    return np.where(np.isfinite(rounded), rounded, np.array(None)).tolist()

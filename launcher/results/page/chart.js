@@ -244,7 +244,9 @@ class Chart {
     const pen = this.clear(1);
     this.clip(pen);
     const marks = this.marks.filter((mark) => this.view.pointed.includes(mark.run));
-    this.plot.children[0].style.opacity = marks.length ? 0.45 : 1;
+    // A veil over the other runs, which leaves the axes' labels alone.
+    Object.assign(pen, { fillStyle: themed("card"), globalAlpha: marks.length ? 0.55 : 0 });
+    pen.fillRect(MARGIN.left - 4, 0, this.width, this.bottom + 5);
     for (const mark of marks) {
       const colour = mark.run.colour || themed("text");
       this.drawRange(pen, mark, colour, 0.15);

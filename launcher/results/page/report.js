@@ -174,7 +174,7 @@ class View {
     for (const key of this.swept) {
       const scored = this.runs.filter((run) => run.score !== null && this.cellOf(run, key));
       const numbers = this.valuesOf(key, scored).map(asNumber);
-      if (!numbers.length) continue;
+      if (numbers.length < 2) continue;
       const continuous = numbers.length > MOST_CATEGORIES && numbers.every(Number.isFinite);
       const plan = (log, fit) => {
         const runs = scored.filter((run) => run.isListed);

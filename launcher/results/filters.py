@@ -15,8 +15,14 @@ from launcher.results.rows import RunRow
 from trainers.errors import nearest, suggest
 
 _STATUSES = (
-    *("finished", "failed", "running", "pending", "paused", "pruned"),
-    *("interrupted", "damaged"),
+    "finished",
+    "failed",
+    "running",
+    "pending",
+    "paused",
+    "pruned",
+    "interrupted",
+    "damaged",
 )
 
 

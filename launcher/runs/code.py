@@ -57,9 +57,20 @@ def own_module(name: str, origin: str | None) -> Code:
     if path.suffix != ".py" or is_installed or any(map(path.is_relative_to, _LIBRARY_FOLDERS)):
         return {}
     file = name.replace(".", "/") + ("/__init__.py" if path.stem == "__init__" else ".py")
+    parts = file.split("/")
+    if parts[0] in _installed_in(Path(*path.parts[: -len(parts)])):
+        return {}
     with suppress(OSError):
         return {file: Module(path.read_bytes(), str(path))}
     return {}
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """Return the packages and files that an installer has put in a folder, as pip --target does."""
+    records = folder.glob("*.dist-info/RECORD")
+    lines = (line for file in records for line in file.read_text("utf-8").splitlines())
+    return {re.split("[/,]", line, maxsplit=1)[0] for line in lines}
 
 
 def imported_code(configs: Iterable[Tree], known: Code) -> Code:

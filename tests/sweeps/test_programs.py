@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import launcher as package
+from launcher.runs.code import own_module
 from launcher.runs.program_scores import returned_scores
 from launcher.scores import FOLDER_VARIABLE, RESTART_MARK
 from tests.command import Run, wait_until
@@ -198,6 +199,14 @@ def test_queued_jobs_keep_the_config_and_code_of_the_launch_beside_a_trainers_pa
     (program.dir / "hold-1.0").unlink()
     assert process.wait() == 0, process.communicate()
     assert program.run("x-2_*").record["objective"]["value"] == 12
+
+
+def test_a_library_that_pip_has_installed_in_any_folder_is_not_the_users_code(tmp_path):
+    for file in ("library/__init__.py", "mine.py", "library-1.0.dist-info/RECORD"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text("library/__init__.py,,\n")
+    assert not own_module("library", str(tmp_path / "library" / "__init__.py"))
+    assert own_module("mine", str(tmp_path / "mine.py"))
 
 
 def test_a_search_prunes_by_the_logged_curve_and_survives_a_misnamed_objective(program):

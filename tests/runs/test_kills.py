@@ -90,3 +90,44 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(launcher, request, 
     assert_same_run(run, Run(launcher.cwd / "unbroken"))
     assert ("amp=fp16" in settings) == any(run.series("train/skipped").values())
     print(f"\n{job}, {ranks} rank(s), {run.record['step']} steps, equal after {dict(tally)}")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_that_restarts_itself_again_and_again_equals_an_unbroken_one(
+    launcher, request, ranks
+):
+    if not (kills := request.config.getoption("kills")):
+        pytest.skip("make kills runs this")
+    settings = (*EVERYTHING, f"trainer.devices={ranks}")
+    settings += (f"trainer.duration={STEPS_PER_KILL * (kills + 2)}steps",)
+    healing = (f"trainer.restarts={kills}", "trainer.timeout=5s")
+    launch, run = launcher.start(*settings, *healing, "output_dir=run"), Run(launcher.cwd / "run")
+    chance, tally = random.Random(ranks), Counter()
+
+    def has_restarted(times):
+        return run.step >= 0 and len(run.record["restarts"]) == times
+
+    for kill in range(kills):
+        wait_until(lambda: has_restarted(kill) or not launch.running)  # noqa: B023
+        moment = run.step + chance.randint(1, 6)
+        wait_until(lambda: run.step >= moment or not launch.running)  # noqa: B023
+        if not launch.running:  # on a busy machine, late kills can use up the run
+            break
+        (agent,) = psutil.Process(launch.pid).children()
+        victim = chance.choice(agent.children())
+        if kill % 5 != 1:
+            victim.kill()
+        elif ranks > 1:
+            victim.suspend()
+        else:  # a job whose only rank is suspended counts as paused
+            min(victim.children(), key=psutil.Process.create_time).suspend()
+        tally["hang" if kill % 5 == 1 else "SIGKILL"] += 1
+
+    result = launch.wait(max(180, STEPS_PER_KILL * kills))
+    assert result.code == 0, result.err
+    causes = [restart["cause"] for restart in run.record["restarts"]]
+    assert (len(causes), tally.total() >= kills / 2) == (tally.total(), True)
+    assert sum("suspended in" in cause for cause in causes) == tally["hang"]
+    launcher(*settings, "output_dir=unbroken", timeout=max(180, STEPS_PER_KILL * kills))
+    assert_same_run(run, Run(launcher.cwd / "unbroken"))
+    print(f"\nrestarts, {ranks} rank(s), {run.record['step']} steps, equal after {dict(tally)}")

@@ -64,4 +64,5 @@ log:
 sweep:
   parallel: null
   trials: null
+  halving: null
   paired: []

@@ -26,6 +26,7 @@ from trainers.monitor.plots import Plot
 from trainers.monitor.recorder import Recorder
 from trainers.monitor.values import Values, numbers_in
 from trainers.progress import Objective, Progress
+from trainers.seeds import derive_seed, seed_globals
 from trainers.step import Stepper, StepResult, SyncFlags
 from trainers.system import heartbeat
 from trainers.system.signals import STOP_SIGNALS, StopRequest
@@ -79,6 +80,7 @@ class Trainer:
         self._validates = settings.eval_every is not None
         self._baseline: Values | None = None  # the scores at step 0; None in a resumed run
         self._has_plots = False
+        self._validated_at: int | None = None  # the step of this launch's last validation
         self._timings = Timings()
 
     @property
@@ -111,11 +113,22 @@ class Trainer:
         self._check_objective()
         self.state.check()
 
-    def run(self, stop: StopRequest, after_step: Callable[[], None], model: Path) -> Ending:
-        """Train from the current step. If the run finishes, write its weights to `model`."""
+    def run(
+        self,
+        stop: StopRequest,
+        after_step: Callable[[], None],
+        model: Path,
+        pause_at: int | None = None,
+    ) -> Ending:
+        """Train from the current step. If the run finishes, write its weights to `model`.
+
+        It pauses at the step `pause_at`, or at once if it has got that far already.
+        """
+        if pause_at is not None and self.progress.step >= pause_at and not self.done:
+            return Ending("paused")
         self._report(self._baseline or {})
         try:
-            ending = self._train(stop, self.settings.stop_after, self.save, after_step)
+            ending = self._train(stop, self.settings.stop_after, self.save, after_step, pause_at)
         except Exception:
             with suppress(Exception):  # the first error is the one to report
                 self.store.wait()  # a checkpoint from before the error is worth keeping
@@ -152,7 +165,7 @@ class Trainer:
     def validate(self) -> bool:
         """Score the validation data, and return whether the objective is the best so far."""
         progress, objective = self.progress, self.settings.objective
-        values = self._evaluate("val")
+        values, self._validated_at = self._evaluate("val"), progress.step
         self._has_plots = any(isinstance(value, Plot) for value in values.values())
         # An earlier score that this evaluation lacks is of other weights, and must go.
         progress.metrics = {k: v for k, v in progress.metrics.items() if not k.startswith("val/")}
@@ -169,6 +182,31 @@ class Trainer:
         progress.best_value, progress.best_step = scores[objective.name], progress.step
         progress.stale = 0
         return True
+
+    def score_paused_run(self) -> float:
+        """Return the objective that the run would have if it ended here, or NaN if it has none.
+
+        This is no validation of the run: it is not logged, and no schedule or patience counts it.
+        Scoring may still change the task, so the run must go on from its checkpoint.
+        """
+        progress, objective = self.progress, self.settings.objective
+        name, scores = objective.name, dict(progress.metrics)
+        seed_globals(derive_seed("paused", self.stepper.seed, progress.step), self.world.device)
+        if name.startswith("train/"):
+            means = replace(progress).take_means()  # of the steps since the last log line
+            scores |= {f"train/{key}": mean for key, mean in means.items()}
+        elif name.startswith("test/"):
+            scores = numbers_in(self._evaluate("test"))
+        elif name in self._evaluator.final_names:
+            with self.callbacks.scored_weights():
+                scores = numbers_in(self._evaluator.final_scores())
+        elif self._validates and self._validated_at != progress.step:
+            scores = {key: x for key, x in scores.items() if not key.startswith("val/")}
+            scores |= numbers_in(self._evaluate("val", only_for=name))
+        score, best = scores.get(name, math.nan), progress.best_value
+        if self.settings.patience and best is not None and not objective.beats(score, best):
+            return best
+        return score
 
     def known_metrics(self, wanted: Iterable[str]) -> list[str]:
         """Return the metrics that this run is sure to have.
@@ -190,6 +228,7 @@ class Trainer:
         stop_after: str | int | None,
         save: Callable[[bool], None],
         after_step: Callable[[], None],
+        pause_at: int | None = None,
     ) -> Ending | None:
         """Take steps until the run is done, or else return why it has stopped early."""
         settings, progress, began = self.settings, self.progress, time.perf_counter()
@@ -218,7 +257,7 @@ class Trainer:
                 if done and progress.totals:  # the validation has ended the run
                     self._log()
 
-                halts = signal or pause.first_reached(*now)
+                halts = signal or pause.first_reached(*now) or progress.step == pause_at
                 # While steps keep failing, a routine save could push out the last healthy one.
                 if (saves.due(*now) and not progress.failures) or improved or halts or done:
                     background = not (halts or done)
@@ -342,10 +381,11 @@ class Trainer:
                 "Choose another objective.name, or set trainer.patience=null."
             )
 
-    def _evaluate(self, split: str) -> Values:
+    def _evaluate(self, split: str, only_for: str | None = None) -> Values:
+        """Return a split's scores. Callbacks aren't called if the task gives `only_for` itself."""
         with self.callbacks.scored_weights():
             scores = self._evaluator.scores(split)
-            if split == "val" and self.callbacks.named:
+            if split == "val" and self.callbacks.named and only_for not in scores:
                 with evaluating(self.task):
                     return {**scores, **self.callbacks.evaluate(self.progress, scores)}
             return scores

@@ -22,6 +22,9 @@ class Runner(Protocol):
     def poll(self) -> list[tuple[Job, Outcome]]:
         """Return the jobs that have ended since the last call. This may wait briefly."""
 
+    def running(self) -> list[Job]:
+        """Return the jobs that have started and not yet ended."""
+
     def stop(self, job: Job, number: int) -> None:
         """Ask a job to save and stop, with this signal. It still comes back from `poll`."""
 
@@ -54,6 +57,9 @@ class LocalRunner:
                 self._ended.append((slot.process.job, slot.process.wait()))
         ended, self._ended = self._ended, []
         return ended
+
+    def running(self) -> list[Job]:
+        return [slot.process.job for slot in self._running.values()]
 
     def stop(self, job: Job, number: int) -> None:
         if job.id in self._running:

@@ -20,6 +20,7 @@ from launcher.extras import require_extra
 from launcher.job.job import Job, Outcome
 from launcher.runs.differences import describe, differences
 from launcher.runs.folder import for_storage
+from launcher.runs.lock import may_be_locked
 from launcher.runs.stop_request import StopFile
 from trainers.duration import Duration
 from trainers.system.atomic_write import replace_file
@@ -118,6 +119,9 @@ class SlurmRunner:
             self._queued &= queue
         ended = [(key, self._jobs.pop(key)) for key in list(self._jobs) if key not in queue]
         return [(job, self._outcome(key, job.config["trainer"]["nodes"])) for key, job in ended]
+
+    def running(self) -> list[Job]:
+        return [job for job in self._jobs.values() if may_be_locked(job.directory)]
 
     def stop(self, job: Job, number: int) -> None:
         for slurm_id in (key for key, queued in self._jobs.items() if queued.id == job.id):

@@ -7,6 +7,7 @@ import uuid
 from bdb import BdbQuit
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -54,6 +55,7 @@ class Job:
     #: What to do in place of training, as `launcher eval` does. It is pickled with the job.
     action: Callable[["Job", "World"], "Outcome"] | None = None
     replay: int | None = None  # the step to take again, in place of training
+    rung: Fraction | None = None  # the share of the run at which to pause and score it
     code: Code = field(default_factory=dict)  # the user's modules, as they were at the launch
     restarts: tuple[Restart, ...] = ()  # those so far
     id: str = field(default_factory=lambda: uuid.uuid4().hex)

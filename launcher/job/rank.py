@@ -9,6 +9,7 @@ import os
 from collections.abc import Collection
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from fractions import Fraction
 
 from hydra.core.utils import JobReturn
 
@@ -222,7 +223,8 @@ class _Rank:
 
     def _train(self, trainer: Trainer, stop: StopRequest, result: JobReturn) -> Outcome:
         progress, total = trainer.progress, trainer.settings.timeline.total_steps
-        first_step = progress.step + 1
+        first_step, rung = progress.step + 1, self.job.rung
+        rung_step = trainer.world.on_main(lambda: self._rung_step(rung)) if rung else None
         with self._log.progress_bar(trainer.position, total) as update_bar:
 
             def after_step() -> None:
@@ -233,7 +235,10 @@ class _Rank:
                 if self.record:
                     self.record.refresh()
 
-            ending = trainer.run(stop, after_step, self.folder.path / "model.safetensors")
+            model_file = self.folder.path / "model.safetensors"
+            ending = trainer.run(stop, after_step, model_file, pause_at=rung_step)
+        is_at_rung = ending.status == "paused" and progress.step == rung_step
+        score = trainer.score_paused_run() if is_at_rung else None
         trainer.recorder.sync()
         result.return_value = ending.objective
         if progress.best_step is not None:
@@ -243,7 +248,10 @@ class _Rank:
 
         def record_ending() -> None:
             assert self.record is not None
-            self.record.write(ending.status, ending.objective)
+            if rung and score is not None:
+                self.record.write_rung(rung, score)
+            else:
+                self.record.write(ending.status, ending.objective)
             if self.job.lists_attributes:
                 write_attributes(trainer, self.folder.path / ATTRIBUTES_FILE)
 
@@ -252,6 +260,10 @@ class _Rank:
         if ending.status == "finished":
             return trainer.world.on_main(lambda: Outcome.of_metrics(progress.metrics, self.config))
         return Outcome(ending.status, 128 + ending.signal if ending.signal else 0)
+
+    def _rung_step(self, rung: Fraction) -> int:
+        assert self.record is not None
+        return self.record.rung_step(rung)
 
 
 class _ExpectedMetrics:

@@ -5,6 +5,7 @@ import math
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ from launcher.runs.code import CodeImporter, write_code
 from launcher.runs.folder import FORMAT, Record, RunFolder, config_for_record
 from launcher.runs.lock import FolderLock
 from launcher.runs.provenance import provenance
+from launcher.runs.rungs import rung_step
 from trainers.errors import TrainingError
 from trainers.loop import Trainer
 from trainers.monitor.recorder import finite_or_none
 from trainers.scored_task import ScoredTask
 from trainers.system.gpus import device_name
 
-_SECONDS_BETWEEN_UPDATES = 5
+_SECONDS_TO_FIRST_UPDATE, _SECONDS_BETWEEN_UPDATES = 1.0, 5.0
 
 
 class LiveRecord:
@@ -44,6 +46,7 @@ class LiveRecord:
     ) -> None:
         """Prepare the record. `config` is the job's, after any change to keep the global batch."""
         self._folder, self._lock, self._trainer, self._last_write = folder, lock, trainer, 0.0
+        self._interval = _SECONDS_TO_FIRST_UPDATE
         self._inputs, self._config = inputs, config_for_record(config)
         made_with = launch_provenance(trainer)
         self._launch = {"started": _now(), "step": trainer.progress.step, **made_with}
@@ -71,6 +74,8 @@ class LiveRecord:
         self._record["restarts"] = [*restarts, *own]
         if job.restarts:
             self._launch["restart"] = len(job.restarts)
+        if earlier and "rungs" in earlier:
+            self._record["rungs"] = earlier["rungs"]
         if isinstance(task := trainer.task, ScoredTask) and task.holdout:
             self._record["holdout_format"] = task.split_history.holdout_format
 
@@ -102,9 +107,20 @@ class LiveRecord:
         self._folder.write_record(self._record | {"inputs": inputs})
         self._last_write = time.monotonic()
 
+    def rung_step(self, rung: Fraction) -> int:
+        return rung_step(self._record, rung)
+
+    def write_rung(self, rung: Fraction, score: float) -> None:
+        """Record that the run has paused at a rung, with the objective's value there."""
+        self._record["rungs"] = self._record.get("rungs", {}) | finite_or_none({str(rung): score})
+        # This makes it the run's latest score. Its checkpoint was written before, and lacks it.
+        self._trainer.progress.metrics[self._trainer.settings.objective.name] = score
+        self.write("paused")
+
     def refresh(self) -> None:
         """Write the record, unless that was done a moment ago."""
-        if time.monotonic() - self._last_write > _SECONDS_BETWEEN_UPDATES:
+        if time.monotonic() - self._last_write > self._interval:
+            self._interval = min(2 * self._interval, _SECONDS_BETWEEN_UPDATES)
             self.write()
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from launcher.config.tree import is_program, select
 from launcher.results.comparison import Settings, differing_runs, is_bookkeeping
 from launcher.results.rows import RunRow
+from launcher.runs.rungs import how_far
 
 
 class RankedObjective(NamedTuple):
@@ -141,6 +142,14 @@ def _objectives(rows: Sequence[RunRow]) -> list[RankedObjective | None]:
     return [objective or only.get(kind) for kind, objective in zip(kinds, own, strict=True)]
 
 
+def _lag(entry: Entry) -> tuple[float, bool]:
+    """Return a sort key that puts a run which stopped at a rung below those that went on."""
+    if entry.is_final:
+        return 0, False
+    rung, went_on = how_far(entry.row.record)
+    return -float(rung), not went_on
+
+
 def _ranking(objective: RankedObjective | None, rows: list[RunRow], root: str) -> Ranking:
     differing, entries = differing_runs(rows), []
     for row, values in zip(rows, differing.values, strict=True):
@@ -151,7 +160,7 @@ def _ranking(objective: RankedObjective | None, rows: list[RunRow], root: str) -
             score = row.record.get("metrics", {}).get(objective.name) if objective else None
         entries.append(Entry(row, name, values, score))
     if objective:
-        entries.sort(key=lambda e: (not e.is_final, objective.cost(e.score), e.name))
+        entries.sort(key=lambda e: (not e.is_final, _lag(e), objective.cost(e.score), e.name))
     places: dict[float | None, int] = {}
     for place, entry in enumerate(entries, start=1):
         if entry.is_final:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.config.schema.conditions import syntax_errors, unmet
-from launcher.config.tree import Tree
+from launcher.config.tree import Tree, map_text, unescape
 from launcher.errors import ConfigError
 from launcher.runs.folder import FAILURE_FILE, Record, RunFolder, Unreadable
 from launcher.runs.lock import may_be_locked
+from launcher.runs.program_scores import scored
+from launcher.runs.sweep_file import waiting_jobs
 
 _RUN_PARTS = ("checkpoints", "tensorboard", "wandb")
 
@@ -37,7 +39,10 @@ class RunRow:
 
 
 def find_rows(dir: Path) -> list[RunRow]:
-    """Return every run at or below `dir`, once each and sorted by path. Links are followed."""
+    """Return every run at or below `dir`, once each and sorted by path. Links are followed.
+
+    A sweep's jobs that have not begun are among them, with the status "pending".
+    """
     rows, seen = [], set()
     for folder, children, files in os.walk(dir, followlinks=True):
         stat = os.stat(folder)
@@ -47,9 +52,18 @@ def find_rows(dir: Path) -> list[RunRow]:
         seen.add((stat.st_dev, stat.st_ino))
         if "run.json" in files or FAILURE_FILE in files:
             rows.append(read_row(Path(folder)))
+        if "sweep.json" in files:
+            for name, config in waiting_jobs(Path(folder)).items():
+                rows.append(waiting_row(Path(folder, name), config))
         skipped = _RUN_PARTS if "run.json" in files else ()
         children[:] = sorted(c for c in children if c not in skipped and not c.startswith("."))
-    return rows
+    # A job that began during the walk was found twice, and its later row is the newer.
+    return sorted({row.dir: row for row in rows}.values(), key=lambda row: row.dir)
+
+
+def waiting_row(dir: Path, config: Tree) -> RunRow:
+    """Return the row of a sweep's job that has not begun."""
+    return RunRow(dir, {"status": "pending"}, map_text(config, unescape))
 
 
 def rows_below(*folders: Path) -> list[RunRow]:
@@ -70,16 +84,32 @@ def read_row(dir: Path) -> RunRow:
 
     If the record itself is bad, the status is "damaged".
     """
-    folder = RunFolder(dir)
-    record = _record(folder)
-    if record["status"] == "running" and not may_be_locked(dir):
-        # Read again, since the job may have ended properly between the two looks.
-        latest = _record(folder)
-        record = record | {"status": "interrupted"} if latest == record else latest
+    record = latest_record(dir)
     try:
-        return RunRow(dir, record, folder.recorded_config(record, to_show=True))
+        return RunRow(dir, record, RunFolder(dir).recorded_config(record, to_show=True))
     except Unreadable as error:
         return RunRow(dir, record | {"error": record.get("error") or error.cause}, {})
+
+
+def latest_record(dir: Path) -> Record:
+    """Return a run's record as of now. A job that runs has its latest step and metrics in it."""
+    folder = RunFolder(dir)
+    record = _record(folder)
+    if record["status"] != "running":
+        return record
+    if not may_be_locked(dir):
+        # Read again, since the job may have ended properly between the two looks.
+        latest = _record(folder)
+        return record | {"status": "interrupted"} if latest == record else latest
+    if "timeline" not in record:  # a Hydra program's record is written only at its start and end
+        return scored(folder, record, record.get("objective") or {"name": None, "mode": None})
+    # The record is written only every few seconds, and each event at once.
+    step, metrics = record.get("step") or 0, dict(record.get("metrics", {}))
+    for event in folder.read_last_events():
+        if (logged_at := event.pop("step", None) or 0) >= step:
+            step = logged_at
+            metrics |= event
+    return record | {"step": step, "metrics": metrics}
 
 
 def _record(folder: RunFolder) -> Record:

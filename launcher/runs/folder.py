@@ -6,7 +6,7 @@ import pickle
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -35,6 +35,7 @@ from launcher.runs.differences import (
     describe,
     result_changing,
 )
+from launcher.runs.lock import lock_folder
 from trainers.system.atomic_write import replace_file
 
 Record = dict[str, Any]
@@ -47,6 +48,8 @@ _FOR_PROGRAMS = (PROGRAM, "name", "objective", "expect", "cluster", META)
 FAILURE_FILE = "failure.json"
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_Share = Annotated[str, msgspec.Meta(pattern=r"^1/[1-9]\d*$")]
+_TAIL_BYTES = 2**15
 _EVENT = msgspec.json.Decoder(dict[str, int | float | None])
 #: The files that a run writes before its run.json.
 _FIRST_FILES = (
@@ -97,6 +100,7 @@ class _Record(msgspec.Struct):
     objective: _Objective | None = None
     best: _Best | None = None
     metrics: dict[str, _Finite | None] = {}
+    rungs: dict[_Share, _Finite | None] = {}
     error: str | None = None
     overrides: list[str] = []
     code: dict[str, _Module] = {}
@@ -247,6 +251,11 @@ class RunFolder:
     def write_record(self, record: Record) -> None:
         replace_file(self.path / "run.json", json.dumps(record, indent=2).encode() + b"\n")
 
+    def write_status(self, status: str) -> None:
+        """Change the status of a run that is not running."""
+        with lock_folder(self.path):
+            self.write_record(self.read_record() | {"status": status, "error": None})
+
     def recorded_config(self, record: Record | None = None, to_show: bool = False) -> Tree:
         """Return the config that the run was made with, in today's format.
 
@@ -320,11 +329,13 @@ class RunFolder:
         """Yield the events of `metrics.jsonl` that have this name, and skip any torn line."""
         name = json.dumps(having).encode()
         with suppress(OSError), (self.path / "metrics.jsonl").open("rb") as lines:
-            for line in (line for line in lines if name in line):
-                try:
-                    yield _EVENT.decode(line)
-                except (msgspec.DecodeError, UnicodeDecodeError):
-                    continue
+            yield from _decoded(line for line in lines if name in line)
+
+    def read_last_events(self) -> Iterator[dict[str, Any]]:
+        """Yield the events near the end of `metrics.jsonl`, however long the file is."""
+        with suppress(OSError), (self.path / "metrics.jsonl").open("rb") as lines:
+            lines.seek(max(0, os.fstat(lines.fileno()).st_size - _TAIL_BYTES))
+            yield from _decoded(lines)
 
     def read_metadata(self) -> dict[str, Any] | None:
         """Return what the run learnt of its training data, such as the names of the classes."""
@@ -385,6 +396,14 @@ class RunFolder:
                 f"output_dir: {self.path} has no run.json, but a {found[0]} that a run would "
                 "overwrite. Choose another folder."
             )
+
+
+def _decoded(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        try:
+            yield _EVENT.decode(line)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
 
 
 def _upgraded(config: Tree, record: Record) -> Tree:

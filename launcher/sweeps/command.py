@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from launcher.config.compose import Composer
-from launcher.config.overrides import Override, quoted
+from launcher.config.overrides import quoted
 from launcher.config.schema import GROUPS
 from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import META, Tree, is_program, select
@@ -33,6 +33,7 @@ from launcher.secrets import redact_override
 from launcher.source import Source
 from launcher.sweeps.dispatch import Dispatcher, Grid, Strategy
 from launcher.sweeps.folder import SweepFolder
+from launcher.sweeps.halving import Halving
 from launcher.sweeps.matrix import Matrix, Point, TrainingMatrix, refuse_problems
 from trainers.errors import TrainingError
 
@@ -46,6 +47,11 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
     if matrix.shared.config.hydra.runtime.choices["hydra/sweeper"] == "launcher":
         raise ConfigError("hydra/sweeper=launcher: this is for your own programs. Leave it out.")
     if matrix.shared.uses_plugins:
+        if matrix.settings()["halving"]:
+            raise ConfigError(
+                "sweep.halving: another sweeper or launcher can't pause and promote jobs. Leave "
+                "this out, or hydra/sweeper and hydra/launcher."
+            )
         named = named or str(new_run_path("sweep"))
         return sweep_with_plugins(source, composer, overrides, named, junit)
 
@@ -110,15 +116,17 @@ def run_sweep(
         folder.command = {"search": search} if search else {}
         prepare()
         strategy: Strategy
+        halving = settings.get("halving")
         if search:
             from launcher.sweeps.search import Search
 
-            strategy = Search(folder, matrix, configs[0], search["objective"])
+            trials = Search(folder, matrix, configs[0], search["objective"])
+            strategy = Halving(halving, search=trials) if halving else trials
         else:
             jobs = folder.register_jobs(points)
-            strategy = Grid(jobs)
+            strategy = Halving(halving, jobs) if halving else Grid(jobs)
             folder.command |= {"jobs": [*map(folder.name_of, jobs)]}
-            folder.command["parallel"] = settings["parallel"]
+            folder.command |= {"parallel": settings["parallel"], "halving": halving}
         return Dispatcher(folder, lock, strategy, runner).run(junit, configs[0])
 
 
@@ -151,6 +159,8 @@ def resume_sweep(
                 hashed |= hashed_keys(RunFolder(path / name).read_record())
         for name in folder.command["jobs"]:
             frozen = folder.jobs[name]["config"]
+            kept = {"halving": folder.command.get("halving")}
+            frozen = frozen | {"sweep": frozen["sweep"] | kept}
             config = Composer(search_path, BUILT_IN_ROOT, frozen).compose(overrides, complete=False)
             stored = folder.comparable_config(name, config)
             if changes := result_changing(stored, config, hashed=hashed):
@@ -164,9 +174,11 @@ def resume_sweep(
         check_junit_path(junit, configs.values())
         folder.choose_code_snapshot([*configs.values()])
         jobs = [folder.add(name, x, folder.jobs[name]["overrides"]) for name, x in configs.items()]
-        folder.command["parallel"] = parallel
+        halving = config["sweep"]["halving"]
+        folder.command |= {"parallel": parallel, "halving": halving}
+        strategy = Halving(halving, jobs) if halving else Grid(jobs)
         runner = _runner(jobs[0].config, path, parallel)
-        return Dispatcher(folder, lock, Grid(jobs), runner).run(junit, jobs[0].config)
+        return Dispatcher(folder, lock, strategy, runner).run(junit, jobs[0].config)
 
 
 def _repeat_program(command: Tree, overrides: Sequence[str]) -> NoReturn:
@@ -214,7 +226,10 @@ def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
     """Return a search's ranges and objective. Refuse a folder that holds another sweep."""
     require_extra("sweep.trials", "search")
     axes = sorted(redact_override(str(axis.override)) for axis in matrix.swept)
-    is_same = select(folder.command, "search.axes") == axes
+    # Under halving, the study has the scores at the first rung, and not the final ones.
+    halving = matrix.settings().get("halving")
+    earlier = folder.command.get("search", {})
+    is_same = (earlier.get("axes"), earlier.get("halving")) == (axes, halving)
     if folder.command and not (
         is_same and all(_composes_as_before(matrix, folder, x) for x in folder.jobs)
     ):
@@ -223,21 +238,12 @@ def _describe_search(folder: SweepFolder, matrix: Matrix, first: Tree) -> Tree:
             "only go on as it was, with more sweep.trials. Choose another folder."
         )
     objective = select(folder.command, "search.objective") or _objective_of(first)
-    return {"axes": axes, "objective": objective}
+    return {"axes": axes, "objective": objective, "halving": halving}
 
 
 def _composes_as_before(matrix: Matrix, folder: SweepFolder, name: str) -> bool:
     """Return whether the values that a trial drew give the same config today."""
-    trial = folder.jobs[name]
-    drawn = [Override.parse(text) for text in trial["overrides"]]
-    values = {}
-    for axis in matrix.swept:
-        texts = [override.text for override in drawn if override.key == axis.key]
-        # A key that the trial's options lack is not among its overrides, and any value will do.
-        values[axis.name] = (
-            texts[axis.repeat] if axis.repeat < len(texts) else axis.choices_or_ends[0]
-        )
-    config = matrix.point(values, select(trial["config"], f"{META}.hydra.job.num", 0)).config
+    config = folder.compose_again(name, matrix).config
     if not config:
         return False
     return settings_hash(folder.comparable_config(name, config)) == settings_hash(config)

@@ -1,19 +1,12 @@
 """Runs a sweep's jobs to their end, and shows their progress."""
 
+import math
 import signal
 import sys
-import time
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, Self
-
-from rich.console import Console
-from rich.live import Live
-from rich.table import Table
-from rich.text import Text
+from typing import Protocol
 
 from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
@@ -21,21 +14,27 @@ from launcher.execution.runner import Runner
 from launcher.execution.signals import on_signals
 from launcher.job.job import Job, Outcome
 from launcher.results.outcomes import print_submitted, write_junit
-from launcher.results.rows import RunRow, read_row
+from launcher.results.rows import RunRow, read_row, waiting_row
 from launcher.results.table import csv_text, print_table
-from launcher.runs.folder import Record, RunFolder, Unreadable
+from launcher.runs.folder import RunFolder, Unreadable
 from launcher.runs.inputs import InputCheck, accepts_changes
-from launcher.runs.lock import FolderLock, lock_folder
+from launcher.runs.lock import FolderLock
+from launcher.runs.rungs import rung_scores
 from launcher.sweeps.folder import SweepFolder
+from launcher.sweeps.progress import ProgressDisplay
 from trainers.system.atomic_write import replace_file
 
 _SUCCESSES = ("finished", "paused", "pruned")
 
 
 class Strategy(Protocol):
-    """Decides which jobs a sweep runs: a `Grid`, or a `Search`."""
+    """Decides which jobs a sweep runs: a `Grid`, a `Search`, or `Halving` of either."""
 
+    #: What the sweep is doing, if it has several stages, and the number of jobs in that stage.
+    stage: str
     total: int
+    #: Whether a job that was pruned goes on when it is offered again.
+    continues_pruned: bool
 
     def next_jobs(self, active: int) -> Sequence[Job]:
         """Return the jobs to submit now, given how many are waiting or running."""
@@ -49,6 +48,8 @@ class Strategy(Protocol):
 
 class Grid:
     """Submits a fixed list of jobs at once."""
+
+    stage, continues_pruned = "", True
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self._jobs, self.total = jobs, len(jobs)
@@ -71,7 +72,7 @@ class Dispatcher:
         self, folder: SweepFolder, lock: FolderLock, strategy: Strategy, runner: Runner
     ) -> None:
         self._folder, self._lock, self._strategy, self._runner = folder, lock, strategy, runner
-        self._display = ProgressDisplay(strategy.total)
+        self._display = ProgressDisplay()
         self._active: dict[str, Job] = {}
         self._pruning: set[str] = set()
         self._outcomes: dict[str, Outcome] = {}  # by folder name
@@ -91,8 +92,6 @@ class Dispatcher:
         passed_on = 0
         with on_signals(signals.append), self._display:
             while (not signals and self._submit_next()) or self._active:
-                if not signals and self._lock.stop_file.is_requested():
-                    signals.append(signal.SIGTERM)
                 for number in signals[passed_on:]:
                     passed_on += 1
                     for job in list(self._active.values()):
@@ -102,11 +101,15 @@ class Dispatcher:
                     raise ConfigError(problem)
                 for job, outcome in ended:
                     self._finish_job(self._active.pop(job.id), outcome)
+                # A job may see a request first, and no other may then be started in its place.
+                if not signals and self._lock.stop_file.is_requested(look_now=bool(ended)):
+                    signals.append(signal.SIGTERM)
                 self._prune()
-                self._display.draw(self._active.values())
+                self._display.draw(self._runner.running)
             # The data may have changed while the sweep ran.
             for name, error in self._changed_inputs(accept):
                 self._outcomes[name] = Outcome.of_exception(error)
+            self._display.close()
             self._write_results()
         write_junit(junit, "launcher sweep", sorted(self._outcomes.items()))
         failed = any(x.unmet or x.status not in _SUCCESSES for x in self._outcomes.values())
@@ -140,13 +143,18 @@ class Dispatcher:
     def _submit_next(self) -> bool:
         """Submit the strategy's next jobs that aren't over yet. Return whether it had any."""
         jobs, fresh = self._strategy.next_jobs(len(self._active)), []
+        over = ("finished",) if self._strategy.continues_pruned else ("finished", "pruned")
+        if jobs:
+            self._display.set_stage(self._strategy.stage, self._strategy.total)
         for job in jobs:
             try:
                 run = RunFolder(job.directory)
                 record = run.admit(job.config)
-                is_over = record and record["status"] in ("finished", "pruned")
+                is_over = record and record["status"] in over
                 if record and not is_over:
                     job = replace(job, code=run.code_for(job.config, offered=job.code))
+                    if record["status"] == "pruned":
+                        run.write_status("paused")
             except ConfigError as error:
                 self._finish_job(job, Outcome.of_exception(error))
                 continue
@@ -171,8 +179,7 @@ class Dispatcher:
         run = RunFolder(job.directory)
         if job.id in self._pruning and outcome.status == "interrupted":
             outcome = Outcome("pruned")
-            with lock_folder(run.path):
-                run.write_record(run.read_record() | {"status": "pruned"})
+            run.write_status("pruned")
         if outcome.error:
             run.write_failure(job.config, outcome.error)
         self._outcomes[self._folder.name_of(job)] = outcome
@@ -187,74 +194,30 @@ class Dispatcher:
             if objective["value"] is not None:
                 remark = f"{objective['name']} {objective['value']:.4g}  {remark}"
             remark = "\n    ".join([remark.rstrip(), *outcome.unmet])
+        elif outcome.status == "paused" and job.rung in rung_scores(record := run.read_record()):
+            score = rung_scores(record)[job.rung]
+            remark = f"{record['objective']['name']} {math.nan if score is None else score:.4g}"
         if outcome.status != "pending":
             self._display.ended(job, outcome.status, remark)
 
     def _write_results(self) -> None:
         rows = [self._row(name, entry["config"]) for name, entry in self._folder.jobs.items()]
-        # A search doesn't offer the trials of earlier commands again, but they are part of it.
-        if "search" in self._folder.command:
-            for name, row in zip(self._folder.jobs, rows, strict=True):
-                if row.record["status"] != "pending":  # a pending one's folder was deleted
-                    self._outcomes.setdefault(name, Outcome.of_record(row.record, row.config))
+        # A search, or halving, doesn't offer the jobs that earlier commands have ended. And halving
+        # prunes jobs that have paused.
+        included = set(self._folder.command.get("jobs", self._folder.jobs))
+        for name, row in zip(self._folder.jobs, rows, strict=True):
+            outcome, has_begun = self._outcomes.get(name), row.record["status"] != "pending"
+            if name in included and has_begun and (not outcome or outcome.status == "paused"):
+                self._outcomes[name] = Outcome.of_record(row.record, row.config)
         replace_file(self._folder.path / "results.csv", csv_text(rows).encode())
         print_table(rows)
 
     def _row(self, name: str, config: Tree) -> RunRow:
         path, outcome = self._folder.path / name, self._outcomes.get(name)
         has_run = RunFolder(path).holds_run or RunFolder(path).read_failure()
-        row = read_row(path) if has_run else RunRow(path, {"status": "pending"}, config)
+        row = read_row(path) if has_run else waiting_row(path, config)
         if outcome and outcome.error:
             return RunRow(path, row.record | {"status": "failed", "error": outcome.error}, config)
         if row.config:  # the conditions may have changed since the job ran
             row.config["expect"] = config.get("expect", [])
         return row
-
-
-class ProgressDisplay:
-    """Shows a line on stderr for each job that ends, and on a terminal a table of the others."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._drawn = total, 0.0
-        self._ended: Counter[str] = Counter()
-        self._live = Live(console=Console(stderr=True), transient=True, auto_refresh=False)
-
-    def __enter__(self) -> Self:
-        if sys.stderr.isatty():
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._live.stop()
-
-    def ended(self, job: Job, status: str, detail: str = "") -> None:
-        self._ended[status] += 1
-        count = f"[{self._ended.total()}/{self._total}]"
-        with suppress(OSError):
-            print(f"{count} {status:<11} {job.directory.name}  {detail}".rstrip(), file=sys.stderr)
-
-    def draw(self, active: Collection[Job]) -> None:
-        if not self._live.is_started or time.monotonic() - self._drawn < 0.5:
-            return
-        self._drawn = time.monotonic()
-        counts = ", ".join(f"{count} {status}" for status, count in self._ended.items())
-        left = self._total - self._ended.total()
-        table = Table("running", "step", "loss", "objective", box=None, caption_justify="left")
-        table.caption = f"{left} to go" + (f"; {counts}" if counts else "")
-        for job in list(active)[:100]:
-            if (record := _record_if_any(job)).get("launch") == job.id:
-                scores = (
-                    record["metrics"].get(n) for n in ("train/loss", record["objective"]["name"])
-                )
-                table.add_row(
-                    Text(job.directory.name),
-                    f"{record['step']}/{record['timeline']['total_steps']}",
-                    *("" if score is None else f"{score:.4g}" for score in scores),
-                )
-        self._live.update(table, refresh=True)
-
-
-def _record_if_any(job: Job) -> Record:
-    with suppress(OSError, ConfigError):
-        return RunFolder(job.directory).read_record()
-    return {}

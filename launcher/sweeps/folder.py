@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from launcher.config.built_in import root_defaults
 from launcher.config.hidden import comparable
-from launcher.config.tree import META, Tree, assign, is_program, select, to_tree, to_yaml
+from launcher.config.overrides import Override
+from launcher.config.tree import META, Tree, assign, is_program, select, to_yaml
 from launcher.errors import ConfigError
 from launcher.job.job import Job
 from launcher.runs.code import Code, code_to_run, read_code, todays_code, write_code
 from launcher.runs.differences import differences, resume_rule, settings_hash
 from launcher.runs.folder import RunFolder, for_storage
-from launcher.runs.migrate import FORMAT, complete_config, migrate_sweep
+from launcher.runs.migrate import FORMAT, complete_config
+from launcher.runs.sweep_file import reading_sweep
 from launcher.secrets import redact_override
-from launcher.sweeps.matrix import Point
+from launcher.sweeps.matrix import Matrix, Point
 from trainers.system.atomic_write import replace_file
 
 _MAX_SLUG = 80
@@ -42,8 +42,7 @@ class SweepFolder:
             raise ConfigError(f"output_dir: {path} holds a single run. Choose another folder.")
 
     def load(self) -> None:
-        file = self.path / "sweep.json"
-        if not file.is_file():
+        if not (self.path / "sweep.json").is_file():
             # A launch that was killed at its very start leaves the lock and the code.
             left_by_launch = ["code"] if (self.path / ".lock").exists() else []
             for name in ("results.csv", "study.journal", "code"):
@@ -53,19 +52,10 @@ class SweepFolder:
                         "would overwrite. Choose another folder."
                     )
             return
-        try:
-            content = json.loads(file.read_bytes())
-            if content["format"] > FORMAT:
-                raise ConfigError(f"{file} has format {content['format']}. Upgrade launcher.")
-            for job in content["jobs"].values():
-                if "yaml" in job:
-                    job["config"] = to_tree(OmegaConf.create(job.pop("yaml")))
-            content = migrate_sweep(content)
+        with reading_sweep(self.path) as content:
             self.jobs, self.command = dict(content["jobs"]), dict(content["command"])
             self.code = read_code(self.path, content.get("code"))
             self._keeps_code = self.code is not None
-        except (json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError) as error:
-            raise ConfigError(f"{file} is damaged. Choose another output_dir.") from error
 
     def save(self) -> None:
         (self.path / "logs").mkdir(exist_ok=True)
@@ -147,6 +137,19 @@ class SweepFolder:
             log=log,
             code={} if self.code is None else self.code,
         )
+
+    def compose_again(self, name: str, matrix: Matrix) -> Point:
+        """Compose a search's trial under today's command, with the values that it drew."""
+        trial = self.jobs[name]
+        drawn = [Override.parse(text) for text in trial["overrides"]]
+        values = {}
+        for axis in matrix.swept:
+            texts = [override.text for override in drawn if override.key == axis.key]
+            # A key that the trial's options lack has no override, and any value will do.
+            values[axis.name] = (
+                texts[axis.repeat] if axis.repeat < len(texts) else axis.choices_or_ends[0]
+            )
+        return matrix.point(values, select(trial["config"], f"{META}.hydra.job.num", 0))
 
     def comparable_config(self, name: str, current: Tree) -> Tree:
         """Return a job's config, in a form in which it can be compared with `current`."""

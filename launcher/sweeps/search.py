@@ -37,6 +37,8 @@ ScoreHistory = list[tuple[float, float]]
 class Search:
     """Draws each job's values with Optuna, and prunes the jobs that fall behind."""
 
+    stage, continues_pruned = "", False
+
     def __init__(
         self, folder: SweepFolder, matrix: Matrix, first: Tree, objective: Sequence[str]
     ) -> None:
@@ -110,9 +112,19 @@ class Search:
             if self._counts_steps and select(record, "objective.name") not in record["metrics"]:
                 self._new = 0  # the objective is misnamed, and the trial waits for the right name
                 return
-            value = record["objective"]["value"]
-            state = TrialState.FAIL if value is None else TrialState.COMPLETE
-            self._study.tell(trial, value, state)
+            self.complete(job, record["objective"]["value"])
+
+    def complete(self, job: Job, value: float | None) -> None:
+        """End a job's trial with this score, or with None if it has no finite one."""
+        state = TrialState.FAIL if value is None else TrialState.COMPLETE
+        self._study.tell(self._trials[job.id], value, state)
+
+    def all_jobs(self) -> list[Job]:
+        """Return a job for each trial so far, with the settings of today's command."""
+        points = {x: self._folder.compose_again(x, self._matrix) for x in self._folder.jobs}
+        jobs = [self._folder.add(name, x.config, x.overrides) for name, x in points.items()]
+        self._folder.save()
+        return jobs
 
     def _ask(self) -> Trial:
         self._new -= 1

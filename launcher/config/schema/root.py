@@ -253,6 +253,9 @@ class SweepSection(Section):
         "How many jobs run at once. Default: one on this machine, or a whole grid on Slurm.", ge=1
     )
     trials: int | None = setting("Search with Optuna for this many trials, not a grid.", ge=1)
+    halving: int | None = setting(
+        "Successive halving. With 3, the best third of the jobs goes on at each rung.", ge=2
+    )
     paired: list[str] = setting("Swept keys whose values advance together, as in zip().")
 
 
@@ -272,9 +275,11 @@ class ClusterSection(Section):
     wait: bool = setting("Follow the jobs to their end. With false, only submit them.")
 
     @rule
-    def search_is_followed(self, config: "Config") -> Iterator[str]:
+    def sweep_is_followed(self, config: "Config") -> Iterator[str]:
         if not self.wait and config.sweep.trials:
             yield "cluster.wait: a search submits jobs as others end, so it must wait. Set true."
+        elif not self.wait and config.sweep.halving:
+            yield "cluster.wait: halving submits jobs as others end, so it must wait. Set true."
 
 
 class TrackersSection(Section):

@@ -232,10 +232,11 @@ class CallbackRunner:
             with nullcontext() if self._is_silent else using_model():
                 for callback in self.named.values():
                     getattr(callback, f"on_{event}")(context)
+                # In here, since a value may be a weight that is gathered only for now.
+                logged: Values = convert(context._logged) if world.is_main else {}
             self._masters.take_changed_weights()
         if self._is_silent:
             return {}
-        logged: Values = convert(context._logged) if world.is_main else {}
         stops, logs = world.sum([float(context._stop), len(logged)])
         context._logged, context._stop = {}, False
         if stops:

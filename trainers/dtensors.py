@@ -22,7 +22,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(value: Any) -> Any:
     """Gather a DTensor, which all ranks must do together. Return anything else as it is."""
-    return value.detach().full_tensor() if is_dtensor(value) else value
+    if is_dtensor(value):
+        value = value.detach()  # within an evaluation, this has already gathered a parameter
+    return value.full_tensor() if is_dtensor(value) else value
 
 
 def whole_norms(parts: Sequence[Tensor], of: Sequence[Tensor]) -> Tensor:

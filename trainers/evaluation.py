@@ -70,11 +70,11 @@ class Evaluator:
         try:
             with state_of_main_rank(self.task, world), evaluating(self.task), self._using_model():
                 scores = _counting_once(evaluate, infer) if world.size > 1 else evaluate(infer)
+                return convert({f"{split}/{name}": value for name, value in scores.items()})
         except Exception as error:
             if self.task.max_eval_samples:
                 error.add_note(_MAX_SAMPLES_NOTE)
             raise
-        return convert({f"{split}/{name}": value for name, value in scores.items()})
 
     def rows(self, path: Path) -> Iterator[Row]:
         """Yield the rows of `launcher predict`, which runs on one device."""

@@ -98,6 +98,7 @@ class FSDP(Parallel):
         self._place_of: dict[Tensor, tuple[_Unit, nn.Parameter]] = {}  # by shard
         self._trained: Sequence[nn.Parameter] = ()
         self._used: set[Tensor] = set()  # the shards whose wholes got a gradient in this step
+        self._requires_grad: dict[Tensor, bool] = {}  # of each shard, before the task's code ran
         self._kept: list[_Unit] = []
         self._has_reported = False
         self._pass: str | None = None  # in training, "forward" or "backward"
@@ -151,6 +152,7 @@ class FSDP(Parallel):
             return parameter.register_hook(hook)
 
     def begin_step(self, count: float) -> float:
+        self._used.clear()
         return broadcast_buffers(self.task, self.world, count)
 
     @contextmanager
@@ -166,7 +168,8 @@ class FSDP(Parallel):
         def run_task() -> Tensor:
             nonlocal output
             with self._gathering_on_demand():
-                output = self.task(batch)
+                # A logged value may be a view of weights, whose memory is about to be freed.
+                output = tree_map_only(Tensor, torch.clone, self.task(batch))
             self._write_back(self._root)
             end = self._end_of_pass()
             # Queued before FSDP's own callback, which exchanges the last gradients.
@@ -210,13 +213,14 @@ class FSDP(Parallel):
             with self._helping_at_end():
                 yield
             return
-        self._gather(self._root, keep=True)
         with self._gathering_on_demand(), self._helping_at_end():
+            self._gather(self._root, keep=True)
             yield
         self._release(write_back=True)
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
+        self._note_requires_grad()
         with ExitStack() as hooks, self._helping_at_end():
             for module in self._users_of_root:
                 hooks.enter_context(module.register_forward_pre_hook(self._need_root, prepend=True))
@@ -359,13 +363,18 @@ class FSDP(Parallel):
             raise
         self._help_others()
 
+    def _note_requires_grad(self) -> None:
+        self._requires_grad = {shard: shard.requires_grad for shard in self._place_of}
+
     @torch.no_grad()
     def _write_back(self, unit: _Unit) -> None:
-        """Keep what the model has done to its gathered weights, such as clamping them."""
+        """Keep what the model has done to its gathered weights, such as clamping or freezing."""
         if not unit.is_gathered:
             return
         rows = []
-        for parameter, memory in zip(unit.wholes, unit.memory, strict=True):
+        for shard, parameter, memory in zip(unit.shards, unit.wholes, unit.memory, strict=True):
+            if parameter.requires_grad != self._requires_grad[shard]:
+                shard.requires_grad = self._requires_grad[shard] = parameter.requires_grad
             if parameter.data_ptr() != memory.data_ptr():
                 memory.copy_(parameter)
                 parameter.data = memory
@@ -378,6 +387,7 @@ class FSDP(Parallel):
         """Within this, any use of a shard's values gathers its unit, and takes the whole."""
         _GatheredOnUse.whole_of = self._whole_of
         self._on_demand = True
+        self._note_requires_grad()
         for shard in self._place_of:
             shard.__class__ = _GatheredOnUse
         try:
@@ -461,7 +471,6 @@ class FSDP(Parallel):
         """Average the gradients of whole parameters, and drop those that no rank has computed."""
         dense = [parameter for parameter in self._trained if parameter not in self._sparse]
         own = [p in self._used if is_dtensor(p) else p.grad is not None for p in dense]
-        self._used.clear()
         gradients = []
         for parameter, users in zip(dense, self.world.sum([*map(float, own)]), strict=True):
             if not users:

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset, IterableDataset
 
 from trainers.data.protocols import Stateful
-from trainers.dtensors import is_dtensor, split_like
+from trainers.dtensors import split_like
 from trainers.errors import InputError
 from trainers.module_state import is_dense
 from trainers.protocols import offers
@@ -347,11 +347,8 @@ def _in_memory_format_of(parameter: torch.Tensor, value: Any) -> Any:
     """Return saved state with a parameter's sharding, and the strides that fused kernels need."""
     if isinstance(value, dict):
         return {key: _in_memory_format_of(parameter, item) for key, item in value.items()}
-    if not is_dense(value):
+    if not is_dense(value) or value.shape != parameter.shape:
         return value
-    if value.shape != parameter.shape:
-        # Under FSDP the checkpoint's file is mapped, and a view would keep it so.
-        return value.clone() if is_dtensor(parameter) else value
     value = split_like(parameter, value)
     if value.stride() == parameter.stride():
         return value

@@ -7,6 +7,7 @@ A checkpoint is a folder, `checkpoints/step-N`, with these files:
 - `state.json` and `state.safetensors`: all else that the ranks share.
 - `rank-N.json` and `rank-N.safetensors`: what differs between the ranks, if anything does.
 - `NAME-A-B.safetensors`: rows A to B of the module with sharded state that is called NAME.
+- `shard-N.safetensors`: under FSDP, rank N's rows of the tensors in the other state.
 - `manifest.json`: the format, and a checksum of each other file. It is written last.
 """
 
@@ -73,8 +74,13 @@ class CheckpointWriter:
     def __init__(self, directory: Path, snapshot: Snapshot | None = None) -> None:
         self._directory, self._snapshot = directory, snapshot
         self._waiting: dict[str, Chunks] = {}
+        self._adopted: set[int] = set()
         self.checksums: dict[str, str] = {}
         self.frozen: list[str] = []
+
+    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Take note of tensors on the host that nothing will change, so that they need no copy."""
+        self._adopted |= {tensor.data_ptr() for tensor in tensors}
 
     def write_tensors(self, name: str, state: Mapping[str, Any]) -> None:
         self.write_files({name: StateFile.of(state)})
@@ -110,13 +116,16 @@ class CheckpointWriter:
         """Write safetensors files by name. The snapshot copies either all of them or none."""
         files = {f"{name}.safetensors": file for name, file in files.items()}
         tensors = [tensor for file in files.values() for tensor in file.tensors.values()]
+        tensors = [tensor for tensor in tensors if not self._is_adopted(tensor)]
         copies = self._snapshot.copy(min(files), tensors) if self._snapshot and files else None
         if copies is None:
             self._write({name: file.chunks() for name, file in files.items()})
             return
         remaining = iter(copies)
         for name, file in files.items():
-            copied = {key: next(remaining) for key in file.tensors}
+            copied = {
+                k: x if self._is_adopted(x) else next(remaining) for k, x in file.tensors.items()
+            }
             self._waiting[name] = replace(file, tensors=copied).chunks()
 
     def flush(self) -> dict[str, str]:
@@ -131,6 +140,9 @@ class CheckpointWriter:
         if self.frozen:
             manifest[_FROZEN] = sorted(self.frozen)
         _write_synced(self._directory / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+
+    def _is_adopted(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and tensor.data_ptr() in self._adopted
 
     def _write(self, files: Mapping[str, Chunks]) -> None:
         paths = [self._directory / name for name in files]
@@ -169,27 +181,28 @@ class Checkpoint:
         frozen = {name: x for crc in self._frozen for name, x in self._read_frozen(crc).items()}
         return migrate_model(self, frozen | self.read_tensors("trained"))
 
-    def read_state(self, tensors: bool = True) -> dict[str, Any]:
+    def read_state(self, tensors: bool = True, mapped: bool = False) -> dict[str, Any]:
         """Return the state that all ranks share.
 
         Args:
             tensors: If false, each tensor is left empty, which is much less to read.
+            mapped: See `read_verified_file`.
         """
-        return migrate_state(self.format, self.read_tree("state", tensors))
+        return migrate_state(self.format, self.read_tree("state", tensors, mapped))
 
     def read_rank_state(self, rank: int) -> dict[str, Any]:
         """Return the state that one rank had for itself."""
         return migrate_rank_state(self.format, self.read_tree(f"rank-{rank}"))
 
-    def read_tensors(self, name: str) -> State:
+    def read_tensors(self, name: str, mapped: bool = False) -> State:
         with self.verified(f"{name}.safetensors") as path:
-            return read_verified_file(path)
+            return read_verified_file(path, mapped)
 
-    def read_tree(self, name: str, tensors: bool = True) -> dict[str, Any]:
+    def read_tree(self, name: str, tensors: bool = True, mapped: bool = False) -> dict[str, Any]:
         """Return what `write_tree` has written, in the format that it was written in."""
         with self.verified(f"{name}.json") as path:
             packed = json.loads(path.read_bytes())
-        return unpack(packed, self.read_tensors(name) if tensors else None)
+        return unpack(packed, self.read_tensors(name, mapped) if tensors else None)
 
     @torch.no_grad()
     def load_rows(self, name: str, module: HasShardedState, keys: Collection[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from trainers.callbacks import CallbackRunner
+from trainers.checkpoint.dtensors import gather_on_main, put_rows_back, read_own_state, take_rows
 from trainers.checkpoint.objects import StatefulObjects, stateful_below, stateful_in
 from trainers.checkpoint.result import (
     as_file_state,
@@ -24,7 +25,9 @@ from trainers.checkpoint.state_file import DamagedCheckpoint, Packer
 from trainers.checkpoint.store import Checkpoint, CheckpointStore, CheckpointWriter
 from trainers.data.loader import Loader
 from trainers.data.protocols import Stateful
+from trainers.dtensors import is_dtensor
 from trainers.errors import InputError
+from trainers.globs import parameters_by_name
 from trainers.module_state import State, is_dense, load_own_state, state_of
 from trainers.parallel import state_of_rank
 from trainers.progress import Progress
@@ -100,20 +103,29 @@ class TrainingState:
         }
         has_own = any(self._world.gather(any(own.values())))
         about["ranks"] = self._world.size if has_own else 0
-        scored = self._callbacks.scored_state()
+
+        # The model's file holds the weights that are scored, such as their moving average.
+        # The trained values of those go into the shared state.
+        state, scored = self._task_state(), self._callbacks.scored_state()
+        model, replaced = (as_file_state(self._task, x) for x in (state, scored))
+        in_model_file = as_task_state(self._task, model).keys() - scored.keys()
+        others = {name: x for name, x in state.items() if name not in in_model_file}
+        shared = self._shared_tree() | {"task": others}
+        (shared, own), rows = take_rows((shared, own), self._world)
+        model |= replaced
+        sharded = [name for name, value in model.items() if is_dtensor(value)]
+        store.wait()  # the last checkpoint may still hold its gathered weights
+        model = gather_on_main(model, self._world)
 
         def write(writer: CheckpointWriter) -> None:
             if has_own:
                 writer.write_tree(f"rank-{self._world.rank}", own)
             if self._world.is_main:
-                # The model's file holds the weights that are scored, such as their moving average.
-                # The trained values of those go into the shared state.
-                state = self._task_state()
-                model, replaced = (as_file_state(self._task, x) for x in (state, scored))
-                store.frozen.write_model(writer, model | replaced, _frozen_names(self._task))
-                in_model_file = as_task_state(self._task, model).keys() - scored.keys()
-                others = {name: x for name, x in state.items() if name not in in_model_file}
-                writer.write_tree("state", self._shared_tree() | {"task": others} | about)
+                writer.adopt(model[name] for name in sharded)
+                store.frozen.write_model(writer, model, _frozen_names(self._task))
+                writer.write_tree("state", shared | about)
+            if rows:
+                writer.write_tensors(f"shard-{self._world.rank}", rows)
             for name, head in self._heads.items():
                 if head.sharded or self._world.is_main:
                     writer.write_rows(name, head)
@@ -135,7 +147,7 @@ class TrainingState:
     def export_model(self, path: Path) -> None:
         """Write the task's state as the run's result."""
         with self.stepper.precision.masters.in_model():
-            state = collect_result(self._task, self._world)
+            state = gather_on_main(collect_result(self._task, self._world), self._world)
         self._world.on_main(lambda: write_result(self._task, state, path, about={}))
 
     def return_to(self, folder: Path) -> bool:
@@ -214,10 +226,11 @@ class TrainingState:
 
     def _read(self, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any], State]:
         """Return the shared state, this rank's own state, and the state in the model's file."""
-        tree = checkpoint.read_state()
+        tree = read_own_state(checkpoint, parameters_by_name(self._task))
         own: dict[str, Any] = {"objects": {}, "task": {}}
         if tree["ranks"]:
             own = checkpoint.read_rank_state(self._world.rank % tree["ranks"])
+        tree, own = put_rows_back((tree, own), checkpoint, self.stepper.parallel.mesh)
         return tree, own, as_task_state(self._task, checkpoint.read_model())
 
     def _restore(self, checkpoint: Checkpoint, forking: bool) -> dict[str, Any]:

@@ -103,10 +103,13 @@ class Ranking:
 
     @property
     def main_metrics(self) -> list[str]:
-        """The objective and the same score on the test data, or else all test scores."""
-        tests = [name for name in self.metric_names if name.startswith("test/")]
+        """The objective and the same score on the test data, or else all test scores.
+
+        Without an objective, these are all metrics.
+        """
         if not self.objective:
-            return tests
+            return self.metric_names
+        tests = [name for name in self.metric_names if name.startswith("test/")]
         name = self.objective.name
         same = f"test/{name.removeprefix('val/').removeprefix('test/')}"
         return list(dict.fromkeys([name, *([same] if same in tests else tests)]))

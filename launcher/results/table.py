@@ -103,6 +103,8 @@ def _run_columns(
     if ranking.objective:
         columns.append(metric_column(ranking.objective.name, score_title))
         metrics = [name for name in metrics if name != ranking.objective.name]
+    else:
+        metrics = metrics or ranking.main_metrics
     columns += [metric_column(name, folds=True) for name in metrics]
     columns.append(Column("status", [entry.status for entry in entries]))
     if any(verdicts := [entry.row.verdict for entry in entries]):

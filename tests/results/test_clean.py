@@ -83,3 +83,14 @@ def test_an_older_result_keeps_the_checkpoint_that_completes_it(tmp_path, comman
     before = sorted(root.rglob("step-*/*"))
     assert command("clean", root).startswith("Removed 0 ")
     assert sorted(root.rglob("step-*/*")) == before
+
+
+def test_a_job_that_halving_has_stopped_is_promoted_after_a_clean(launcher):
+    sweep = ("-m", *LINE, "sweep.halving=2", "checkpoint.every=1", "output_dir=sweep")
+    launcher(*sweep, "optimizer.lr=0.1,0.05")
+    second = Run(next(launcher.cwd.glob("sweep/lr-0.05*")))
+    stopped_at = second.record["step"]
+    launcher("clean", "sweep")
+    assert (second.record["status"], second.saved_steps) == ("pruned", [stopped_at])
+    launcher(*sweep, "optimizer.lr=0.1,0.05,0.002,0.001")
+    assert second.record["launches"][1]["step"] == stopped_at < second.record["step"]

@@ -159,3 +159,11 @@ def test_text_stays_text(write_run, command):
         "-{}-flag",
         "=1+1",
     ]
+
+
+def test_runs_without_an_objective_show_all_their_metrics(write_run, command):
+    for seed in (0, 1):
+        file = write_run(str(seed), 0.5, config={"seed": seed}, metrics={"f1": seed}) / "run.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"objective": None}))
+    lines = words(command("runs", write_run.root))
+    assert (lines[1][2], lines[-1]) == ("f1", ["0.5000", "±", "0.7071", "2"])

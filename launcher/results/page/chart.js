@@ -77,7 +77,9 @@ function withoutOutliers(marks, falls) {
   if (!drawn.length) return marks;
   const median = (values) => values.sort((a, b) => Math.abs(a) - Math.abs(b))[(values.length - 1) >> 1];
   const [low, high] = extent([...drawn[0], ...[0, 1].map((end) => median(drawn.map((range) => range[end])))]);
-  const room = 2 * Math.max(high - low, Math.abs(low), Math.abs(high)) || Infinity;
+  // Final scores may well lie further apart than curves, which share their start.
+  const factor = marks.every((mark) => mark.y.length === 1) ? 10 : 2;
+  const room = factor * Math.max(high - low, Math.abs(low), Math.abs(high)) || Infinity;
   return marks.filter((mark) => ranges.get(mark)[0] >= low - room && ranges.get(mark)[1] <= high + room);
 }
 

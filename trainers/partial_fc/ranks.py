@@ -121,7 +121,7 @@ class BatchExchange:
         self._agreed_size = 1
 
     def __call__(self, embeddings: Tensor, labels: Tensor, weights: Tensor | None) -> Batch:
-        """Return the checked batch of all ranks. Gradients pass through this only on one rank."""
+        """Return the checked batch of all ranks. With several, its embeddings have no gradient."""
         device, is_weighted = embeddings.device, weights is not None
         labels = self._to_device(labels, device)
         weights = _weights_of(labels, weights)

@@ -14,6 +14,24 @@ from PIL import Image
 PAGE = Path(__file__).resolve().parent.parent / "docs/tutorial.md"
 #: The first photo that the audit shows, and what the Python example prints.
 EXPECTED = "bob/11.jpg", "True\nFalse\n"
+#: These put a tiny network in place of the recipe's, which would be downloaded.
+OFFLINE = (
+    "model=convnet",
+    "trainer.freeze=[]",
+    "dataset.image_size=32",
+    "trainer.duration=8epochs",
+)
+
+
+def blocks():
+    """The language and the text of each block of code, without those that go further."""
+    return re.findall(r"```(\w*)\n(.*?)```", PAGE.read_text().partition("## Go further")[0], re.S)
+
+
+def printed_by(code):
+    with redirect_stdout(io.StringIO()) as printed:
+        exec(code, {})
+    return printed.getvalue()
 
 
 def write_photos():
@@ -30,19 +48,18 @@ def write_photos():
 def follow_tutorial(launcher):
     write_photos()
     Path("conf/experiment").mkdir(parents=True)
-    offline, printed = PAGE.read_text().partition("## Go further")[0], io.StringIO()
-    for language, block in re.findall(r"```(\w*)\n(.*?)```", offline, re.S):
+    printed = ""
+    for language, block in blocks():
         if language == "yaml":
             Path("conf/experiment/photos.yaml").write_text(block)
         elif language == "python":
-            with redirect_stdout(printed):
-                exec(block, {})
+            printed += printed_by(block)
         for command, *words in map(shlex.split, block.splitlines() if language == "sh" else []):
             if command == "launcher":
-                launcher(*words)
+                launcher(*words, *(OFFLINE if "experiment=photos" in words else ()))
             else:
                 subprocess.run([command, *words], check=True)
-    return re.search(r"\w+/\d+\.jpg", Path("audit.html").read_text())[0], printed.getvalue()
+    return re.search(r"\w+/\d+\.jpg", Path("audit.html").read_text())[0], printed
 
 
 if __name__ == "__main__":

@@ -21,4 +21,4 @@ model:
   # This adds a batch norm. Without one, weak features make the new classifier slow to learn.
   embedding_size: 512
 optimizer:
-  lr: 5.0e-4  # for a ViT, take a tenth of this
+  lr: 2.0e-3  # for a ResNet. For a ViT, take 5e-5.

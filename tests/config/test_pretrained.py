@@ -25,7 +25,7 @@ def rate(overrides, composer=COMPOSER):
         (f"{TIMM} optimizer.lr=1e-3", 1e-3),
         (f"{TIMM} optimizer={{lr:1e-3}}", 1e-3),
         ("model=timm", 0.01),
-        ("experiment=finetune", 5e-4),
+        ("experiment=finetune", 2e-3),
         (TEXT, 3e-3),
         (f"{TEXT} model.name=bert", 5e-5),
         (f"{TEXT} dataset=text model.name=bert", 3e-5),

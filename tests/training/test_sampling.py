@@ -79,3 +79,26 @@ def test_a_run_of_an_older_format_ignores_them():
 def test_other_weights_are_refused(weights):
     with pytest.raises(InputError, match="`sample_weights` of Weighted must be"):
         drawn(Weighted(10, sample_weights=weights), 0, 1)
+
+
+OWN_DATA = """
+import torch
+
+class EvenOnly:
+    sample_weights, labels, num_classes = [1, 0] * 8, [0, 0, 1, 1] * 4, 2
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.full((3,), float("nan") if index % 2 else index + 1.0), self.labels[index]
+"""
+
+
+def test_a_job_never_draws_a_sample_without_weight(launcher):
+    (launcher.cwd / "conf/dataset").mkdir(parents=True, exist_ok=True)
+    (launcher.cwd / "conf/dataset/even.yaml").write_text("_target_: even.EvenOnly")
+    (launcher.cwd / "even.py").write_text(OWN_DATA)
+    settings = ("task=classification", "dataset=even", "model=mlp", "trainer.batch_size=8")
+    run = launcher.train("trainer.duration=4steps", "log.every=1", base=("-cd", "conf", *settings))
+    assert [*run.series("train/skipped").values()] == [0] * 4

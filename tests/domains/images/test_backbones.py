@@ -33,6 +33,20 @@ def test_timm_takes_grey_images_an_embedding_size_and_dropout():
     assert not model(images).equal(model(images))
 
 
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_a_stage_is_the_mean_of_that_feature_map_of_a_tall_image(name):
+    ours = timm_model((3, 64, 32), name, False, None, None, False, None, stage=2).eval()
+    size = {"img_size": (64, 32)} if "vit" in name else {}
+    theirs = timm.create_model(name, features_only=True, out_indices=(2,), **size).eval()
+    theirs.load_state_dict(ours.backbone.state_dict())
+    images = torch.randn(2, 3, 64, 32)
+    (expected,) = theirs(images * ours.input_scale + ours.input_shift)
+    torch.testing.assert_close(ours(images), expected.mean((2, 3)))
+    assert timm_model((3, 64, 32), name, False, 5, None, False, None, 2)(images).shape == (2, 5)
+    with pytest.raises(InputError, match=r"model\.stage: .* stages"):
+        timm_model((3, 64, 32), name, False, None, None, False, None, stage=99)
+
+
 def test_timms_mistakes_are_explained():
     with pytest.raises(InputError, match=r"Did you mean resnet18\.a1_in1k"):
         from_timm("resnet18.a1_in1")

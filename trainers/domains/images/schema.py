@@ -167,11 +167,6 @@ class Timm(ImageModel, Pretrained):
         ge=0,
     )
 
-    @rule
-    def dropout_is_kept(self, config: Section) -> Iterator[str]:
-        if self.stage is not None and self.dropout:
-            yield "model.dropout: model.stage cuts off the layer that has it. Set one to null."
-
     @classmethod
     def settings_for_file(cls, metadata: Mapping[str, Any], is_onnx: bool) -> dict[str, Any]:
         return {"model.pretrained": False}  # the file replaces those weights

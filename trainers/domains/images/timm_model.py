@@ -16,6 +16,21 @@ from trainers.errors import InputError, nearest
 log = logging.getLogger(__name__)
 
 
+class _UpToStage(nn.Module):
+    """Averages the one feature map that a timm model with `features_only` gives."""
+
+    def __init__(self, backbone: Any, dropout: float | None) -> None:
+        super().__init__()
+        self.backbone, self.dropout = backbone, nn.Dropout(dropout or 0)
+        self.pretrained_cfg = backbone.pretrained_cfg
+        (self.num_features,) = backbone.feature_info.channels()
+        self._axes = (1, 2) if getattr(backbone, "output_fmt", None) == "NHWC" else (2, 3)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        (features,) = self.backbone(images)
+        return self.dropout(features.mean(self._axes))
+
+
 def timm_model(
     input_shape: Sequence[int],
     name: str,
@@ -26,7 +41,10 @@ def timm_model(
     run_folder: Path | None,
     stage: int | None = None,
 ) -> nn.Module:
-    """Return timm's own module. It gets hooks and no wrapper, so its weights keep their names."""
+    """Return timm's own module. It gets hooks and no wrapper, so its weights keep their names.
+
+    With `stage`, the part of it up to that feature map is the result's `backbone`.
+    """
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     model = _create(name, input_shape, pretrained and not run_folder, dropout, stage)
     if checkpointing:
@@ -39,11 +57,7 @@ def timm_model(
     model.register_buffer("input_shift", (0.5 - mean) / std, persistent=False)
     model.register_forward_pre_hook(_standardise)
 
-    if stage is None:
-        features = getattr(model, "head_hidden_size", model.num_features)
-    else:
-        (features,) = model.feature_info.channels()
-        model.register_forward_hook(_pool)
+    features = getattr(model, "head_hidden_size", model.num_features)
     model.embedding_size = embedding_size or features
     if embedding_size:
         linear = nn.Linear(features, embedding_size, bias=False)
@@ -76,7 +90,7 @@ def _create(
         ) from error
     if pretrained:
         log.info("Loaded timm's weights for %s, without their classifier.", name)
-    return model
+    return model if stage is None else _UpToStage(model, dropout)
 
 
 def _check_stage(name: str, stage: int) -> None:
@@ -98,11 +112,6 @@ def _pretrained_cfg_of(name: str) -> Any:
 
 def _standardise(model: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
     return inputs[0] * model.input_scale + model.input_shift
-
-
-def _pool(model: Any, _inputs: object, maps: list[torch.Tensor]) -> torch.Tensor:
-    is_channels_last = getattr(model, "output_fmt", None) == "NHWC"
-    return maps[0].mean((1, 2) if is_channels_last else (2, 3))
 
 
 def _embed(model: Any, _inputs: object, features: torch.Tensor) -> torch.Tensor:

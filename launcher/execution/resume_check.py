@@ -64,11 +64,11 @@ def _state(run: Path) -> Iterator[tuple[str, Any]]:
     """Yield the entries of the last checkpoint and the logged metrics, with tensors as hashes."""
     # Which weights are stored apart as frozen depends on when a run first saved.
     model = dict[str, int]()
-    for file in (*run.glob("frozen/*.safetensors"), *run.glob(f"checkpoints/step-{_STEPS}/*")):
+    weights = (*run.glob("model.safetensors"), *run.glob("frozen/*.safetensors"))
+    for file in (*weights, *run.glob(f"checkpoints/step-{_STEPS}/*")):
         if file.suffix == ".safetensors":
             tensors = safetensors.deserialize(file.read_bytes())
-            # A tied tensor is stored once, under all of its names.
-            hashes = {n: hash(bytes(x["data"])) for key, x in tensors for n in key.split(" = ")}
+            hashes = {name: hash(bytes(x["data"])) for name, x in tensors}
             if file.parent.name == "frozen" or file.stem in ("model", "trained"):
                 model |= hashes
             else:

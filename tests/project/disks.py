@@ -8,7 +8,7 @@ from pathlib import Path
 from trainers.checkpoint import store
 from trainers.domains.images.models import ConvNet
 
-_write = store._write_synced
+_write = store.write_synced
 
 
 def _write_badly(path, chunks):
@@ -27,5 +27,5 @@ def _write_badly(path, chunks):
 
 class OnBadDisk(ConvNet):
     def train(self, mode=True):
-        store._write_synced = _write_badly
+        store.write_synced = _write_badly
         return super().train(mode)

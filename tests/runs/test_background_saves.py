@@ -129,7 +129,7 @@ def test_a_streamed_file_has_the_bytes_that_safetensors_writes(monkeypatch):
 def test_a_file_is_never_held_as_bytes(tmp_path):
     checkpoints, model = CheckpointStore(tmp_path, CPU, keep=None), {"x": torch.ones(2**23)}
     tracemalloc.start()
-    checkpoints.save(1, lambda writer: writer.write_model(model), None)
+    checkpoints.save(1, lambda writer: writer.write_model(model, {}), None)
     saving = tracemalloc.get_traced_memory()[1]
     Checkpoint(checkpoints.path(1)).read_model()
     loading = tracemalloc.get_traced_memory()[1]

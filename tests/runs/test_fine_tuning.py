@@ -7,9 +7,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from safetensors.torch import load_model as load_safetensors_model
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from launcher import load_model
 from tests.command import Run, assert_same_run
 from tests.lora import lora_project
 from trainers.checkpoint.store import Checkpoint, CheckpointStore, DamagedCheckpoint
@@ -77,7 +79,8 @@ def test_the_frozen_file_is_checked_and_written_again(tmp_path):
 
     def save(step, frozen):
         store = CheckpointStore(tmp_path / "checkpoints", World(torch.device("cpu")), keep=2)
-        store.save(step, lambda writer: store.frozen.write_model(writer, model, frozen), None)
+        stored = store.frozen.store(model, frozen)
+        store.save(step, lambda writer: writer.write_model(model, stored), None)
         assert_close(Checkpoint(store.path(step)).read_model(), model, rtol=0, atol=0)
         return store.path(step)
 
@@ -141,6 +144,13 @@ def test_the_lora_example_trains_its_adapter_alone_and_saves_little_else(launche
     adapter = sum(x.nbytes for name, x in weights.items() if "lora_" in name)
     # Adam keeps two more numbers for each weight.
     assert sum(file.stat().st_size for file in run.checkpoint().iterdir()) < 2 * (3 * adapter)
-    (frozen,) = run.dir.glob("frozen/*")
-    assert frozen.stat().st_size < 1.01 * (launcher.cwd / "tiny/model.safetensors").stat().st_size
+    # transformers stores the tied embedding once, and so the whole run should.
+    outside = [x for x in run.dir.rglob("*.safetensors") if "checkpoints" not in x.parts]
+    pretrained_size = (launcher.cwd / "tiny/model.safetensors").stat().st_size
+    assert sum(file.stat().st_size for file in outside) < 1.01 * pretrained_size + adapter
+    model = load_model(run.dir)
+    assert load_safetensors_model(model, run.dir / "model.safetensors") == (set(), [])
+    assert_close(Checkpoint(run.checkpoint()).read_model(), model.state_dict(), rtol=0, atol=0)
+    (run.dir / "model.safetensors").rename(launcher.cwd / "moved.safetensors")
+    assert "read their frozen weights from it" in launcher.refused("eval", run.checkpoint())
     launcher("check", "--resume", *base)

@@ -63,6 +63,11 @@ def migrate_rank_state(version: int, tree: Tree) -> Tree:
     return tree | {"objects": _with_renamed_keys(tree["objects"])} if version < 3 else tree
 
 
+def migrate_frozen(stored: State) -> State:
+    """Return a frozen file's tensors. Format 2 stored a tied one under all its names, joined."""
+    return {name: tensor for names, tensor in stored.items() for name in names.split(" = ")}
+
+
 def migrate_model(checkpoint: _Checkpoint, state: State) -> State:
     """Return the state of a checkpoint's model file, together with its extra state.
 

@@ -2,7 +2,8 @@
 
 A state dict is one safetensors file, in which each tensor has its own name. What safetensors can't
 hold, such as extra state or a complex128 tensor, is packed as JSON in the file's metadata. Packed
-JSON marks each type that JSON lacks with a tag, as in `{"$tuple": [1, 2]}`.
+JSON marks each type that JSON lacks with a tag, as in `{"$tuple": [1, 2]}`. A tied weight is
+stored under its first name alone, as safetensors' own `save_model` does.
 
 Files are written and read piece by piece, so that their bytes never lie in memory beside the
 tensors. safetensors' own writer needs all tensors on the host at once, and gives no checksum.
@@ -10,9 +11,10 @@ tensors. safetensors' own writer needs all tensors on the host at once, and give
 
 import json
 import math
+import os
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,10 @@ from trainers.errors import InputError
 from trainers.module_state import State
 from trainers.system.atomic_write import replacing
 
+RESULT = "model.safetensors"  # the file with the weights that a run ends with
 CHECKSUM = "state_crc32"  # the entry of the metadata that holds the file's own checksum
 _PACKED = "packed_state"  # the entry that holds what is no plain tensor
+_TIED = "tied_weights"  # the entry that gives, for a name without a tensor, the name that has it
 _METADATA = "__metadata__"  # the metadata's key in a safetensors header
 CHUNK_BYTES = 4 * 2**20
 
@@ -87,7 +91,10 @@ class StateFile:
             packed = {name: packer.pack(state[name], name) for name in others}
             metadata[_PACKED] = json.dumps({"state": packed, "tensors": list(packer.tensors)})
             tensors |= packer.tensors
-        return cls({name: x.detach() for name, x in tensors.items()}, metadata, about is not None)
+        if tied := _tied_names(tensors):
+            metadata[_TIED] = json.dumps(tied)
+        stored = {name: x.detach() for name, x in tensors.items() if name not in tied}
+        return cls(stored, metadata, about is not None)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         """Yield the file's bytes. Each tensor is read only when its turn comes."""
@@ -117,6 +124,26 @@ def write_state_file(path: Path, state: Mapping[str, Any], about: Mapping[str, s
     """Write a file that is used on its own, as a whole or not at all. `about` is its metadata."""
     with replacing(path) as partial, partial.open("wb") as file:
         file.writelines(StateFile.of(state, about).chunks())
+
+
+def write_synced(path: Path, chunks: Iterable[bytes | memoryview]) -> str:
+    """Put a file on disk, and return its checksum."""
+    crc = 0
+    with path.open("wb") as file:
+        for chunk in chunks:
+            crc = zlib.crc32(chunk, crc)
+            file.write(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    return f"{crc:08x}"
+
+
+def checksum_of(path: Path) -> str:
+    crc = 0
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"
 
 
 def read_verified_file(path: Path, mapped: bool = False) -> State:
@@ -182,11 +209,24 @@ def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) 
 
 def _unpacked(tensors: dict[str, torch.Tensor], metadata: Mapping[str, str]) -> State:
     """Return a file's tensors together with the state that is packed in its metadata."""
+    tied = json.loads(metadata.get(_TIED, "{}"))
+    tensors = tensors | {name: tensors[first] for name, first in tied.items()}
     if _PACKED not in metadata:
         return tensors
     packed = json.loads(metadata[_PACKED])
     parts = {name: tensors.pop(name) for name in packed["tensors"]}
     return tensors | {name: unpack(value, parts) for name, value in packed["state"].items()}
+
+
+def _tied_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Return, for each further name of a tensor, its first name."""
+    first_name: dict[object, str] = {}
+    tied = {}
+    for name, x in tensors.items():
+        view = x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
+        if x.data_ptr() and first_name.setdefault(view, name) != name:
+            tied[name] = first_name[view]
+    return tied
 
 
 def _is_storable(value: object) -> bool:

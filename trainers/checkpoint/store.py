@@ -17,7 +17,6 @@ import logging
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,16 +27,17 @@ from typing import Any
 
 import torch
 
+from trainers.checkpoint.frozen import FROZEN, FrozenWeights, read_frozen
 from trainers.checkpoint.migrations import FORMAT, migrate_model, migrate_rank_state, migrate_state
 from trainers.checkpoint.snapshot import Snapshot
 from trainers.checkpoint.state_file import (
-    CHUNK_BYTES,
     DamagedCheckpoint,
     Packer,
     StateFile,
+    checksum_of,
     read_verified_file,
-    tensor_digest,
     unpack,
+    write_synced,
 )
 from trainers.errors import InputError, TrainingError
 from trainers.module_state import State
@@ -50,8 +50,6 @@ from trainers.world import World
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
-_FROZEN = "frozen"  # the folder beside `checkpoints/`, and the manifest's list of files in it
-_TIED = " = "  # joins the names of a tied weight in a frozen file
 _ROW_FILE_BYTES = 64 * 2**20
 # Files that are written at once, so that one's checksum and sync overlap with another's write.
 _PARALLEL_FILES = 4
@@ -85,9 +83,15 @@ class CheckpointWriter:
     def write_tensors(self, name: str, state: Mapping[str, Any]) -> None:
         self.write_files({name: StateFile.of(state)})
 
-    def write_model(self, state: Mapping[str, Any]) -> None:
-        """Write the model's file as a run's result is written, so that it can replace one."""
-        self.write_files({"model": StateFile.of(state, about={})})
+    def write_model(self, state: Mapping[str, Any], frozen: Mapping[str, set[str]]) -> None:
+        """Write the model, but for what `FrozenWeights.store` has returned as `frozen`."""
+        if not frozen:  # as a run's result is written, so that it can replace one
+            self.write_files({"model": StateFile.of(state, about={})})
+            return
+        self.frozen += frozen
+        shared = set().union(*frozen.values())
+        # The rest gets another name than "model", so that nobody takes it for the whole model.
+        self.write_tensors("trained", {k: x for k, x in state.items() if k not in shared})
 
     def write_tree(self, name: str, tree: Mapping[str, Any]) -> None:
         """Write nested state as a JSON file, and a file with its tensors."""
@@ -138,8 +142,8 @@ class CheckpointWriter:
         """Write the manifest, given the checksums of all ranks' files."""
         manifest = {"format": FORMAT, "crc32": dict(sorted(checksums.items()))}
         if self.frozen:
-            manifest[_FROZEN] = sorted(self.frozen)
-        _write_synced(self._directory / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+            manifest[FROZEN] = sorted(self.frozen)
+        write_synced(self._directory / MANIFEST, [json.dumps(manifest, indent=1).encode()])
 
     def _is_adopted(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu and tensor.data_ptr() in self._adopted
@@ -148,7 +152,7 @@ class CheckpointWriter:
         paths = [self._directory / name for name in files]
         with ThreadPoolExecutor(_PARALLEL_FILES, "checkpoint-file") as threads:
             each = threads.map if len(files) > 1 else map
-            checksums = each(_write_synced, paths, files.values())
+            checksums = each(write_synced, paths, files.values())
             self.checksums.update(zip(files, checksums, strict=True))
 
 
@@ -163,7 +167,7 @@ class Checkpoint:
         try:
             manifest = json.loads((directory / MANIFEST).read_bytes())
             self.format, self._checksums = int(manifest["format"]), dict(manifest["crc32"])
-            self._frozen = [f"{int(crc, 16):08x}" for crc in manifest.get(_FROZEN, ())]
+            self._frozen = [f"{int(crc, 16):08x}" for crc in manifest.get(FROZEN, ())]
         except FileNotFoundError as error:
             raise DamagedCheckpoint(f"{directory / MANIFEST} is missing.") from error
         except (ValueError, KeyError, TypeError) as error:
@@ -238,7 +242,7 @@ class Checkpoint:
         """Check one file, and yield its path to read it. A running job may prune it meanwhile."""
         path = self.directory / file
         try:
-            if _checksum_of(path) != self._checksums.get(file):
+            if checksum_of(path) != self._checksums.get(file):
                 raise DamagedCheckpoint(f"{path} is damaged: its checksum is wrong.")
             yield path
         except FileNotFoundError as error:
@@ -247,16 +251,13 @@ class Checkpoint:
     def _read_frozen(self, crc: str) -> dict[str, torch.Tensor]:
         # Either the checkpoint or `checkpoints/` may be a link.
         places = (Path(os.path.abspath(self.directory)), self.directory.resolve())
-        files = [_frozen_file(place.parent.parent / _FROZEN, crc) for place in places]
-        file = next(filter(Path.is_file, files), None)
-        if file is None:
-            raise DamagedCheckpoint(
-                f"{files[0]} is missing. It holds the frozen weights of {self.directory.name}, so "
-                "copy a whole run folder, and not its checkpoints alone."
-            )
-        if _checksum_of(file) != crc:
-            raise DamagedCheckpoint(f"{file} is damaged: its checksum is wrong.")
-        return _read_frozen_file(file)
+        for place in places:
+            if (tensors := read_frozen(place.parent.parent, crc)) is not None:
+                return tensors
+        raise DamagedCheckpoint(
+            f"{places[0].parent.parent / FROZEN} lacks the frozen weights of "
+            f"{self.directory.name}, so copy a whole run folder, and not its checkpoints alone."
+        )
 
 
 class CheckpointStore:
@@ -277,7 +278,7 @@ class CheckpointStore:
         spare_memory: Callable[[], int] = lambda: 0,
     ) -> None:
         self.directory, self._world, self._keep = directory, world, keep
-        self.frozen = FrozenWeights(directory.parent / _FROZEN)
+        self.frozen = FrozenWeights(directory.parent / FROZEN)
         self._snapshot = Snapshot(world.device, spare_memory)
         self._in_flight: Future[None] | None = None
 
@@ -396,77 +397,6 @@ class CheckpointStore:
         self._prune(best)
 
 
-class FrozenWeights:
-    """A run's `frozen/` folder: weights that don't change, which all of its checkpoints share.
-
-    Each tensor is stored once. A file is named by its checksum, is whole before any checkpoint
-    refers to it, and is never changed or removed. A tensor that changes later goes into each
-    checkpoint.
-    """
-
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        # The digest of each stored tensor, by its file's checksum. The first save reads them.
-        self._files: dict[str, Mapping[str, object]] | None = None
-
-    def write_model(
-        self, writer: CheckpointWriter, model: Tensors, frozen: Collection[str]
-    ) -> None:
-        """Add the model to a checkpoint, and keep the tensors named in `frozen` in this folder."""
-        if not frozen:
-            writer.write_model(model)
-            return
-        # Compared by content, since a moving average changes weights that have no gradient.
-        digests = {name: tensor_digest(model[name]) for name in frozen}
-        files = self._find_earlier_files(model) if self._files is None else self._files
-        files = {crc: x for crc, x in files.items() if _frozen_file(self._directory, crc).is_file()}
-        new = [name for name in frozen if not any(name in stored for stored in files.values())]
-        if new:
-            crc = self._write_file({name: model[name] for name in new})
-            files[crc] = {name: digests[name] for name in new}
-        self._files = files
-
-        shared: set[str] = set()
-        for crc, stored in files.items():
-            unchanged = {name for name in stored if stored[name] == digests.get(name)}
-            if unchanged:
-                writer.frozen.append(crc)
-                shared |= unchanged
-        # The rest gets another name than "model", so that nobody takes it for the whole model.
-        writer.write_tensors("trained", {k: x for k, x in model.items() if k not in shared})
-
-    def _find_earlier_files(self, model: Tensors) -> dict[str, Mapping[str, object]]:
-        """Return the digests in the files that earlier launches have stored for this model."""
-        for leftover in self._directory.glob(".*.partial"):
-            leftover.unlink()
-        files: dict[str, Mapping[str, object]] = {}
-        remaining = set(model)
-        for path in sorted(self._directory.glob("*.safetensors")):
-            if _checksum_of(path) != path.stem:
-                continue  # it is damaged, and will be written again
-            stored = {name: tensor_digest(x) for name, x in _read_frozen_file(path).items()}
-            # A run that has begun again from step 0 may have another model.
-            if stored.keys() <= remaining and any(
-                stored[k] == tensor_digest(model[k]) for k in stored
-            ):
-                files[path.stem] = stored
-                remaining -= stored.keys()
-        return files
-
-    def _write_file(self, tensors: Tensors) -> str:
-        """Store the tensors in a new file, and return its checksum."""
-        self._directory.mkdir(exist_ok=True)
-        sync(self._directory.parent)
-        partial = self._directory / ".new.partial"
-        try:
-            crc = _write_synced(partial, _as_frozen_file(tensors).chunks())
-            partial.replace(_frozen_file(self._directory, crc))
-        finally:
-            partial.unlink(missing_ok=True)
-        sync(self._directory)
-        return crc
-
-
 def saved_steps(directory: Path) -> list[int]:
     """Return the steps that have a checkpoint in `directory`, newest first."""
     matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in directory.glob("step-*"))
@@ -505,42 +435,5 @@ def load_from(folder: Path, world: World, load: Callable[[Checkpoint], None]) ->
     return load_newest(parent, world, load) is not None
 
 
-def _frozen_file(directory: Path, crc: str) -> Path:
-    return directory / f"{crc}.safetensors"
-
-
-def _as_frozen_file(tensors: Tensors) -> StateFile:
-    """Return a frozen file. A tied weight is stored once, under all its names joined."""
-    tied: dict[object, list[str]] = {}
-    for name, x in tensors.items():
-        tied.setdefault((x.data_ptr(), x.dtype, x.shape, x.stride()), []).append(name)
-    return StateFile.of({_TIED.join(names): tensors[names[0]] for names in tied.values()})
-
-
-def _read_frozen_file(path: Path) -> dict[str, torch.Tensor]:
-    stored = read_verified_file(path)
-    return {name: tensor for names, tensor in stored.items() for name in names.split(_TIED)}
-
-
 def _count_rows(tables: Tensors) -> int:
     return len(next(iter(tables.values())))
-
-
-def _write_synced(path: Path, chunks: Chunks) -> str:
-    """Put a file on disk, and return its checksum."""
-    crc = 0
-    with path.open("wb") as file:
-        for chunk in chunks:
-            crc = zlib.crc32(chunk, crc)
-            file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
-    return f"{crc:08x}"
-
-
-def _checksum_of(path: Path) -> str:
-    crc = 0
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(CHUNK_BYTES):
-            crc = zlib.crc32(chunk, crc)
-    return f"{crc:08x}"

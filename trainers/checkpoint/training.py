@@ -11,6 +11,7 @@ import torch
 
 from trainers.callbacks import CallbackRunner
 from trainers.checkpoint.dtensors import gather_on_main, put_rows_back, read_own_state, take_rows
+from trainers.checkpoint.frozen import FROZEN, FrozenWeights
 from trainers.checkpoint.objects import StatefulObjects, stateful_below, stateful_in
 from trainers.checkpoint.result import (
     as_file_state,
@@ -122,7 +123,7 @@ class TrainingState:
                 writer.write_tree(f"rank-{self._world.rank}", own)
             if self._world.is_main:
                 writer.adopt(model[name] for name in sharded)
-                store.frozen.write_model(writer, model, _frozen_names(self._task))
+                writer.write_model(model, store.frozen.store(model, _frozen_names(self._task)))
                 writer.write_tree("state", shared | about)
             if rows:
                 writer.write_tensors(f"shard-{self._world.rank}", rows)
@@ -148,7 +149,12 @@ class TrainingState:
         """Write the task's state as the run's result."""
         with self.stepper.precision.masters.in_model():
             state = gather_on_main(collect_result(self._task, self._world), self._world)
-        self._world.on_main(lambda: write_result(self._task, state, path, about={}))
+
+        def write() -> None:
+            write_result(self._task, state, path, about={})
+            FrozenWeights(path.parent / FROZEN).refer_to_result(state)
+
+        self._world.on_main(write)
 
     def return_to(self, folder: Path) -> bool:
         """Go back to a checkpoint's weights and scores, and return whether it was whole.

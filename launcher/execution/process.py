@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import chdir, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -68,6 +68,7 @@ class JobProcess:
         is_watched = not (_needs_agent(job) or is_program(job.config))
         self._watchdog = Watchdog(job.config["trainer"]["timeout"]) if is_watched else None
         self._hang: Outcome | None = None
+        self._after_end = ExitStack()
         self._reports, sender = multiprocessing.Pipe(duplex=False)
         variables = {**os.environ, **job.environment, **(environment or {})}
         self._prompt = None if from_server or job.log or _needs_agent(job) else Prompt()
@@ -113,6 +114,8 @@ class JobProcess:
         is_second_ctrl_c = self._stop_signal == number == signal.SIGINT
         self._stop_signal = self._stop_signal or number
         assert self._process.pid is not None
+        if is_program(self.job.config):
+            self._after_end.enter_context(_ending_descendants(self._process.pid))
         with suppress(ProcessLookupError):
             os.kill(self._process.pid, signal.SIGKILL if is_second_ctrl_c else number)
 
@@ -120,6 +123,7 @@ class JobProcess:
         """Wait for the process to end, and return the job's outcome."""
         while self.poll():
             self._process.join(_SECONDS_BETWEEN_CHECKS)
+        self._after_end.close()
         if self._output:
             self._output.close()
         outcome = None
@@ -167,6 +171,23 @@ def run_in_process(
             for number in early:
                 process.stop(number)
             return process.wait()
+
+
+@contextmanager
+def _ending_descendants(pid: int) -> Iterator[None]:
+    """Note a process's descendants, and terminate them at the end of the block.
+
+    A program that is stopped may leave its workers behind, on the GPU that the next job gets.
+    """
+    import psutil  # slow to import, and few jobs get here
+
+    descendants = []
+    with suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(pid).children(recursive=True)
+    yield
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.terminate()
 
 
 def _needs_agent(job: Job) -> bool:

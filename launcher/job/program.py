@@ -76,8 +76,10 @@ class Launch:
     preloaded: list[str]
     #: The job's config, pickled.
     config: bytes = b""
-    #: The arguments of a single run with the job's settings.
-    own_arguments: tuple[str, ...] = ()
+    #: Hydra's options in the command, such as --config-dir, without --multirun.
+    flags: tuple[str, ...] = ()
+    #: The overrides of a single run with the job's settings.
+    overrides: tuple[str, ...] = ()
     #: The variables whose values are masked in the job's output.
     hidden_variables: tuple[str, ...] = ()
 
@@ -191,7 +193,7 @@ class _ProgramJob:
         try:
             os.chdir(self._launch.cwd)
             # Trackers record these, and Lightning starts the other ranks with them.
-            sys.argv[1:] = self._launch.own_arguments
+            sys.argv[1:] = [*self._launch.flags, *self._launch.overrides]
             config = self._config()
             JobRuntime().set("name", config.hydra.job.name)
             with hydra_config_of(config):
@@ -259,7 +261,7 @@ class _ProgramJob:
                     if function_name(function) != self._launch.function:
                         return None  # the script sweeps that function before this one
                     ConfigStore.instance().store(_HANDOVER, {"defaults": _HANDOVER_DEFAULTS})
-                    sys.argv[1:] = ["--multirun", "--config-name", _HANDOVER]
+                    sys.argv[1:] = [*self._launch.flags, "--multirun", "--config-name", _HANDOVER]
                     return decorated()
 
                 return call

@@ -50,8 +50,8 @@ def scored(folder: RunFolder, record: Record, objective: Tree) -> Record:
         returned[name] = returned.pop(_BARE)
     metrics |= returned
     is_finished = record["status"] == "finished"
-    if not name and is_finished:
-        name = next(iter(returned or metrics)) if len(returned or metrics) == 1 else UNNAMED
+    if not name and is_finished and len(returned or metrics) == 1:
+        (name,) = returned or metrics
     value = metrics.get(name) if is_finished else None
     return record | {
         "step": None if step is None else int(step),

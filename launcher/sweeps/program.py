@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher import secrets
 from launcher.config.built_in import option_defaults, root_defaults
 from launcher.config.freeze import hydra_config_of
+from launcher.config.overrides import quoted
 from launcher.config.program import freeze_program, hide_secrets, pickled
 from launcher.config.schema.conditions import no_such_metric
 from launcher.config.tree import META, PROGRAM, Tree, assign, escape, leaves, select, show, to_tree
@@ -131,9 +132,8 @@ class ProgramMatrix(Matrix):
             self.notes["The search minimizes. To maximize, add hydra.sweeper.mode=max."] = None
 
         self._typed = [*typed["hydra"], *typed["task"]]
-        others = (x for x in sys.argv[1:] if x not in (*self._typed, "-m", "--multirun"))
-        shared = (x for x in typed["hydra"] if not x.startswith("hydra.mode="))
-        self._single_run = [*map(secrets.redact_override, [*others, *shared]), "hydra.mode=RUN"]
+        self._flags = [x for x in sys.argv[1:] if x not in (*self._typed, "-m", "--multirun")]
+        self._shared = [x for x in typed["hydra"] if not x.startswith("hydra.mode=")]
 
     def settings(self) -> Tree:
         return self.ours["sweep"]
@@ -144,12 +144,11 @@ class ProgramMatrix(Matrix):
         Hydra takes overrides only in one row, so more of them go between the two parts.
         """
         launch = self.launch
-        arguments = [x for x in launch.arguments if not x.startswith("hydra.sweeper.code=")]
+        for_one_launch = ("hydra.sweeper.code=", "hydra.sweep.dir=")
+        arguments = [x for x in launch.arguments if not x.startswith(for_one_launch)]
         ends = [place + 1 for place, text in enumerate(arguments) if text in self._typed]
-        arguments, end = (
-            [*map(secrets.redact_override, arguments)],
-            max(ends, default=len(arguments)),
-        )
+        end = max(ends, default=len(arguments))
+        arguments = [*map(secrets.redact_override, arguments)]
         start = ["-m", launch.module] if launch.module else [launch.script]
         return {"cwd": launch.cwd, "before": [*start, *arguments[:end]], "after": arguments[end:]}
 
@@ -167,11 +166,13 @@ class ProgramMatrix(Matrix):
         with flag_override(config.hydra, "readonly", False):
             config.hydra.sweep.dir = escape(str(self.path))
         references = (re.fullmatch(r"\$\{oc\.env:(.+)\}", x) for x in secrets.masks.values())
+        single_run = [*self._shared, "hydra.mode=RUN", *point.overrides]
         frozen[META]["launch"] = replace(
             self.launch,
             arguments=[*map(secrets.redact_override, self.launch.arguments)],
             config=pickled(config),
-            own_arguments=(*self._single_run, *map(secrets.redact_override, point.overrides)),
+            flags=tuple(map(secrets.redact_override, self._flags)),
+            overrides=tuple(map(secrets.redact_override, single_run)),
             hidden_variables=tuple(found[1] for found in references if found),
         )
         point.config = self.ours | frozen
@@ -182,6 +183,8 @@ def _run(matrix: ProgramMatrix, code: Code) -> int:
     folder.load()
     points = matrix.points()
     refuse_problems(points)
+    if secrets.known:
+        matrix.notes["A secret is not saved, so a resume needs it again."] = None
     for note in matrix.notes:
         print(f"note: {note}", file=sys.stderr)
     if (settings["parallel"] or 1) > 1 and "cluster" not in matrix.ours:
@@ -199,8 +202,10 @@ def _run(matrix: ProgramMatrix, code: Code) -> int:
                 run.write_record(now)
         folder.command["program"] = matrix.command()
         replace_file(folder.path / "multirun.yaml", OmegaConf.to_yaml(matrix.config).encode())
-        path = shlex.quote(str(folder.path))
-        print(f"To resume or extend this sweep, add hydra.sweep.dir={path}", file=sys.stderr)
+        path = str(folder.path)
+        value = path if re.fullmatch(r"[\w/.-]+", path, re.ASCII) else quoted(path)
+        override = shlex.quote(f"hydra.sweep.dir={value}")
+        print(f"To resume or extend this sweep, add {override}", file=sys.stderr)
 
     exit_code = run_sweep(matrix, points, folder, prepare, imported=code)
     if exit_code < 2:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import signal
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -78,7 +79,8 @@ def curve(cfg):
 
 
 def graceful(cfg):
-    """Returns when it is told to stop, as many programs do."""
+    """Returns when it is told to stop, as many programs do, and leaves a process behind."""
+    note("children", subprocess.Popen(["sleep", "100"]).pid)
     signal.signal(signal.SIGTERM, lambda *_: (HERE / f"hold-{cfg.x}").unlink())
     return curve(cfg)
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ import launcher as package
 from launcher.runs.code import own_module
 from launcher.runs.program_scores import returned_scores
 from launcher.scores import FOLDER_VARIABLE, RESTART_MARK
-from tests.command import Run, wait_until
+from tests.command import Run, all_gone, wait_until
 from tests.sweeps.test_slurm import slurm  # noqa: F401
 
 SECRET = "s3cr3t-0f-the-user"
@@ -181,11 +182,13 @@ def test_a_job_sees_what_it_would_under_hydra_and_no_secret_is_written(program):
 
 def test_a_job_that_returns_when_it_is_stopped_has_not_finished(program):
     process = program.holding(1, "x=1,2", "do=graceful")
+    child = psutil.Process(int(program.lines("children")[0]))
     process.terminate()
     process.communicate()
     assert process.returncode == 128 + signal.SIGTERM
     assert program.run("x-1_*").record["status"] == "interrupted"
     assert program.lines("calls") == ["1.0"]
+    wait_until(lambda: all_gone([child]), timeout=10)
 
 
 def test_queued_jobs_keep_the_config_and_code_of_the_launch_beside_a_trainers_package(program):

@@ -142,6 +142,7 @@ def _first_record(job: Job, earlier: Record | None) -> Record:
         "provenance": made_with,
         "launches": [*(earlier["launches"] if earlier else ()), {"started": _now(), **made_with}],
         "error": None,
+        "returned": None,
         "inputs": {"config": config_for_record(job.config), "files": {}},
     }
 

@@ -95,14 +95,15 @@ def latest_record(dir: Path) -> Record:
     """Return a run's record as of now. A job that runs has its latest step and metrics in it."""
     folder = RunFolder(dir)
     record = _record(folder)
-    if record["status"] != "running":
-        return record
-    if not may_be_locked(dir):
+    if record["status"] == "running" and not may_be_locked(dir):
         # Read again, since the job may have ended properly between the two looks.
         latest = _record(folder)
-        return record | {"status": "interrupted"} if latest == record else latest
-    if "timeline" not in record:  # a Hydra program's record is written only at its start and end
-        return scored(folder, record, record.get("objective") or {"name": None, "mode": None})
+        record = record | {"status": "interrupted"} if latest == record else latest
+    # A Hydra program's record is written only at its start and, unless it dies, at its end.
+    if "returned" in record and record["returned"] is None:
+        return scored(folder, record, record["objective"] or {"name": None, "mode": None})
+    if record["status"] != "running":
+        return record
     # The record is written only every few seconds, and each event at once.
     step, metrics = record.get("step") or 0, dict(record.get("metrics", {}))
     for event in folder.read_last_events():

@@ -37,13 +37,13 @@ def scored(folder: RunFolder, record: Record, objective: Tree) -> Record:
 
     Args:
         folder: The job's folder.
-        record: The job's record. Once the function has ended, it has the `returned` scores.
+        record: The job's record. Its `returned` scores are None until the function has ended.
         objective: The sweep's `objective` section, whose name may be None.
     """
     metrics = Scores()
     for event in folder.read_events():
         metrics |= event
-    step, returned = metrics.pop("step", None), dict(record.get("returned", {}))
+    step, returned = metrics.pop("step", None), dict(record["returned"] or {})
     name = objective["name"]
     if _BARE in returned:
         name = name or UNNAMED

@@ -191,7 +191,7 @@ class Dispatcher:
             remark = f"{outcome.error.splitlines()[0]}\n    log: {job.log}"
         elif outcome.status == "finished":
             objective = run.read_record()["objective"]
-            if objective["value"] is not None:
+            if objective and objective["value"] is not None:
                 remark = f"{objective['name']} {objective['value']:.4g}  {remark}"
             remark = "\n    ".join([remark.rstrip(), *outcome.unmet])
         elif outcome.status == "paused" and job.rung in rung_scores(record := run.read_record()):

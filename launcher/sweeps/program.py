@@ -128,8 +128,10 @@ class ProgramMatrix(Matrix):
         arguments = [*(f"{key}={'null' if x is None else x}" for key, x in params), *overrides]
         redacted = [*map(secrets.redact_override, arguments)]
         super().__init__(read_axes(redacted, self._options, has_our_keys=False), {})
-        if self.ours["sweep"]["trials"] and not sweeper["mode"]:
-            self.notes["The search minimizes. To maximize, add hydra.sweeper.mode=max."] = None
+        if not sweeper["mode"]:
+            self.notes["The lowest score is best. For the highest, add hydra.sweeper.mode=max."] = (
+                None
+            )
 
         self._typed = [*typed["hydra"], *typed["task"]]
         self._flags = [x for x in sys.argv[1:] if x not in (*self._typed, "-m", "--multirun")]

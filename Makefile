@@ -8,7 +8,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: help run test lint format docs gpu bench bench-data bench-launcher kills acceptance omniglot \
 	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options \
-	bench-sweeps domains-test browser-test
+	bench-sweeps domains-test browser-test bench-checkpoints s3-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -53,6 +53,9 @@ bench-sweeps: $(VENV)/.dev ## Time a sweep against Lightning's, and count the st
 	$(BIN)/python -m pip install -q -e '.[bench-sweeps]'
 	$(BIN)/python -m benchmarks.sweep_cost
 	$(BIN)/python -m benchmarks.halving
+
+bench-checkpoints: $(VENV)/.dev ## Time how long a checkpoint holds up training; needs 6 GiB of memory
+	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
 kills: $(VENV)/.dev ## Kill runs 100 times, and compare them with unbroken ones
 	$(BIN)/python -m pytest -q -n 0 -s tests/runs/test_kills.py --kills 50
@@ -112,6 +115,10 @@ slurm-test: $(VENV)/.dev ## Run the Slurm tests on a real, private Slurm; needs 
 browser-test: $(VENV)/.dev ## Test the report in the chromium on the PATH; screenshots go to outputs/
 	$(BIN)/python -m pip install -q -e '.[browser-test]'
 	$(BIN)/python -m pytest -q -n 0 tests/browser $(ARGS)
+
+s3-test: $(VENV)/.dev ## Run the tests of remote_dir on a real S3 server on loopback; needs micromamba
+	$(BIN)/python -m pip install -q -e '.[s3]'
+	scripts/s3-test.sh "$(abspath $(BIN))/python" "$(abspath $(VENV))/seaweedfs" $(ARGS)
 
 check-options: $(VENV)/.dev ## Check every shipped option and recipe
 	scripts/check-options.sh $(BIN)/launcher

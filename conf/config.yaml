@@ -11,6 +11,7 @@ defaults:
 name: run
 seed: 0
 output_dir: null
+remote_dir: null
 fork_from: null
 weights: null
 weights_skip: []

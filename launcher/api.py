@@ -13,6 +13,7 @@ from launcher.errors import ConfigError
 from launcher.execution.launch import launch
 from launcher.results.rows import read_row
 from launcher.runs.folder import RunFolder
+from launcher.runs.remote import is_remote
 from launcher.runs.sources import resolve_source
 from launcher.source import Source, as_saved_config
 from trainers.errors import TrainingError
@@ -158,7 +159,7 @@ def load_model(
 
 
 def _source(path: PathLike) -> Path:
-    return resolve_source(Path(path).expanduser().absolute())
+    return resolve_source(str(path) if is_remote(path) else Path(path).expanduser().absolute())
 
 
 def _compose(source: Source, overrides: tuple[str, ...]) -> DictConfig:

@@ -7,8 +7,10 @@ from launcher.errors import ConfigError
 #: The modules that each extra of pyproject.toml brings.
 EXTRAS = {
     "forecasting": ("pandas",),
+    "gcs": ("gcsfs",),
     "mlflow": ("mlflow", "sqlalchemy", "alembic"),
     "onnx": ("onnx", "onnxruntime", "onnxscript"),
+    "s3": ("s3fs",),
     "search": ("optuna",),
     "slurm": ("submitit",),
     "speech": ("soundfile", "soxr", "jiwer", "sentencepiece"),

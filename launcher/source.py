@@ -107,6 +107,7 @@ def read_saved(path: Path) -> Tree:
     file = path / "config.yaml" if path.is_dir() else path
     if file.name == "config.yaml" and RunFolder(file.parent).holds_run:
         saved = RunFolder(file.parent).read_config(any_edit=True)
+        saved["remote_dir"] = None  # that is the old run's
     else:
         saved = as_saved_config(read_config_file(file).content, str(file))
     if isinstance(folder := saved.get("output_dir"), str) and RunFolder(Path(folder)).holds_run:

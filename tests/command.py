@@ -40,12 +40,14 @@ def _run(arguments, cwd, output, environment):
         os.dup2(os.open(output / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.argv = ["launcher", *arguments]
     from launcher.__main__ import main
+    from tests import remotes
     from tests.preloaded import draw_no_plots, fork_the_sweeps_server
 
     if "DRAW_PLOTS" not in environment:
         draw_no_plots()
     if "CUDA_VISIBLE_DEVICES" not in environment:  # those tests are about clean processes
         fork_the_sweeps_server()
+    remotes.prepare()
     main()
 
 

@@ -42,7 +42,7 @@ _LIBRARIES = (
         "launcher.execution.elastic",
         "launcher.sweeps.command",
     ),
-    *("launcher.cli.inference", "launcher.cli.check", "filelock"),
+    *("launcher.cli.inference", "launcher.cli.check", "filelock", "tests.remotes"),
 )
 _LEFT_TO_THE_JOB = ("triton", "wandb", "timm", "onnx")
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.cli.parser import add_config_dir, path_argument
+from launcher.cli.parser import add_config_dir, path_argument, source_argument
 from launcher.config.schema import task_schemas
 from launcher.config.schema.conditions import metrics_in, refuse_unknown_metrics
 from launcher.errors import ConfigError
@@ -107,7 +107,7 @@ def _audit(args: argparse.Namespace) -> int:
 def _add_run(parser: argparse.ArgumentParser, command: str) -> None:
     files = "or a weights file" if command == "export" else "a weights file, or an ONNX file"
     text = f"A run's folder, one of its checkpoints, a sweep's folder for its best run, {files}."
-    parser.add_argument("run", type=path_argument, metavar="RUN", help=text)
+    parser.add_argument("run", type=source_argument, metavar="RUN", help=text)
     parser.set_defaults(out=None)
     add_config_dir(parser)
 

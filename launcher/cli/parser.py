@@ -161,6 +161,11 @@ def add_config_dir(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def source_argument(text: str) -> Path | str:
+    """Convert an argument as `path_argument` does, but keep an fsspec URL as it is."""
+    return text if "://" in text else path_argument(text)
+
+
 def path_argument(text: str) -> Path:
     """Convert an argument to an absolute path, as a `type` for argparse."""
     return Path(os.path.abspath(os.path.expanduser(text)))

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from launcher.cli import show
 from launcher.config.compose import Composer
-from launcher.config.overrides import key_of, quoted
+from launcher.config.overrides import Override, key_of, quoted
+from launcher.config.schema.root import why_not_local
 from launcher.config.tree import unescape
 from launcher.errors import ConfigError
 from launcher.execution.launch import launch, torchrun_sizes
@@ -16,6 +17,7 @@ from launcher.results.outcomes import (
     write_junit,
 )
 from launcher.runs.folder import RunFolder
+from launcher.runs.remote import RemoteFolder, is_remote
 from launcher.source import Source
 from launcher.sweeps.matrix import asks_for_sweep
 
@@ -64,7 +66,11 @@ def _resume(args: argparse.Namespace) -> int:
         return 0
     if not args.overrides or args.saved or args.multirun:
         raise ConfigError("resume: name one run or sweep, as in: launcher resume DIR")
-    folder, overrides = Path(args.overrides[0]).expanduser().absolute(), args.overrides[1:]
+    source, *overrides = args.overrides
+    if is_remote(source):
+        folder, overrides = _fetch(RemoteFolder(source), overrides)
+    else:
+        folder = Path(source).expanduser().absolute()
     if any(key_of(text) in ("output_dir", "hydra.run.dir") for text in overrides):
         raise ConfigError("output_dir: resume stays in the run's folder. To leave, use fork_from=.")
     if (folder / "sweep.json").is_file():
@@ -78,3 +84,21 @@ def _resume(args: argparse.Namespace) -> int:
     if show.show_if_asked(args, composer, overrides):
         return 0
     return _train(composer, overrides, f"output_dir={quoted(str(folder))}", junit=args.junit)
+
+
+def _fetch(remote: RemoteFolder, overrides: list[str]) -> tuple[Path, list[str]]:
+    """Fetch the run or the sweep at a URL. Return its folder, and the overrides to resume it with.
+
+    `output_dir` among the given overrides says where to put it.
+    """
+    from launcher.runs.remote_copy import default_folder, fetch_any
+
+    folder = default_folder(remote)
+    for text in (text for text in overrides if key_of(text) == "output_dir"):
+        named = str(Override.parse(text).verbatim_value(is_list=False))
+        if problems := list(why_not_local("output_dir", named)):
+            raise ConfigError(*problems)
+        folder = Path(named).expanduser().absolute()
+    fetch_any(remote, folder)
+    others = [text for text in overrides if key_of(text) != "output_dir"]
+    return folder, [f"remote_dir={quoted(remote.url)}", *others]

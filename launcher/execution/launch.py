@@ -8,12 +8,15 @@ from pathlib import Path
 from launcher.config.schema.conditions import refuse_unknown_metrics
 from launcher.config.tree import Tree, unescape
 from launcher.errors import ConfigError
+from launcher.execution.mirror import with_remote_copy
 from launcher.execution.process import run_here, run_in_process
 from launcher.job.job import Job, Outcome
 from launcher.runs.folder import Record, RunFolder, new_run_path
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import lock_folder
 from launcher.runs.provenance import host_memory
+from launcher.runs.remote import remote_of
+from launcher.runs.remote_copy import default_folder, prepare_run
 from trainers.errors import in_units
 
 #: Lower bounds on the memory of a process that has imported torch and built a small model.
@@ -33,18 +36,28 @@ def torchrun_sizes() -> dict[str, int]:
 
 def prepare(config: Tree, overrides: Sequence[str]) -> tuple[Job, Record | None]:
     """Return the job and the record of any run that it continues, or refuse its folder."""
-    folder = RunFolder(Path(unescape(config["output_dir"] or "") or new_run_path(config["name"])))
+    folder = RunFolder(_folder_for(config))
     earlier = folder.admit(config)
     return Job(config, folder.path, list(overrides), code=folder.code_for(config)), earlier
 
 
+def _folder_for(config: Tree) -> Path:
+    if config["output_dir"]:
+        return Path(unescape(config["output_dir"]))
+    remote = remote_of(config)
+    return default_folder(remote) if remote else new_run_path(config["name"])
+
+
 def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) -> Outcome:
     """Run one job where its config says, and wait for it. A finished run is not run again."""
+    if remote := remote_of(config):
+        prepare_run(remote, _folder_for(config), config)
     job, earlier = prepare(config, overrides)
     trainer = config["trainer"]
     if earlier and is_done(RunFolder(job.directory), earlier, config):
         refuse_unknown_metrics(config["expect"], earlier["metrics"])
-        return replace(Outcome.of_metrics(earlier["metrics"], config), directory=job.directory)
+        outcome = replace(Outcome.of_metrics(earlier["metrics"], config), directory=job.directory)
+        return with_remote_copy(job, lambda: outcome, from_server)
     if sizes := torchrun_sizes():
         for name, size in sizes.items():
             if trainer[name] != size:
@@ -53,7 +66,9 @@ def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) ->
             raise ConfigError(
                 "trainer.restarts: under torchrun, set this to 0. Use --max-restarts."
             )
-        return run_here(job)
+        if os.environ["RANK"] != "0":
+            return run_here(job)
+        return with_remote_copy(job, lambda: run_here(job))
     if "cluster" in config:
         from launcher.execution.slurm import run_on_slurm
 
@@ -65,7 +80,7 @@ def launch(config: Tree, overrides: Sequence[str], from_server: bool = False) ->
         raise ConfigError("trainer.pdb: only the launcher command opens a debugger. Leave it out.")
     require_rendezvous(config)
     check_process_count(config)
-    return run_in_process(job, from_server)
+    return with_remote_copy(job, lambda: run_in_process(job, from_server), from_server)
 
 
 def require_rendezvous(config: Tree) -> None:

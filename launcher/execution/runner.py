@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from typing import NamedTuple, Protocol
 
 from launcher.execution.process import JobProcess
-from launcher.job.job import Job, Outcome
+from launcher.job.job import JOBS_AT_ONCE, Job, Outcome
 
 #: The outcome of a job that was stopped while it still waited.
 NEVER_STARTED = Outcome("pending")
@@ -82,6 +82,7 @@ class LocalRunner:
         job = self._waiting.popleft()
         number = min(set(range(self._parallel)) - {slot.number for slot in self._running.values()})
         environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        environment[JOBS_AT_ONCE] = str(self._parallel)
         cpus = self._share_of_cores(number)
         process = JobProcess(job, from_server=True, environment=environment, cpus=cpus)
         self._running[job.id] = _Slot(process, number, gpus)

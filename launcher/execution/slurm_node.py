@@ -10,6 +10,7 @@ from dataclasses import replace
 import submitit
 from submitit.core.utils import cloudpickle_dump, temporary_save_path
 
+from launcher.execution.mirror import with_remote_copy
 from launcher.execution.process import run_in_process
 from launcher.execution.signals import on_signals
 from launcher.job.job import Job, Outcome
@@ -32,14 +33,18 @@ def run_on_node(job: Job, stop_file: StopFile | None = None) -> Outcome:
         warned.append(number)
         os.kill(os.getpid(), signal.SIGTERM)
 
+    def run_or_requeue() -> Outcome:
+        outcome = run_in_process(job, stop_file=stop_file)
+        # Without a folder the job had not begun to train, and would get no further next time.
+        can_continue = warned and outcome.status == "interrupted" and outcome.directory
+        is_stopped = stop_file and stop_file.is_requested(look_now=True)
+        if can_continue and not is_stopped and (node.global_rank != 0 or _requeue(node.job_id)):
+            sys.exit(0)  # without waiting for the remote copy, which the next launch completes
+        return outcome
+
     # submitit's own handler would requeue at once, before the checkpoint is written.
     with on_signals(save_and_stop, [signal.SIGUSR2]):
-        outcome = run_in_process(job, stop_file=stop_file)
-    # Without a folder the job had not begun to train, and would get no further next time.
-    can_continue = warned and outcome.status == "interrupted" and outcome.directory
-    is_stopped = stop_file and stop_file.is_requested(look_now=True)
-    if can_continue and not is_stopped and (node.global_rank != 0 or _requeue(node.job_id)):
-        sys.exit(0)
+        outcome = with_remote_copy(job, run_or_requeue)
     if outcome.exit_code:
         # On a return submitit exits with 0, which Slurm records as COMPLETED.
         with temporary_save_path(node.paths.result_pickle) as path:

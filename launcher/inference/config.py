@@ -79,6 +79,7 @@ def _without_training_setup(config: Tree) -> Tree:
     config.pop("cluster", None)
     # These, and the user's own top-level keys, may need secrets that are no longer set.
     config |= {"tracker": {}, "callbacks": {}, "weights": None, "weights_skip": []}
+    config["remote_dir"] = None
     for name in {key.partition(".")[0] for key in hidden_in(config)} - {"hydra"}:
         is_referred_to = re.search(rf"\$\{{\.*{re.escape(name)}\b", str(config))
         if is_users_own(config, name) and not is_referred_to:

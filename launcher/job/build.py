@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 from launcher.config.built_in import built_in_option, schema_of
 from launcher.config.tree import Tree, leaves
 from launcher.errors import ConfigError
+from launcher.job.job import JOBS_AT_ONCE
 from launcher.job.optimizers import build_optimizer, build_scheduler
 from launcher.job.targets import Target
 from launcher.job.tasks import (
@@ -123,8 +124,7 @@ def build_trainer(
 def build_store(config: Tree, world: World, directory: Path) -> CheckpointStore:
     """Return the store of checkpoints, which knows how many ranks share this machine's memory."""
     settings = config["trainer"]
-    # A cluster gives each of a sweep's jobs memory of its own.
-    jobs = 1 if "cluster" in config else config["sweep"]["parallel"] or 1
+    jobs = int(os.environ.get(JOBS_AT_ONCE, 1))
     fraction = settings["memory_fraction"] if world.device.type == "cpu" else None
     spare = partial(spare_memory, jobs * settings["devices"], fraction or 1)
     return CheckpointStore(directory / "checkpoints", world, config["checkpoint"]["keep"], spare)

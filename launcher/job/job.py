@@ -30,6 +30,8 @@ _DEBUGGER_QUIT = (
 _DEAD_WORKER = "RuntimeError: DataLoader worker (pid"
 _MAX_TEXT = 8000
 ATTRIBUTES_FILE = "attributes.json"
+#: The variable that tells a sweep's job how many of its jobs may share this machine.
+JOBS_AT_ONCE = "LAUNCHER_JOBS_AT_ONCE"
 
 
 class Restart(NamedTuple):

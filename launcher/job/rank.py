@@ -26,6 +26,7 @@ from launcher.job.replay import run_replay
 from launcher.job.start import (
     check_nodes_agree,
     continue_run,
+    fetch_starting_point,
     keep_autos,
     keep_global_batch,
     start_run,
@@ -36,6 +37,7 @@ from launcher.runs.code import Code, CodeImporter, module_name, read_code
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import is_done
 from launcher.runs.lock import FolderLock, lock_folder
+from launcher.runs.sources import checkpoints_of
 from launcher.secrets import redact, redact_record
 from trainers.duration import Timeline
 from trainers.errors import TrainingError, nearest
@@ -137,6 +139,8 @@ class _Rank:
             self.config = config = keep_global_batch(config, earlier["timeline"]["global_batch"])
         hydra = HydraJob(config, self.folder.path, self.job.overrides)
         resolved = keep_autos(hydra.resolved(), earlier and earlier["provenance"], world)
+        if not earlier or not (earlier["status"] == "finished" or checkpoints_of(self.folder.path)):
+            resolved = fetch_starting_point(resolved, world)
         if not self.job.dry_run:
             hydra.enter_folder()
             self._inputs = JobInputs(resolved, self.folder, earlier, world)

@@ -55,6 +55,7 @@ class LiveRecord:
         importer.used(earlier.get("code", ()) if earlier else ())
         self._record: Record = {
             "format": FORMAT,
+            "id": earlier.get("id") if earlier else job.id,
             "name": job.config["name"],
             "status": "running",
             "options": job.config[META].get("options", {}),

@@ -22,7 +22,9 @@ from launcher.runs.differences import (
     global_batch,
 )
 from launcher.runs.folder import Record, RunFolder
-from launcher.runs.sources import checkpoints_of
+from launcher.runs.inputs import STARTING_POINTS
+from launcher.runs.remote import is_remote
+from launcher.runs.sources import checkpoints_of, fetch_source
 from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
@@ -42,11 +44,27 @@ _AFFECT_ROUNDING = ("versions.", "hardware.device", "hardware.threads", "hardwar
 def start_run(trainer: Trainer, config: Tree) -> None:
     """Bring a trainer to the start of a new run, with any `weights` or `fork_from`."""
     trainer.state.fingerprint  # noqa: B018 (reads the data, and so may refuse it)
+    config = fetch_starting_point(config, trainer.world)
     if config["weights"]:
         load_weights(trainer.state, _origin_of_weights(config), config["weights_skip"])
     if config["fork_from"]:
         _fork(trainer, config, Path(config["fork_from"]))
     trainer.begin()
+
+
+def fetch_starting_point(config: Tree, world: World) -> Tree:
+    """Return the config with a local copy in place of an fsspec URL in `weights` or `fork_from`."""
+    key = next((key for key in STARTING_POINTS if is_remote(config[key])), None)
+    if key is None:
+        return config
+    whole_state = key == "fork_from"
+    try:
+        # Rank 0 chooses, since a run that is still training has a new checkpoint at any time.
+        _, url = world.on_main(lambda: fetch_source(config[key], whole_state))
+        paths = world.together(lambda: fetch_source(url, whole_state)[0])
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from error
+    return config | {key: str(paths[world.rank])}
 
 
 def keep_global_batch(config: Tree, planned: int) -> Tree:

@@ -17,7 +17,7 @@ from launcher.runs.inputs import SPLITS, versions
 
 Settings = dict[str, Any]  # by dotted key
 
-_WHERE_IT_RAN = ("output_dir", "sweep", "cluster")
+_WHERE_IT_RAN = ("output_dir", "remote_dir", "sweep", "cluster")
 _Input = tuple[str, str]  # its kind and its name
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test", "targets": "target"}
 

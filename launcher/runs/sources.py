@@ -1,23 +1,31 @@
-"""Finds the run or the checkpoint that a sweep's folder or `checkpoints/best` stands for."""
+"""Finds the run or the checkpoint that a sweep, `checkpoints/best` or a URL stands for."""
 
 import json
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher.errors import ConfigError
 from launcher.runs.folder import Record, RunFolder
+from launcher.runs.remote import is_remote
 from trainers.progress import Objective
 
+if TYPE_CHECKING:
+    from launcher.runs.remote_cache import CachedFolder
 
-def resolve_source(path: Path, whole_state: bool = False) -> Path:
+
+def resolve_source(path: Path | str, whole_state: bool = False) -> Path:
     """Return the path with a sweep's best run, and a run's best checkpoint, written out.
 
-    Any other path is returned as it is.
+    For a URL, it is the path of a local copy. Any other path is returned as it is.
 
     Args:
         path: What the user has named. It may go on, as `SWEEP/checkpoints/best/model.safetensors`.
         whole_state: Whether more than the weights is needed, so that only a checkpoint will do.
     """
+    if is_remote(path):
+        return fetch_source(str(path), whole_state)[0]
+    path = Path(path)
     if _is_sweep(path):
         return best_run(path)
     if path.exists():
@@ -31,6 +39,53 @@ def resolve_source(path: Path, whole_state: bool = False) -> Path:
     if rest[:2] == ("checkpoints", "best") and RunFolder(folder).holds_run:
         return _best_checkpoint(RunFolder(folder), whole_state).joinpath(*rest[2:])
     return folder.joinpath(*rest)
+
+
+def fetch_source(url: str, whole_state: bool = False) -> tuple[Path, str]:
+    """Fetch what a URL stands for. Return its local path, and a URL that will always mean it."""
+    from launcher.runs.remote_cache import CachedFolder, locate  # few commands need it
+
+    remote, rest = locate(url)
+    cache = CachedFolder(remote)
+    with cache.lock:
+        if not {"run.json", "sweep.json"} & cache.files.keys():
+            return cache.fetch_as_it_is(), url
+        cache.fetch_records()
+        try:
+            if _is_sweep(cache.path):
+                run = remote / str(best_run(cache.path).relative_to(cache.path))
+                return fetch_source(f"{run.url}/{rest}", whole_state)
+            path = _fetch_from_run(cache, rest, whole_state)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(str(cache.path), str(remote))) from error
+    return path, "/".join([remote.url, *path.relative_to(cache.path).parts])
+
+
+def _fetch_from_run(cache: "CachedFolder", rest: str, whole_state: bool) -> Path:
+    """Fetch a run with the one checkpoint that the path within it needs, and return that path."""
+    run = RunFolder(cache.path)
+    record, path = run.read_record(), run.path / rest
+    cache.fetch_outlines()
+    if rest.startswith("checkpoints/best"):
+        path = resolve_source(path, whole_state)
+    elif rest == "checkpoints" or (not rest and record["status"] != "finished"):
+        if not cache.checkpoints:
+            raise ConfigError(f"{run.path} has no checkpoint yet.")
+        path = run.path / f"checkpoints/step-{max(cache.checkpoints)}"
+
+    saved = checkpoints_of(run.path)
+    steps = [step for step, folder in saved.items() if path.is_relative_to(folder)]
+    if path == run.path and whole_state:
+        steps = [record["step"]]
+    elif path == run.path:
+        step = record["best"]["step"] if result_is_best(run, record) else record["step"]
+        # The result may lack the heads, which are then read from its checkpoint.
+        if step in saved and json.loads((saved[step] / "state.json").read_bytes())["heads"]:
+            steps = [step]
+    cache.fetch_run(steps)
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist.")
+    return path
 
 
 def best_run(sweep: Path) -> Path:

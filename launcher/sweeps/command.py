@@ -18,6 +18,7 @@ from launcher.config.search_path import BUILT_IN_ROOT
 from launcher.config.tree import META, Tree, is_program, select
 from launcher.errors import ConfigError
 from launcher.execution.launch import check_process_count, launch, torchrun_sizes
+from launcher.execution.mirror import with_remote_sweep
 from launcher.execution.process import run_in_process
 from launcher.execution.runner import LocalRunner, Runner
 from launcher.extras import require_extra
@@ -29,6 +30,8 @@ from launcher.runs.code import Code
 from launcher.runs.differences import describe, result_changing, settings_hash
 from launcher.runs.folder import RunFolder, Unreadable, hashed_keys, new_run_path
 from launcher.runs.lock import lock_folder
+from launcher.runs.remote import in_subfolder, remote_of
+from launcher.runs.remote_copy import default_folder, prepare_sweep
 from launcher.secrets import redact_override
 from launcher.source import Source
 from launcher.sweeps.dispatch import Dispatcher, Grid, Strategy
@@ -64,7 +67,12 @@ def sweep(source: Source, composer: Composer, overrides: Sequence[str], junit: P
     _refuse_what_cannot_run(configs, min(parallel or 1, settings["trials"] or len(configs)))
     check_junit_path(junit, configs, named)
     composer.print_notes()
-    folder = earlier if named else SweepFolder(new_run_path(configs[0]["name"]))
+    if remote := remote_of(configs[0]):
+        folder = SweepFolder(Path(named) if named else default_folder(remote))
+        prepare_sweep(remote, folder.path)
+        folder.load()
+    else:
+        folder = earlier if named else SweepFolder(new_run_path(configs[0]["name"]))
 
     def prepare() -> None:
         if settings["trials"]:
@@ -127,7 +135,8 @@ def run_sweep(
             strategy = Halving(halving, jobs) if halving else Grid(jobs)
             folder.command |= {"jobs": [*map(folder.name_of, jobs)]}
             folder.command |= {"parallel": settings["parallel"], "halving": halving}
-        return Dispatcher(folder, lock, strategy, runner).run(junit, configs[0])
+        dispatcher = Dispatcher(folder, lock, strategy, runner)
+        return with_remote_sweep(folder.path, configs[0], lambda: dispatcher.run(junit, configs[0]))
 
 
 def resume_sweep(
@@ -178,7 +187,8 @@ def resume_sweep(
         folder.command |= {"parallel": parallel, "halving": halving}
         strategy = Halving(halving, jobs) if halving else Grid(jobs)
         runner = _runner(jobs[0].config, path, parallel)
-        return Dispatcher(folder, lock, strategy, runner).run(junit, jobs[0].config)
+        dispatcher = Dispatcher(folder, lock, strategy, runner)
+        return with_remote_sweep(path, config, lambda: dispatcher.run(junit, jobs[0].config))
 
 
 def _repeat_program(command: Tree, overrides: Sequence[str]) -> NoReturn:
@@ -268,6 +278,11 @@ def _objective_of(config: Tree) -> Sequence[str]:
 def _refuse_what_cannot_run(configs: Sequence[Tree], at_once: int) -> None:
     if any(config["trainer"]["pdb"] for config in configs):
         raise ConfigError("trainer.pdb: a sweep's jobs have no terminal. Debug a single run.")
+    if len({config["remote_dir"] for config in configs}) > 1:
+        raise ConfigError(
+            "remote_dir: it differs between the jobs. Give one for the whole sweep, and each job "
+            "gets a folder of its own there."
+        )
     on_cluster = {"cluster" in config for config in configs}
     if len(on_cluster) > 1:
         raise ConfigError("cluster: a sweep runs either on the cluster or here. Choose one.")
@@ -303,6 +318,7 @@ def sweep_with_plugins(
         config[META]["hydra"].pop("callbacks", None)  # Hydra's runner calls them
         if not select(config, "cluster.wait", True):
             raise ConfigError("cluster.wait: Hydra's plugins need each job's result. Set true.")
+        config = in_subfolder(config, os.path.relpath(folder, hydra.sweep.dir))
         outcome = launch(config | {"output_dir": folder}, own, from_server=True)
         if outcome.error:
             RunFolder(Path(folder)).write_failure(config, outcome.error)

@@ -17,6 +17,7 @@ from launcher.runs.code import Code, code_to_run, read_code, todays_code, write_
 from launcher.runs.differences import differences, resume_rule, settings_hash
 from launcher.runs.folder import RunFolder, for_storage
 from launcher.runs.migrate import FORMAT, complete_config
+from launcher.runs.remote import in_subfolder
 from launcher.runs.sweep_file import reading_sweep
 from launcher.secrets import redact_override
 from launcher.sweeps.matrix import Matrix, Point
@@ -131,7 +132,7 @@ class SweepFolder:
         self.jobs.setdefault(name, {}).update(overrides=overrides, config=for_storage(config))
         log = self.path / "logs" / f"{name.replace('/', '_')}.log"
         return Job(
-            config,
+            in_subfolder(config, name),
             self.path / name,
             overrides,
             log=log,

@@ -29,6 +29,7 @@ from launcher.config.freeze import (
 )
 from launcher.config.overrides import Override, key_of, parse_with_hydra, split_items
 from launcher.config.schema import SETTINGS
+from launcher.config.schema.root import why_not_local
 from launcher.config.tree import Tree, leaves, select, to_tree, without_meta
 from launcher.config.validate import SchemaCheck
 from launcher.errors import ConfigError
@@ -134,7 +135,9 @@ def too_many_jobs(count: float) -> ConfigError:
 def _is_shared(key: str, has_our_keys: bool) -> bool:
     if key.startswith(("hydra.", "hydra/")):
         return True
-    return has_our_keys and (key in ("output_dir", "expect") or key.startswith("sweep."))
+    return has_our_keys and (
+        key in ("output_dir", "remote_dir", "expect") or key.startswith("sweep.")
+    )
 
 
 def _parse_axis(override: Override, options: _Options, has_our_keys: bool) -> Axis:
@@ -223,7 +226,12 @@ class SharedSettings:
         wins = "output_dir" in self._typed or "hydra.sweep.dir" not in keys
         if wins and self._raw["output_dir"] is not None and not refers_to_job:
             keys.insert(0, "output_dir")
-        return absolute(plain_path(self._value(keys[0]))) if keys else None
+        if not keys:
+            return None
+        folder = plain_path(self._value(keys[0]))
+        if problems := list(why_not_local(keys[0], folder)):
+            raise ConfigError(*problems)
+        return absolute(folder)
 
     def _value(self, key: str) -> Any:
         resolver = Resolver(self.config)

@@ -199,6 +199,8 @@ _INSTANCE = FieldType("settings with a _target_", _with_target, {"type": "object
 Instance = Annotated[Any, _INSTANCE]
 FilePath = Annotated[str, _path_like("a path", _path)]
 NameOrPath = Annotated[str, _path_like("a name or a path", _name_or_path)]
+#: Like `FilePath`, but a URL stays as it is, for a rule to refuse it with its own advice.
+LocalPath = Annotated[str, replace(_URL, expected="a path")]
 PathOrUrl = Annotated[str, _URL]
 SlurmTime = Annotated[str, _textual("a time such as 30min, 24h or 1-12:00:00", _slurm_time)]
 Time = Annotated[str, _TIME]

@@ -10,8 +10,8 @@ from trainers.duration import Duration
 from trainers.schema.base import Component, Section, option, rule, setting
 from trainers.schema.components import Dataset, Head, Loss, Model, Task
 from trainers.schema.field_types import (
-    FilePath,
     Interval,
+    LocalPath,
     PathOrUrl,
     Period,
     RunLength,
@@ -312,15 +312,26 @@ class Amp(Component):
     pass
 
 
+def why_not_local(key: str, folder: object) -> Iterator[str]:
+    """Yield a message if the folder that a run or a sweep writes to is given as a URL."""
+    if "://" in str(folder):
+        yield f"{key}: this must be a local folder. To keep a copy there, use remote_dir={folder}"
+
+
 class Config(Section):
     name: str = setting("The run's name, used for its folder and by trackers.", resume="free")
     seed: int = setting("Seeds the weights, the data order, augmentation and sampling.", ge=0)
-    output_dir: FilePath | None = setting(
+    output_dir: LocalPath | None = setting(
         "Folder for the run's files. If it holds an unfinished run, that run resumes. "
         "Default: a new folder under outputs/.",
         resume="free",
     )
-    fork_from: FilePath | None = setting(
+    remote_dir: PathOrUrl | None = setting(
+        "An fsspec URL, such as s3://bucket/run, that holds a copy of the run's folder. A job that "
+        "finds its run only there fetches it and resumes.",
+        resume="free",
+    )
+    fork_from: PathOrUrl | None = setting(
         "Start from the whole training state of this run or checkpoint.", exists="folder"
     )
     weights: PathOrUrl | None = setting(
@@ -364,6 +375,15 @@ class Config(Section):
     @rule
     def conditions_can_be_read(self, config: "Config") -> Iterator[str]:
         yield from syntax_errors(self.expect)
+
+    @rule
+    def folders_can_be_written(self, config: "Config") -> Iterator[str]:
+        yield from why_not_local("output_dir", self.output_dir)
+        if str(self.remote_dir).startswith(("http://", "https://")):
+            yield (
+                "remote_dir: HTTP can't list or write files. For an S3 server, give "
+                "s3://BUCKET/FOLDER, and put its address in the variable AWS_ENDPOINT_URL."
+            )
 
     @rule
     def one_starting_point(self, config: "Config") -> Iterator[str]:

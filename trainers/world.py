@@ -43,8 +43,8 @@ class World:
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         world = cls.meet(chosen, store, rank, size, wait)
         assert dist.group.WORLD is not None
-        devices = {torch.device("cpu"), chosen}
-        heartbeat.count_collectives([dist.group.WORLD._get_backend(each) for each in devices])
+        for each in {torch.device("cpu"), chosen}:
+            heartbeat.count_collectives(dist.group.WORLD._get_backend(each))
         return world
 
     @classmethod
@@ -69,6 +69,7 @@ class World:
         # Nearly the longest that torch allows. The main thread has the job's own time limit.
         group = dist.new_group(backend="gloo", timeout=timedelta(hours=500))
         assert isinstance(group, dist.ProcessGroup)
+        heartbeat.count_collectives(group._get_backend(torch.device("cpu")))
         return replace(self, group=group)
 
     def sum(self, values: list[float]) -> list[float]:

@@ -75,10 +75,8 @@ def _cancel_waiting_jobs(submissions: list[Path]) -> Callable[[], None] | None:
     try:
         queued = still_queued(submitted_jobs(submissions))
     except NoAnswerError as error:
-        raise ConfigError(
-            f"stop: {error}\nRunning jobs will stop, and waiting ones as soon as they start. "
-            "To cancel those, run this again where squeue works."
-        ) from error
+        print(f"warning: {error}\nJobs in the queue stop only once they start.", file=sys.stderr)
+        return None
 
     def wait() -> None:
         left, pause = queued, _SECONDS_BETWEEN_LOOKS

@@ -316,6 +316,8 @@ def _run_rank(
     reports.put((rank, os.getpid(), outcome))
     if outcome.status == "failed":
         exit_now(1)
-    heartbeat.count_collectives([])
+    heartbeat.leave()
     if torch.distributed.is_initialized():  # a user's atexit handler may have done this
         torch.distributed.destroy_process_group()
+    # A spawned rank would take torch apart, whose finalizers fail without their exit handler.
+    atexit.register(exit_now, 0)

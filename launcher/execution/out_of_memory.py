@@ -22,7 +22,7 @@ def with_memory_advice(outcome: Outcome, job: Job) -> Outcome:
     if is_program(job.config):
         return outcome
     folder, command = RunFolder(outcome.directory or job.directory), None
-    if job.trains:
+    if job.trains and not job.lists_attributes:  # `check --resume` deletes its runs
         with suppress(ConfigError, OSError):
             command = _command_with_smaller_batches(job, folder)
     ways = ["mixed precision", "more trainer.devices"]

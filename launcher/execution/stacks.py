@@ -38,15 +38,19 @@ class Stuck(NamedTuple):
 
     @property
     def is_in_debugger(self) -> bool:
-        files = (frame.filename for frames in self.threads[:1] for frame in frames)
-        return any(os.path.basename(file) in _DEBUGGERS for file in files)
+        return any(os.path.basename(frame.filename) in _DEBUGGERS for frame in self.frames)
+
+    @property
+    def waits_for_file_lock(self) -> bool:
+        return any("/filelock/" in frame.filename for frame in self.frames)
 
     @property
     def place(self) -> str:
         """The process's name, and where it is."""
         if not self.frames:
             return f"{self.name}, which doesn't answer a signal,"
-        frame, state = self.frames[-1], "suspended in" if self.was_suspended else "in"
+        frame = self.frames[-1]
+        state = "suspended in" if self.was_suspended else "in"
         return f"{self.name}, {state} {frame.name} at {frame.filename}:{frame.lineno},"
 
     def format(self) -> str:

@@ -227,7 +227,7 @@ class Watchdog:
             self._signs_of_computing += 1
 
     def _blame_own_ranks(self, ranks: list[Heartbeat]) -> Outcome | None:
-        """Name the ranks that the others wait for. Return None if one is in a debugger."""
+        """Name the ranks that the others wait for. Return None if they are rightly waiting."""
         from launcher.execution.stacks import Stuck, stuck_in_rank
 
         fewest, size = min(rank.collectives for rank in ranks), len(ranks) * len(self._nodes)
@@ -240,9 +240,13 @@ class Watchdog:
             stuck += stuck_in_rank(pid, name, self.file.fileno()) if pid else [Stuck(name, [])]
         if not stuck:  # they have just ended
             return None
-        if not self._signal and any(process.is_in_debugger for process in stuck):
+        # If none of them holds the lock, another job does, as it builds an index or downloads.
+        waits_for_other_job = all(process.waits_for_file_lock for process in stuck)
+        is_debugged = any(process.is_in_debugger for process in stuck)
+        if not self._signal and (waits_for_other_job or is_debugged):
             self._signs_of_progress += 1
             return None
+        stuck.sort(key=lambda process: process.waits_for_file_lock)
         shown = stuck[:_MOST_RANKS_SHOWN]
         who = " and ".join(process.place for process in shown)
         if len(stuck) > len(shown):
@@ -258,7 +262,7 @@ class Watchdog:
 
     def _outcome(self, who: str, note: str, stacks: str) -> Outcome:
         if self._signal:
-            error = f"Killed without saving: {who} didn't get to the end of a step to stop.{note}"
+            error = f"Killed after a stop signal, since {who} didn't stop in time.{note}"
             return Outcome("interrupted", 128 + self._signal, error, stacks or None)
         error = (
             f"trainer.timeout={self._timeout}: {who} made no progress for "

@@ -7,6 +7,7 @@ import sys
 import time
 
 import torch
+from filelock import FileLock
 from mine import Line, Regression
 from torch import nn
 
@@ -77,6 +78,11 @@ def writes():
 
 def dozes():
     time.sleep(float(os.environ["SECONDS"]))
+
+
+def locks():
+    with FileLock("shared.lock"):
+        pass
 
 
 def debugs():

@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from tests.command import TINY, Run, all_gone, assert_same_run, wait_until
 from tests.runs.test_nodes import start_nodes
@@ -75,6 +76,14 @@ def test_a_debugger_at_its_prompt_is_not_ended(launcher):
     with (launcher.cwd / "commands").open("w") as commands:
         time.sleep(2)
         commands.write("continue\n")
+    assert launch.wait().code == 0
+
+
+def test_a_job_that_waits_for_another_jobs_lock_is_not_ended(launcher):
+    with FileLock(launcher.cwd / "shared.lock"):
+        launch = launcher.start(*BASE, QUICK, TROUBLE="locks@step3")
+        wait_until(lambda: has_struck(launcher))
+        time.sleep(2)
     assert launch.wait().code == 0
 
 

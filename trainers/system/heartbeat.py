@@ -5,11 +5,12 @@ functions here write to memory that nobody reads.
 """
 
 import faulthandler
+import math
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Callable, Iterator, MutableSequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ _stacks: int | None = None
 _main_thread: int | None = None
 _last_step_seconds = 0.0
 _saves_lock = threading.Lock()
-_backends: list[Any] = []
+_counters: list[Callable[[], float]] = []
 
 
 def connect(values: MutableSequence[float], stacks: int) -> None:
@@ -90,13 +91,18 @@ def name_reader(name: str) -> None:
         os.write(_stacks, f"Reader {os.getpid()}: {name}\n".encode())
 
 
-def count_collectives(backends: list[Any]) -> None:
-    """Share how many exchanges these backends have begun. The rank with fewest is the stuck one."""
-    _backends[:] = backends
+def count_collectives(backend: Any) -> None:
+    """Share how many exchanges a process group's backend has begun. A stuck rank has the fewest."""
+    _counters.append(backend._get_sequence_number_for_group)
+
+
+def leave() -> None:
+    """Note that this rank has done its part, and so is behind no other."""
+    _counters[:] = [lambda: math.inf]
 
 
 def _tick() -> None:
     while True:
         _values[_TICKS] += 1
-        _values[_COLLECTIVES] = sum(each._get_sequence_number_for_group() for each in _backends)
+        _values[_COLLECTIVES] = sum(count() for count in _counters)
         time.sleep(_SECONDS_BETWEEN_TICKS)

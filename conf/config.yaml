@@ -26,6 +26,9 @@ trainer:
   accumulate: 1
   devices: 1
   nodes: 1
+  strategy: ddp
+  shard: null
+  activation_checkpointing: []
   rendezvous: null
   timeout: 30min
   restarts: 0

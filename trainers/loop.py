@@ -76,7 +76,7 @@ class Trainer:
         self.store, self.recorder, self.callbacks = store, recorder, callbacks
         self.task, self.world = stepper.task, stepper.world
         self.state = TrainingState(stepper, callbacks, loader)
-        self._evaluator = Evaluator(self.task, loader, stepper.precision)
+        self._evaluator = Evaluator(self.task, loader, stepper.precision, stepper.parallel)
         self._validates = settings.eval_every is not None
         self._baseline: Values | None = None  # the scores at step 0; None in a resumed run
         self._has_plots = False

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,8 @@ from launcher.job.tasks import (
 )
 from launcher.runs.folder import RunFolder
 from launcher.runs.provenance import cores, spare_memory
+from trainers.activation_checkpointing import checkpoint_activations, compile_checkpointed_blocks
+from trainers.blocks import named_blocks, repeated_blocks
 from trainers.callbacks import EMA, Callback, CallbackRunner
 from trainers.checkpoint.store import CheckpointStore, saved_steps
 from trainers.data.loader import Loader
@@ -34,6 +37,7 @@ from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import check_data_set, damage_of, length_of
 from trainers.data.splits import SplitDataset
 from trainers.data.streams import StreamState
+from trainers.dtensors import is_dtensor
 from trainers.duration import Duration, Timeline, check_batch
 from trainers.errors import InputError, nearest
 from trainers.lazy import initialize_lazy_modules
@@ -48,6 +52,7 @@ from trainers.progress import Objective
 from trainers.schema import components
 from trainers.seeds import Purpose, derive, seed_globals
 from trainers.step import Stepper
+from trainers.system.allocator import return_freed_tensors
 from trainers.task import Task, enter_training_mode, score_mode
 from trainers.world import World
 
@@ -81,16 +86,15 @@ def build_trainer(
     trackers = {
         name: Target.of(config, f"tracker.{name}").build() for name in config.get("tracker", {})
     }
+    if settings["strategy"] == "fsdp" and world.size > 1 and world.device.type == "cpu":
+        return_freed_tensors()
     precision = set_up(config, world.device)
     related = _related_run(config, directory)
     history = history_for(config, directory, related)
     head = partial(build_head, config, world, optimizer)
-    task = build_task(
-        config,
-        head,
-        related=related,
-        history=history,
-        model_from=_run_with_model_files(config, directory),
+    model_from = _run_with_model_files(config, directory)
+    task = _unsharded(
+        partial(build_task, config, head, related=related, history=history, model_from=model_from)
     )
     check_fold_is_held_out(config, task)
     if isinstance(task.dataset, SplitDataset):
@@ -141,17 +145,56 @@ def build_stepper(
     """Make a task ready to train. Each stage relies on those before it, so the order is fixed."""
     settings = config["trainer"]
     choose_memory_format(task.model, settings, world.device)
-    enter_training_mode(task.to(world.device), task.model)
+    enter_training_mode(task, task.model)
+    recomputed = settings["activation_checkpointing"]
+    checkpoint_activations(named_blocks(task, "trainer.activation_checkpointing", recomputed))
     precision.prepare(task.model)  # before freezing, so that the dtypes are as in `launcher eval`
     freeze(task, settings["freeze"])
-    parallel = DDP(world) if world.size > 1 else Parallel(world)
+    parallel = _build_parallel(settings, task, world, optimizer)
     parallel.apply(task)
+    precision.masters.follow_model()
     if settings["compile"]:
         compile_model(task.model)
     optimizers = Optimizers(task, optimizer, precision.masters)
     scheduler = make_scheduler(optimizers)
     seed, clip_norm = config["seed"], settings["clip_norm"]
     return Stepper(task, parallel, precision, optimizers, scheduler, seed, clip_norm)
+
+
+def _unsharded(build: Callable[[], Task]) -> Task:
+    """Build the task, and refuse it if its own code shards it."""
+    refusal = ConfigError(
+        "model: its code shards it, which the trainer must do. Leave out fully_shard, set "
+        "trainer.strategy=fsdp, and name the modules that you gave it in trainer.shard."
+    )
+    try:
+        task = build()
+    except ValueError as error:  # a single rank has no process group to shard over
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_code.co_name == "fully_shard" for frame, _ in frames):
+            raise refusal from error
+        raise
+    if any(map(is_dtensor, task.parameters())):
+        raise refusal
+    return task
+
+
+def _build_parallel(
+    settings: Tree, task: Task, world: World, optimizer: OptimizerFactory
+) -> Parallel:
+    if settings["strategy"] == "ddp":
+        return DDP(world) if world.size > 1 else Parallel(world)
+    globs = settings["shard"]
+    blocks = repeated_blocks(task) if globs is None else named_blocks(task, "trainer.shard", globs)
+    if world.size == 1:
+        return Parallel(world)
+    # These are slow to import.
+    from trainers.fsdp import FSDP
+    from trainers.optim.sharding_trial import check_optimizers_shard
+
+    parallel = FSDP(world, blocks)
+    check_optimizers_shard(optimizer, parallel.mesh)
+    return parallel
 
 
 def _callbacks(config: Tree) -> dict[str, Callback]:
@@ -267,6 +310,7 @@ def choose_memory_format(model: torch.nn.Module, settings: Tree, device: torch.d
 
 
 def compile_model(model: torch.nn.Module) -> None:
+    compile_checkpointed_blocks(model)
     # Under torch 2.11, model.compile() skips a forward that is torch's own, as a Sequential's is.
     model.forward = torch.compile(model.forward)
 

@@ -6,6 +6,7 @@ import sys
 from launcher.config.built_in import built_in_option, option_defaults
 from launcher.config.tree import Tree, show
 from trainers.data.protocols import length_of
+from trainers.dtensors import is_dtensor
 from trainers.loop import Trainer
 from trainers.scored_task import ScoredTask
 
@@ -57,6 +58,8 @@ def log_summary(config: Tree, trainer: Trainer) -> None:
         f"{loader.global_batch} = {loader.batch_size} × {loader.accumulate} accumulated × "
         f"{loader.world.size} {loader.world.device.type} device(s); {loader.workers} worker(s)"
     )
+    if sharded := sum(p.numel() for p in trainer.task.parameters() if is_dtensor(p)):
+        rows["fsdp"] = f"{sharded:,} parameters are split over the devices"
     rows["duration"] = f"{timeline.total_steps:,} steps"
     if timeline.epoch_steps:
         rows["duration"] += f", {timeline.epoch_steps:,} per epoch"
@@ -87,6 +90,12 @@ def _warnings_for_unused_settings(config: Tree, trainer: Trainer) -> list[str]:
             not trainer.stepper.precision.mixed
             and amp_defaults
             and any(config["amp"][key] != value for key, value in amp_defaults.items())
+        ),
+        "trainer.strategy=fsdp has nothing to split on one device.": (
+            config["trainer"]["strategy"] == "fsdp" and trainer.world.size == 1
+        ),
+        "trainer.shard applies only under trainer.strategy=fsdp.": (
+            config["trainer"]["shard"] is not None and config["trainer"]["strategy"] != "fsdp"
         ),
         "On a CPU, trainer.memory_fraction limits only the size of the head.": (
             config["trainer"]["memory_fraction"] and trainer.world.device.type == "cpu"

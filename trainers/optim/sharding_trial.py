@@ -39,7 +39,7 @@ def _problem_with(factory: OptimizerFactory, mesh: Any) -> str | None:
         with implicit_replication():
             actual = _updates(factory, mesh, sharded=True)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        cause = (str(error).strip() or "no message").splitlines()[0].partition(". ")[0].rstrip(".")
         return f"it raised {type(error).__name__}: {cause}."
     for got, wanted in zip(actual, expected, strict=True):
         if not (got - wanted).norm() <= _TOLERANCE * wanted.norm() + 1e-6:

@@ -109,6 +109,21 @@ class TrainerSection(Section):
         inference="eval",
     )
     nodes: int = setting("Number of nodes. Run the same command on each.", ge=1, resume="inexact")
+    strategy: Literal["ddp", "fsdp"] = setting(
+        "With ddp, each device holds the whole model. With fsdp, each holds a share of the "
+        "weights, the gradients and the optimizer's state.",
+        resume="inexact",
+    )
+    shard: list[str] | None = setting(
+        "Globs of the modules that fsdp gathers one at a time, such as [blocks.*]. "
+        "Default: the model's repeated blocks.",
+        resume="inexact",
+    )
+    activation_checkpointing: list[str] = setting(
+        "Globs of the modules that are computed again in the backward pass, to save memory, such "
+        "as [blocks.*].",
+        resume="inexact",
+    )
     rendezvous: str | None = setting(
         "HOST:PORT of the first node, where several nodes meet.", resume="free"
     )
@@ -157,7 +172,9 @@ class TrainerSection(Section):
         "Run the model through torch.compile.", resume="inexact", inference="predict"
     )
     channels_last: bool = setting(
-        "On CUDA, use channels-last memory for convolutions.", resume="inexact", inference="predict"
+        "On CUDA, use channels-last memory for the convolutions that fsdp doesn't shard.",
+        resume="inexact",
+        inference="predict",
     )
     deterministic: bool = setting(
         "Use only deterministic kernels. An exact resume on CUDA needs this.",

@@ -48,6 +48,7 @@ bench-launcher: $(VENV)/.dev ## Time the loop, start-up, sweeps and listings
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.runs
 	$(BIN)/python -m benchmarks.code_changes
+	$(BIN)/python -m benchmarks.plugin
 
 bench-sweeps: $(VENV)/.dev ## Time a sweep against Lightning's, and count the steps that halving saves
 	$(BIN)/python -m pip install -q -e '.[bench-sweeps]'

@@ -180,9 +180,12 @@ class RunFolder:
 
     @classmethod
     def of_weights(cls, file: Path) -> "RunFolder | None":
-        """Return the run that wrote this file, as its result or in a checkpoint, if any did."""
+        """Return the run that wrote this file, as its result or in a checkpoint, if any did.
+
+        What a user's Hydra program has saved in its job's folder is a file like any other.
+        """
         run = cls.around(file.parent)
-        return run if run and run.owns(file) else None
+        return run if run and run.owns(file) and not run.holds_program() else None
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
@@ -192,6 +195,10 @@ class RunFolder:
     @property
     def holds_run(self) -> bool:
         return os.path.isfile(self.path / "run.json")
+
+    def holds_program(self, record: Record | None = None) -> bool:
+        """Return whether this run is a job of a user's Hydra program."""
+        return is_program(_config_in(record or self.read_record()) or {})
 
     def owns(self, file: Path) -> bool:
         """Return whether the run has, or may yet write, this file."""
@@ -279,7 +286,7 @@ class RunFolder:
         Unless `any_edit` is set, a file is refused whose edits would change the run's results.
         """
         record = self.read_record()
-        if is_program(_config_in(record) or {}):
+        if self.holds_program(record):
             raise ConfigError(
                 f"{self.path} is a job of your own Hydra program, and only that can load or "
                 "continue it. To finish its sweep, give launcher resume the sweep's folder."

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
@@ -21,7 +22,6 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher import secrets
 from launcher.config.built_in import option_defaults, root_defaults
 from launcher.config.freeze import hydra_config_of
-from launcher.config.overrides import quoted
 from launcher.config.program import freeze_program, hide_secrets, pickled
 from launcher.config.schema.conditions import no_such_metric
 from launcher.config.tree import META, PROGRAM, Tree, assign, escape, leaves, select, show, to_tree
@@ -205,8 +205,9 @@ def _run(matrix: ProgramMatrix, code: Code) -> int:
         folder.command["program"] = matrix.command()
         replace_file(folder.path / "multirun.yaml", OmegaConf.to_yaml(matrix.config).encode())
         path = str(folder.path)
-        value = path if re.fullmatch(r"[\w/.-]+", path, re.ASCII) else quoted(path)
-        override = shlex.quote(f"hydra.sweep.dir={value}")
+        if not re.fullmatch(r"[\w/.-]+", path, re.ASCII):
+            path = QuotedString(escape(path), Quote.double).with_quotes()
+        override = shlex.quote(f"hydra.sweep.dir={path}")
         print(f"To resume or extend this sweep, add {override}", file=sys.stderr)
 
     exit_code = run_sweep(matrix, points, folder, prepare, imported=code)

@@ -94,6 +94,9 @@ def test_a_killed_sweep_resumes_and_extends_without_repeating_a_finished_job(pro
     launcher("report", folder, "--out", "report.html")
     assert "x-4_" in (launcher.cwd / "report.html").read_text()
     assert "your own Hydra program" in launcher("eval", folder, code=2).err
+    weights = program.run("x-4_*").dir / "model.safetensors"  # as if the program had saved it
+    shutil.copy(launcher.train().dir / "model.safetensors", weights)
+    launcher.train(f"weights={weights}", into="fine-tuned")
     assert "another program's sweep" in launcher("-m", f"output_dir={folder}", code=2).err
 
 

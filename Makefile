@@ -8,7 +8,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: help run test lint format docs gpu bench bench-data bench-launcher kills acceptance omniglot \
 	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options \
-	bench-sweeps domains-test browser-test bench-checkpoints s3-test
+	bench-sweeps domains-test browser-test bench-checkpoints bench-fsdp s3-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -54,6 +54,9 @@ bench-sweeps: $(VENV)/.dev ## Time a sweep against Lightning's, and count the st
 	$(BIN)/python -m pip install -q -e '.[bench-sweeps]'
 	$(BIN)/python -m benchmarks.sweep_cost
 	$(BIN)/python -m benchmarks.halving
+
+bench-fsdp: $(VENV)/.dev ## Compare a rank's peak memory under FSDP and DDP; needs 20 GiB of memory
+	$(BIN)/python -m benchmarks.fsdp $(ARGS)
 
 bench-checkpoints: $(VENV)/.dev ## Time how long a checkpoint holds up training; needs 6 GiB of memory
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)

@@ -65,6 +65,19 @@ class Evaluator:
             return {}
         return self._scored("val", task.evaluate_final)
 
+    def infer_all(self, use: Callable[[Infer], None]) -> None:
+        """Call `use` as a task's `evaluate` is called, but with no limit on the samples."""
+
+        def without_scores(infer: Infer) -> Scores:
+            use(infer)
+            return {}
+
+        limit, self.task.max_eval_samples = self.task.max_eval_samples, None
+        try:
+            self._scored("train", without_scores)
+        finally:
+            self.task.max_eval_samples = limit
+
     def _scored(self, split: str, evaluate: Callable[[Infer], Scores]) -> Scores:
         world, infer = self.loader.world, self._infer
         try:

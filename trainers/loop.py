@@ -76,7 +76,7 @@ class Trainer:
         self.store, self.recorder, self.callbacks = store, recorder, callbacks
         self.task, self.world = stepper.task, stepper.world
         self.state = TrainingState(stepper, callbacks, loader)
-        self._evaluator = Evaluator(self.task, loader, stepper.precision, stepper.parallel)
+        self.evaluator = Evaluator(self.task, loader, stepper.precision, stepper.parallel)
         self._validates = settings.eval_every is not None
         self._baseline: Values | None = None  # the scores at step 0; None in a resumed run
         self._has_plots = False
@@ -197,9 +197,9 @@ class Trainer:
             scores |= {f"train/{key}": mean for key, mean in means.items()}
         elif name.startswith("test/"):
             scores = numbers_in(self._evaluate("test"))
-        elif name in self._evaluator.final_names:
+        elif name in self.evaluator.final_names:
             with self.callbacks.scored_weights():
-                scores = numbers_in(self._evaluator.final_scores())
+                scores = numbers_in(self.evaluator.final_scores())
         elif self._validates and self._validated_at != progress.step:
             scores = {key: x for key, x in scores.items() if not key.startswith("val/")}
             scores |= numbers_in(self._evaluate("val", only_for=name))
@@ -216,7 +216,7 @@ class Trainer:
         seen = self.progress.metrics if self._baseline is None else self._baseline
         known = [*numbers_in(seen), "train/loss"]
         if self._validates:
-            known += self._evaluator.final_names
+            known += self.evaluator.final_names
         if any(name.startswith("test/") for name in wanted):
             with forward_undone(self.task.model):
                 known += numbers_in(self._evaluate("test"))
@@ -375,7 +375,7 @@ class Trainer:
                 f"trainer.patience needs a validation score, but the objective is {name}. "
                 "Give validation data, or set trainer.patience=null."
             )
-        if self.settings.patience and name in self._evaluator.final_names:
+        if self.settings.patience and name in self.evaluator.final_names:
             raise InputError(
                 f"trainer.patience can't follow {name}, which is scored only after the last step. "
                 "Choose another objective.name, or set trainer.patience=null."
@@ -384,7 +384,7 @@ class Trainer:
     def _evaluate(self, split: str, only_for: str | None = None) -> Values:
         """Return a split's scores. Callbacks aren't called if the task gives `only_for` itself."""
         with self.callbacks.scored_weights():
-            scores = self._evaluator.scores(split)
+            scores = self.evaluator.scores(split)
             if split == "val" and self.callbacks.named and only_for not in scores:
                 with evaluating(self.task):
                     return {**scores, **self.callbacks.evaluate(self.progress, scores)}
@@ -399,8 +399,8 @@ class Trainer:
             with heartbeat.saving():  # first, since the test data may prove to be damaged
                 self.state.export_model(model)
             if self._validates:
-                self._report(self._evaluator.final_scores())
-            self._report(self._evaluator.scores("test"))
+                self._report(self.evaluator.final_scores())
+            self._report(self.evaluator.scores("test"))
             self._report(self.callbacks.end(self.progress))
         return self.progress.metrics.get(self.settings.objective.name)
 
@@ -411,7 +411,7 @@ class Trainer:
         log.info("Keeping the best weights and their scores, from step %d.", best_step)
         if self._has_plots:
             with self.callbacks.scored_weights():
-                scores = self._evaluator.scores("val")
+                scores = self.evaluator.scores("val")
             self._record({name: x for name, x in scores.items() if isinstance(x, Plot)})
 
     def _report(self, scores: Values) -> dict[str, float]:

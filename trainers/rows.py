@@ -15,7 +15,7 @@ from torch import Tensor
 INT8_LIMIT = 127
 #: A vector of zeros gets this scale, so that it can be divided by.
 MIN_SCALE = 1e-30
-_BLOCK_ROWS = 2**16
+BLOCK_ROWS = 2**16
 
 Tables = Mapping[str, Tensor]
 Index = slice | Tensor
@@ -73,6 +73,6 @@ def copy_rows(key: str, source: Tables, source_rows: Index, target: Tables, rows
 def copy_range(key: str, source: Tables, first: int, target: Tables) -> None:
     """Fill a whole table from the source's rows that begin at `first`, in blocks."""
     count = len(target[key])
-    for start in range(0, count, _BLOCK_ROWS):
-        stop = min(start + _BLOCK_ROWS, count)
+    for start in range(0, count, BLOCK_ROWS):
+        stop = min(start + BLOCK_ROWS, count)
         copy_rows(key, source, slice(first + start, first + stop), target, slice(start, stop))

@@ -30,6 +30,7 @@ Infer = Callable[[Samples], Any]
 PredictEach = Callable[[Samples], Iterator[Any]]
 Scores = Mapping[str, Loggable]
 Row = Mapping[str, Any]
+CenterNames = Sequence[str] | Sequence[int]
 #: A task that names `build_model` in place of `model` can offer the model more arguments.
 BuildModel = Callable[..., Any]
 
@@ -221,6 +222,17 @@ class Task(nn.Module):
             decides whether `weights=` may load a head, or `self.classifier`.
         """
         return {"training data": fingerprint_of(self.train_data)}
+
+    def center_names(self, head: str) -> CenterNames | None:
+        """Name the classes of a `PartialFC`, so that `weights=` and `export` can tell them apart.
+
+        Args:
+            head: The name of the task's attribute that holds it.
+
+        Returns:
+            A distinct name or id for each of its classes in order, or None if they have none.
+        """
+        return None
 
     def save_files(self, folder: Path) -> None:
         """Keep the files that are needed to use the weights, such as a tokenizer.

@@ -28,7 +28,7 @@ from trainers.export.metadata import is_onnx
 if TYPE_CHECKING:
     from trainers.world import World
 
-_EXPORT_SUFFIXES = (".onnx", ".safetensors")
+_EXPORT_SUFFIXES = (".onnx", ".safetensors", ".npz")
 
 
 def define_eval(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,8 @@ def define_export(parser: argparse.ArgumentParser) -> None:
     _add_run(parser, "export")
     text = (
         "A file that ends in .onnx or .safetensors. For a Hugging Face model or a peft adapter, "
-        "also a folder, which from_pretrained then reads."
+        "also a folder, which from_pretrained then reads. A file that ends in .npz gets the "
+        "head's class centers, with their names."
     )
     parser.add_argument("--out", type=_export_path, required=True, metavar="PATH", help=text)
     _add_overrides(parser, "export")
@@ -82,7 +83,7 @@ def _export_path(text: str) -> Path:
     elif not path.is_file() and (text.endswith("/") or not path.suffix[1:].isalpha()):
         return path
     raise argparse.ArgumentTypeError(
-        "name a file that ends in .onnx or .safetensors, or a folder, as in exported/"
+        "name a file that ends in .onnx, .safetensors or .npz, or a folder, as in exported/"
     )
 
 
@@ -186,8 +187,8 @@ def _job_for_file(path: Path, request: Request, args: argparse.Namespace) -> tup
     """Return the job, and the paths that `--out` must not replace."""
     if is_onnx(path) and request.command == "export":
         raise ConfigError(f"export: {path} is exported already. Name a run or a weights file.")
-    if request.out_is_folder:
-        raise ConfigError("--out: a folder is exported from a run or a checkpoint. Name that.")
+    if request.out_is_folder or request.exports_centers:
+        raise ConfigError("--out: a folder or centers come from a run or a checkpoint. Name that.")
     if is_onnx(path):
         require_extra("An ONNX file", "onnx")
     request = replace(request, file=path)

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.built_in import built_in_option, pretrained_rates
-from launcher.config.overrides import Override, split_items
+from launcher.config.overrides import Override, parse_with_hydra, split_items
 from launcher.config.schema import COMPONENTS, GROUPS, OPTIONS
 from launcher.config.search_path import BUILT_IN_ROOT, SearchPath
 from launcher.config.tree import Tree, has, leaves, remove, select, to_tree
@@ -296,8 +296,16 @@ def rate_if_pretrained(
 
 def use_if_pretrained(config: DictConfig, rate: float, overrides: Sequence[Override]) -> None:
     """Set the rate if the model has pretrained weights, and no override gives a rate."""
-    if any(o.key == _RATE_KEY or (o.key == "optimizer" and "lr" in str(o.text)) for o in overrides):
+    if any(map(_gives_rate, overrides)):
         return
     with suppress(OmegaConfBaseException):  # validation reports what can't be resolved
         if config.model.name and config.model.get("pretrained", True):
             OmegaConf.update(config, _RATE_KEY, rate)
+
+
+def _gives_rate(override: Override) -> bool:
+    if override.key != "optimizer":
+        return override.key == _RATE_KEY
+    parsed = parse_with_hydra(str(override))
+    value = parsed.value() if parsed else None
+    return isinstance(value, dict) and "lr" in value

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,22 +22,25 @@ from launcher.job.inputs import changed_training_files
 from launcher.job.job import Job, Outcome
 from launcher.job.optimizers import build_optimizer
 from launcher.job.targets import Target
-from launcher.job.tasks import build_dataset, build_head, build_task, history_of
+from launcher.job.tasks import build_dataset, build_head, build_task, history_of, read_center_names
 from launcher.runs.differences import holds_out
 from launcher.runs.folder import RunFolder
 from launcher.runs.inputs import accepts_changes
-from trainers.checkpoint.result import load_trained, read_trained
+from launcher.runs.outputs import writing
+from trainers.checkpoint.centers import centers_in
+from trainers.checkpoint.result import Result, load_trained, read_trained, weights_key
 from trainers.checkpoint.sources import Origin, load_whole
 from trainers.checkpoint.weights_file import StateDict, read_weights
 from trainers.data.migrations import SplitHistory
 from trainers.data.splits import SplitDataset
 from trainers.evaluation import Evaluator
+from trainers.export.centers import write_centers
 from trainers.export.formats import export
 from trainers.export.metadata import is_onnx
 from trainers.export.pretrained import PretrainedExport
 from trainers.monitor.recorder import finite_or_none
 from trainers.monitor.values import numbers_in
-from trainers.protocols import offers
+from trainers.protocols import offers, sharded_modules
 from trainers.schema.components import Task as TaskSchema
 from trainers.system.atomic_write import replace_file
 from trainers.task import Row, Task
@@ -92,6 +96,8 @@ def run_inference(job: Job, request: Request, world: World) -> Outcome:
         source = trained.source
         log.info("Using the weights in %s.", source)
         task = build_task(config, head, folder)
+        if request.exports_centers:
+            return _export_centers(task, trained, folder, request.out)
         if request.out_is_folder:
             pretrained = PretrainedExport(task)
         load_trained(task, trained)
@@ -122,6 +128,30 @@ def run_inference(job: Job, request: Request, world: World) -> Outcome:
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise ConfigError(f"{request.command}: {error.filename}: {error.strerror}.") from error
     return Outcome("finished", result={"out": str(request.out), **result})
+
+
+def _export_centers(task: Task, trained: Result, folder: RunFolder, out: Path) -> Outcome:
+    keys = {name: weights_key(head) for name, head in sharded_modules(task).items()}
+    if len(keys) > 1:
+        raise ConfigError("--out: .npz takes one head, and the task has several. Use .safetensors.")
+    name, key = next(iter(keys.items()), ("head", "centers"))  # a task may build one only to train
+    saved = centers_in(trained, name, key, read_center_names(folder).get(name))
+    if saved is None:
+        raise ConfigError(
+            f"--out: .npz takes class centers, and {trained.source} has none, nor has a checkpoint "
+            "of the same step. If the run has a head, name one of its checkpoints."
+        )
+    if saved.names is None and (names := task.center_names(name)) is not None:
+        # The run hasn't recorded them, so they follow from today's data.
+        was = folder.read_record()["fingerprint"]["training data"]
+        if was != task.fingerprint()["training data"]:
+            raise ConfigError(
+                "export: the names of this run's centers follow from its training data, which has "
+                "changed. Restore it."
+            )
+        saved = replace(saved, names=names)
+    with writing("--out", out):
+        return Outcome("finished", result={"out": str(out), **write_centers(out, saved, key)})
 
 
 def head_builder(config: Tree, world: World) -> Callable[..., Any] | None:

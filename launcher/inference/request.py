@@ -40,6 +40,10 @@ class Request:
     out: Path = Path()
     out_is_folder: bool = False
 
+    @property
+    def exports_centers(self) -> bool:
+        return self.command == "export" and self.out.suffix.lower() == ".npz"
+
 
 def task_eval_of(config: Tree) -> type[TaskEval]:
     """Return the declaration of the keys that the config's task adds to `eval`."""

@@ -204,7 +204,13 @@ class JobInputs:
         # A sample that stopped the run was never trained on, and its user was told to replace it.
         error = self._earlier.get("error") or ""
         whole = {location(stamps) for sets in now.values() for stamps in sets}
-        return {path: x for path, x in changes.items() if path not in error or path in whole}
+        return {p: x for p, x in changes.items() if p in whole or not _names_file(error, p)}
+
+
+def _names_file(message: str, path: str) -> bool:
+    """Return whether the message has this whole path, and not just a longer one that holds it."""
+    pattern = rf"(?<![^\s'\"(]){re.escape(path)}(?=[:,.)'\"]*(\s|$))"
+    return path in message and re.search(pattern, message) is not None
 
 
 def changed_training_files(task: Task, config: Tree, run: Path) -> Changes:

@@ -32,7 +32,7 @@ from launcher.job.start import (
     start_run,
 )
 from launcher.job.summary import log_summary
-from launcher.job.tasks import write_holdout
+from launcher.job.tasks import write_center_names, write_holdout
 from launcher.runs.code import Code, CodeImporter, module_name, read_code
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import is_done
@@ -157,7 +157,7 @@ class _Rank:
         log_summary(config, trainer)
         resumed = earlier is not None and continue_run(trainer, config, self.folder, earlier)
         if not resumed:
-            start_run(trainer, resolved)
+            start_run(trainer, resolved, self.job.dry_run)
         self._expected = _ExpectedMetrics(config, trainer)
         checked = world.on_main(self.folder.recorded_config).get("expect", []) if resumed else []
         self._expected.check_at_start(checked)
@@ -210,6 +210,7 @@ class _Rank:
         self.folder.write_config(self.config)
         self.folder.write_metadata(dict(trainer.task.data_metadata))
         write_holdout(self.folder.path, trainer.task)
+        write_center_names(self.folder.path, trainer.task)
         if not earlier:
             trainer.task.save_files(self.folder.path)
         record.write()

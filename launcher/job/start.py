@@ -4,7 +4,9 @@ It also adapts the config of a resumed run to this launch, and checks that the n
 """
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from launcher.config.hidden import comparable
 from launcher.config.tree import Tree, leaves, show
 from launcher.errors import ConfigError
 from launcher.job.record import launch_provenance
+from launcher.job.tasks import read_center_names
 from launcher.runs.differences import (
     DATA_PATHS,
     INEXACT,
@@ -25,12 +28,15 @@ from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import STARTING_POINTS
 from launcher.runs.remote import is_remote
 from launcher.runs.sources import checkpoints_of, fetch_source
+from trainers.checkpoint.centers import EmbedsClasses, start_from_means
 from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
 from trainers.loop import Trainer
+from trainers.protocols import offers, sharded_modules
 from trainers.schema.components import Dataset
 from trainers.system.gpus import device_name
+from trainers.task import CenterNames, Task
 from trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -41,12 +47,22 @@ _PER_NODE_KEYS = (*DATA_PATHS, "output_dir", "name", "trainer.workers", "trainer
 _AFFECT_ROUNDING = ("versions.", "hardware.device", "hardware.threads", "hardware.instructions")
 
 
-def start_run(trainer: Trainer, config: Tree) -> None:
-    """Bring a trainer to the start of a new run, with any `weights` or `fork_from`."""
+def start_run(trainer: Trainer, config: Tree, dry_run: bool = False) -> None:
+    """Bring a trainer to the start of a new run, with any `weights` or `fork_from`.
+
+    A `dry_run` leaves out the pass over the data that starts new class centers.
+    """
     trainer.state.fingerprint  # noqa: B018 (reads the data, and so may refuse it)
     config = fetch_starting_point(config, trainer.world)
     if config["weights"]:
-        load_weights(trainer.state, _origin_of_weights(config), config["weights_skip"])
+        origin = _origin_of_weights(config)
+        origin = replace(origin, center_names=_center_names(config["weights"], trainer.task))
+        new_rows = load_weights(trainer.state, origin, config["weights_skip"])
+        heads = sharded_modules(trainer.task)
+        if offers(trainer.task, EmbedsClasses) and not dry_run:
+            for name, new in new_rows.items():
+                start = partial(start_from_means, trainer.task, heads[name], new)
+                trainer.evaluator.infer_all(start)
     if config["fork_from"]:
         _fork(trainer, config, Path(config["fork_from"]))
     trainer.begin()
@@ -209,6 +225,20 @@ def _origin_of_weights(config: Tree) -> Origin:
         origin = replace(origin, advice=advice)
     classes = run.read_record()["fingerprint"].get("classes", "")
     return replace(origin, same_model=not changed, classes=classes)
+
+
+def _center_names(weights: str, task: Task) -> Mapping[str, CenterNames]:
+    """Return the names of the centers of the run that `weights=` names, by head."""
+    run = RunFolder.around(Path(weights)) if sharded_modules(task) else None
+    if run is None:
+        return {}
+    theirs = run.read_metadata() or {}
+    names = theirs.get("class_names")
+    # A label's number names the same class only in the same data.
+    if not names and theirs.get("num_classes") != task.data_metadata.get("num_classes"):
+        return {}
+    # Without a list of their own, the centers are those of all classes, if they are as many.
+    return dict.fromkeys(sharded_modules(task), names or ()) | read_center_names(run)
 
 
 def _run_at(path: Path) -> RunFolder | None:

@@ -29,11 +29,11 @@ from trainers.data.splits import SplitDataset
 from trainers.data.streams import first_samples
 from trainers.module_state import make_buffers_writable
 from trainers.optim.optimizers import OptimizerFactory
-from trainers.protocols import offers
+from trainers.protocols import offers, sharded_modules
 from trainers.schema.components import Dataset, HoldsOut
 from trainers.scored_task import ScoredTask
 from trainers.system.atomic_write import replace_file
-from trainers.task import Task, check_model
+from trainers.task import CenterNames, Task, check_model
 from trainers.world import World
 
 #: The entry of data.json with the arguments that the model took from a user's own data set.
@@ -42,6 +42,8 @@ MODEL_ARGUMENTS = "model_arguments"
 _HOLDOUT_FILE = "holdout.json"
 #: The keys of the identities or samples that the run, or one that it started from, trained on.
 _TRAINED_FILE = "trained_on.npy"
+#: For each head, the names of its rows' classes.
+_CENTER_NAMES_FILE = "center_names.json"
 
 
 class SavedDataset(SplitDataset[Any]):
@@ -275,3 +277,28 @@ def write_holdout(folder: Path, task: Task) -> None:
         seen, content = task.split_history.seen, io.BytesIO()
         np.save(content, np.union1d(trained, seen) if len(seen) else trained)
         replace_file(folder / _TRAINED_FILE, content.getvalue())
+
+
+def write_center_names(folder: Path, task: Task) -> None:
+    """Record which class each of the heads' centers belongs to, if the task can say."""
+    by_head = {}
+    for name, head in sharded_modules(task).items():
+        if (given := task.center_names(name)) is None:
+            continue
+        names = by_head[name] = [x if isinstance(x, str) else operator.index(x) for x in given]
+        if not len(names) == len(set(names)) == head.total_rows:
+            raise ConfigError(
+                f"task: center_names gives {len(names)} names, {len(set(names))} of them distinct, "
+                f"for the {head.total_rows} classes of its {name}. Give each class its own name."
+            )
+    if by_head:
+        replace_file(folder / _CENTER_NAMES_FILE, json.dumps(by_head).encode())
+
+
+def read_center_names(run: RunFolder) -> dict[str, CenterNames]:
+    """Return what `write_center_names` has recorded, which may be nothing."""
+    file = run.path / _CENTER_NAMES_FILE
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{file} is damaged. Restore it, or remove it.") from error

@@ -56,7 +56,7 @@ _FIRST_FILES = (
     *("config.yaml", "data.json", "config.json", "tokenizer.json", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "data_files.zip", "code"),
-    *("holdout.json", "trained_on.npy"),
+    *("holdout.json", "trained_on.npy", "center_names.json"),
 )
 #: A folder that has one of these, but no run.json, is refused as an output_dir.
 _OUR_FILES = (

@@ -19,7 +19,7 @@ from platformdirs import user_cache_path
 
 from launcher.config.tree import Tree, select
 from launcher.runs.migrate import FORMAT, migrate_input_files
-from trainers.checkpoint.shards import files_of
+from trainers.checkpoint.shards import files_of, rank_files
 from trainers.data.file_sets import FileSet, Stamps
 from trainers.errors import InputError
 from trainers.system.atomic_write import replacing
@@ -147,7 +147,7 @@ def starting_files(key: str, source: Path) -> list[FileSet]:
             return [FileSet.at(steps[max(steps)] / "manifest.json")]
     with suppress(InputError):  # loading the weights reports what is wrong with them
         if key == "weights" and source.exists():
-            files = files_of(source)
+            files = [x for file in files_of(source) for x in rank_files(file)]
             return [FileSet.of(files[0].parent, [file.name for file in files])]
     return []
 

@@ -36,6 +36,11 @@ def test_a_pretrained_option_carries_its_rate(overrides, expected):
     assert rate(overrides) == expected
 
 
+def test_a_rate_inside_a_mapping_counts_only_if_it_is_the_optimizers_own():
+    assert rate(f"{TIMM} ++optimizer={{lr:0.003}}") == 3e-3
+    assert rate(f"{TIMM} ++optimizer={{groups:{{g:{{params:x,lr:0.003}}}}}}") == 1e-4
+
+
 def test_the_name_of_a_model_has_no_say(launcher):
     for name in ("levit_128", "repvit_m1_0", "resnet50_gn", "vit_base_patch16_224"):
         shown = launcher(*TIMM.split(), f"model.name={name}", "--cfg", "job").out

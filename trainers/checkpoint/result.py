@@ -19,6 +19,7 @@ import torch
 from trainers.checkpoint.migrations import migrate_result
 from trainers.checkpoint.state_file import (
     CHECKSUM,
+    RESULT,
     DamagedCheckpoint,
     read_state_file,
     tensor_digest,
@@ -28,11 +29,10 @@ from trainers.checkpoint.store import MANIFEST, Checkpoint, load_from, saved_ste
 from trainers.errors import InputError
 from trainers.module_state import Shape, State, is_dense, load_own_state, state_of
 from trainers.protocols import HasShardedState, sharded_modules
-from trainers.rows import copy_range, scale_key, with_scale
+from trainers.rows import BLOCK_ROWS, Tables, copy_range, scale_key, with_scale
 from trainers.task import Task, enter_training_mode
 from trainers.world import World
 
-RESULT = "model.safetensors"
 #: In our own files, this begins the names of the task's state that is outside its model.
 TASK_PREFIX = "task."
 _HEADS = "head_prefixes"  # the entry of the metadata that says which names belong to heads
@@ -71,28 +71,38 @@ class Result:
                     return checkpoint
         return None
 
-    def head_shape(self, name: str, head: HasShardedState) -> Shape | None:
-        """Return the shape of the saved weights of the task's head with this name, if any."""
-        weights = self._head_weights(name, head)
-        if weights is not None:
-            return tuple(weights.shape)
+    def head_shape(self, name: str, key: str) -> Shape | None:
+        """Return the shape of the saved weights, `key`, of the head with this name, if any."""
+        if tables := self._head_tables(name, key):
+            return tuple(tables[key].shape)
         heads = self.checkpoint.read_state(tensors=False)["heads"] if self.checkpoint else {}
         return heads[name]["shape"] if name in heads else None
+
+    def head_blocks(self, name: str, key: str) -> Iterator[tuple[int, Tables]]:
+        """Yield a head's saved weights in order, as each block's first row and its tables."""
+        tables = self._head_tables(name, key)
+        if not tables:
+            assert self.checkpoint is not None
+            for rows, file in self.checkpoint.row_files(name):
+                yield rows.start, self.checkpoint.read_tensors(file)
+            return
+        for first in range(0, len(tables[key]), BLOCK_ROWS):
+            yield first, {k: x[first : first + BLOCK_ROWS] for k, x in tables.items()}
 
     @torch.no_grad()
     def load_head_weights(self, name: str, head: HasShardedState) -> None:
         """Load this rank's rows of a head's saved weights, which must have the head's shape."""
-        key, weights = weights_key(head), self._head_weights(name, head)
-        if weights is None:
+        key = weights_key(head)
+        if tables := self._head_tables(name, key):
+            copy_range(key, tables, head.first_row, head.rows())
+        else:
             assert self.checkpoint is not None
             self.checkpoint.load_rows(name, head, [key])
-        else:
-            in_file = _name_in_file(f"{name}.{key}")
-            saved = {x.rpartition(".")[2]: self.state[x] for x in with_scale(self.state, in_file)}
-            copy_range(key, saved, head.first_row, head.rows())
 
-    def _head_weights(self, name: str, head: HasShardedState) -> torch.Tensor | None:
-        return self.state.get(_name_in_file(f"{name}.{weights_key(head)}"))
+    def _head_tables(self, name: str, key: str) -> Tables:
+        """Return a head's weights and their scales, or nothing if only a checkpoint has them."""
+        names = with_scale(self.state, _name_in_file(f"{name}.{key}"))
+        return {x.rpartition(".")[2]: self.state[x] for x in names if x in self.state}
 
 
 def collect_result(task: Task, world: World) -> State:
@@ -165,7 +175,8 @@ def load_trained(task: Task, result: Result) -> None:
 def load_heads(task: Task, result: Result) -> None:
     """Load each of the task's heads, or refuse."""
     for name, head in sharded_modules(task).items():
-        key, shape = weights_key(head), result.head_shape(name, head)
+        key = weights_key(head)
+        shape = result.head_shape(name, key)
         if shape is None:
             raise InputError(
                 f"{result.source} lacks the {key} of the task's {name}, and no checkpoint "

@@ -1,4 +1,4 @@
-"""Finds the files of a model as Hugging Face's libraries save it, without importing torch."""
+"""Finds the files of a model that another program has saved in several, without importing torch."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from trainers.errors import InputError
 _IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
 _SHARD = re.compile(r"(.+)-(?!00000)\d{5}-of-(\d{5})(\.\w+)")
+_OF_A_RANK = re.compile(r"checkpoint_gpu_(0|[1-9]\d*)\.pt")
 
 
 class _Index(msgspec.Struct):
@@ -17,7 +18,7 @@ class _Index(msgspec.Struct):
 
 
 def files_of(path: Path) -> list[Path]:
-    """Return all the files of a model, given their folder, their index or any one of them."""
+    """Return all files of a Hugging Face model, given their folder, their index or any one."""
     if path.is_dir():
         candidates = (path / (name + end) for name in _IN_A_FOLDER for end in ("", _INDEX))
         found = next(filter(Path.is_file, candidates), None)
@@ -46,3 +47,12 @@ def files_of(path: Path) -> list[Path]:
                 f"{file.name}. Put all of them in that folder."
             )
     return files
+
+
+def rank_files(file: Path) -> list[Path]:
+    """Return the checkpoints of all of arcface_torch's ranks in order, given any one of them."""
+    if not _OF_A_RANK.fullmatch(file.name):
+        return [file]
+    matches = (_OF_A_RANK.fullmatch(path.name) for path in file.parent.iterdir())
+    ranks = sorted(int(match[1]) for match in matches if match)
+    return [file.with_name(f"checkpoint_gpu_{rank}.pt") for rank in ranks]

@@ -8,8 +8,8 @@ import copy
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from trainers.checkpoint.centers import ARCFACE_CENTERS, Mask, load_centers
 from trainers.checkpoint.matching import Match, is_named, load_matching
 from trainers.checkpoint.result import (
-    RESULT,
     TASK_PREFIX,
     Result,
     has_result,
@@ -28,8 +28,8 @@ from trainers.checkpoint.result import (
     read_result,
     tensors_of,
     weights_key,
-    weights_shape,
 )
+from trainers.checkpoint.state_file import RESULT
 from trainers.checkpoint.store import Checkpoint, load_from
 from trainers.checkpoint.training import TrainingState
 from trainers.checkpoint.weights_file import StateDict, download, read_weights, shown_url
@@ -43,7 +43,7 @@ from trainers.module_state import (
     memory_of,
 )
 from trainers.protocols import HasEmbeddingSize, offers, sharded_modules
-from trainers.task import Task, enter_training_mode
+from trainers.task import CenterNames, Task, enter_training_mode
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +61,14 @@ class Origin:
         same_model: They were saved from this very model, so a buffer of another shape has grown.
         advice: What to tell the user if they don't fit.
         classes: The fingerprint of the classes that they were trained for, if that is known.
+        center_names: The names of their class centers, by head, as far as those are known.
     """
 
     source: str
     same_model: bool = False
     advice: str = "Choose the model and the size of input that it was saved with."
     classes: str | None = None
+    center_names: Mapping[str, CenterNames] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return shown_url(self.source) if "://" in self.source else self.source
@@ -76,12 +78,12 @@ class _Globs:
     """The globs of `weights_skip`, and which of them have matched no name so far."""
 
     def __init__(self, globs: Sequence[str]) -> None:
-        self._globs, self.unused = globs, list(globs)
+        self.all, self.unused = globs, list(globs)
 
     def match(self, name: str) -> bool:
         """Return whether any glob matches the name, and note those that do as used."""
         self.unused = [glob for glob in self.unused if not is_named(name, [glob])]
-        return is_named(name, self._globs)
+        return is_named(name, self.all)
 
 
 def fork(state: TrainingState, source: str) -> None:
@@ -90,24 +92,35 @@ def fork(state: TrainingState, source: str) -> None:
         raise InputError(f"fork_from: {source} has no checkpoint. Name a run or a step-N folder.")
 
 
-def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ()) -> None:
+def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ()) -> dict[str, Mask]:
     """Start training from the weights in a file, a run, a checkpoint or at a URL.
 
     Args:
         state: What they are loaded into.
         origin: Where they come from.
         skip: Globs of the modules or tensors to leave out, by the model's names or the file's.
+
+    Returns:
+        For each head that `skip` doesn't name, which of its rows got no center.
     """
+    task, new_rows = state.stepper.task, dict[str, Mask]()
     world, path, is_url = state.stepper.world, Path(origin.source), "://" in origin.source
     # A finished run's result comes before its checkpoints, since it may be of the best step.
     is_finished = not is_url and has_result(path)
+
+    def start(saved: StateDict, result: Result, origin: Origin, same_classes: bool) -> None:
+        globs = _Globs(skip)
+        heads = [name for name in sharded_modules(task) if not _is_declined(task, name, globs)]
+        _start_model(state, saved, origin, same_classes, globs)
+        for name in heads:
+            names = origin.center_names.get(name)
+            new_rows[name] = load_centers(task, name, result, names, same_classes)
 
     def from_checkpoint(checkpoint: Checkpoint) -> None:
         classes = checkpoint.read_state(tensors=False)["fingerprint"].get("classes")
         same_classes = classes == state.fingerprint.get("classes")
         result, step = Result.of(checkpoint), replace(origin, source=str(checkpoint.directory))
-        _start_model(state, StateDict.of(result), step, same_classes, skip)
-        _start_heads(state.stepper.task, result, step, same_classes)
+        start(StateDict.of(result), result, step, same_classes)
 
     def from_file() -> None:
         if is_finished:
@@ -119,13 +132,13 @@ def load_weights(state: TrainingState, origin: Origin, skip: Sequence[str] = ())
             saved = read_weights(file)
             result = Result(saved, file)
         same_classes = origin.classes in (None, state.fingerprint.get("classes", ""))
-        _start_model(state, saved, origin, same_classes, skip)
-        _start_heads(state.stepper.task, result, origin, same_classes)
+        start(saved, result, origin, same_classes)
 
     if is_url or is_finished or not load_from(path, world, from_checkpoint):
         # Rank 0 goes first, so that the others find the download in the cache.
         world.on_main(from_file)
         world.together(lambda: None if world.is_main else from_file())
+    return new_rows
 
 
 def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str] = ()) -> None:
@@ -154,12 +167,11 @@ def load_whole(task: Task, saved: StateDict, origin: Origin, skip: Sequence[str]
 
 
 def _start_model(
-    state: TrainingState, saved: StateDict, origin: Origin, same_classes: bool, skip: Sequence[str]
+    state: TrainingState, saved: StateDict, origin: Origin, same_classes: bool, globs: _Globs
 ) -> None:
     """Load the weights that fit, and report the others. Refuse a file of another model."""
     task = state.stepper.task
     own = tensors_of(task)
-    globs = _Globs(skip)
     stale: set[str] = set()  # the weights that suit only other classes
     if not same_classes and not sharded_modules(task):
         log.warning(
@@ -177,7 +189,7 @@ def _start_model(
             f"weights_skip: {glob} names nothing in the model or in {origin}. "
             f"{suggest(glob, dict.fromkeys(name.partition('.')[0] for name in own))}"
         )
-    _refuse_poor_fit(task, saved, match, origin, skip)
+    _refuse_poor_fit(task, saved, match, origin, globs.all)
     _refuse_second_copy(match, origin)
 
     fit, where = match.fit, f"{match.prefix}* in {origin}" if match.prefix else origin
@@ -195,19 +207,14 @@ def _start_model(
         )
 
 
-def _start_heads(task: Task, result: Result, origin: Origin, same_classes: bool) -> None:
-    """Load the weights of each head that was trained for the same classes, and report the rest."""
-    for name, head in sharded_modules(task).items():
-        key, shape = weights_key(head), result.head_shape(name, head)
-        if shape is None:
-            log.info("Not loaded: the %s. %s holds the model alone.", name, origin)
-        elif shape != weights_shape(head):
-            log.warning("Not loaded: the %s. Its %s had shape %s.", name, key, shape)
-        elif not same_classes:
-            log.warning("Not loaded: the %s, which was trained for other classes.", name)
-        else:
-            result.load_head_weights(name, head)
-            log.info("Loaded the %s's %d %s.", name, head.total_rows, key)
+def _is_declined(task: Task, head: str, globs: _Globs) -> bool:
+    """Return whether `weights_skip` names this head, by any of the names that it goes by."""
+    key = f"{head}.{weights_key(sharded_modules(task)[head])}"
+    names = [key.removeprefix("model.") if key.startswith("model.") else TASK_PREFIX + key]
+    if not any(name.startswith(f"{head}.") for name in task.model.state_dict()):
+        names.append(key)  # many models have a `head` of their own, which comes first
+    matched = [globs.match(name) for name in (*names, ARCFACE_CENTERS)]
+    return any(matched)
 
 
 def _load(task: Task, saved: StateDict, origin: Origin, skip: Callable[[str], bool]) -> Match:

@@ -208,6 +208,13 @@ class Checkpoint:
             packed = json.loads(path.read_bytes())
         return unpack(packed, self.read_tensors(name, mapped) if tensors else None)
 
+    def row_files(self, name: str) -> list[tuple[range, str]]:
+        """Return the files with a module's rows in order, each after the rows that it holds."""
+        pattern = re.compile(rf"({re.escape(name)}-(\d+)-(\d+))\.safetensors")
+        matches = filter(None, map(pattern.fullmatch, self._checksums))
+        files = [(range(int(match[2]), int(match[3])), match[1]) for match in matches]
+        return sorted(files, key=lambda file: file[0].start)
+
     @torch.no_grad()
     def load_rows(self, name: str, module: HasShardedState, keys: Collection[str]) -> None:
         """Copy this rank's rows into the module's tables with these keys, one file at a time.
@@ -216,15 +223,11 @@ class Checkpoint:
         """
         tables, first = module.rows(), module.first_row
         count, loaded = _count_rows(tables), 0
-        for file in self._checksums:
-            match = re.fullmatch(rf"({re.escape(name)}-(\d+)-(\d+))\.safetensors", file)
-            if match is None:
-                continue
-            offset = int(match[2])
-            start, stop = max(first, offset), min(first + count, int(match[3]))
+        for rows, file in self.row_files(name):
+            start, stop = max(first, rows.start), min(first + count, rows.stop)
             if start < stop:
-                saved = self.read_tensors(match[1])
-                source = slice(start - offset, stop - offset)
+                saved = self.read_tensors(file)
+                source = slice(start - rows.start, stop - rows.start)
                 for key in keys:
                     copy_rows(key, saved, source, tables, slice(start - first, stop - first))
                 loaded += stop - start

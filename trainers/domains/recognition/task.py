@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from trainers.data.file_sets import FileSet
 from trainers.data.holdout import (
@@ -23,6 +24,7 @@ from trainers.data.holdout import (
     lowest_keys,
     without_dominant_group,
 )
+from trainers.data.loader import problem_of
 from trainers.data.migrations import SplitHistory
 from trainers.data.protocols import (
     Fold,
@@ -62,6 +64,7 @@ from trainers.partial_fc.base import Head
 from trainers.protocols import offers
 from trainers.seeds import Keys, Purpose, derive
 from trainers.task import (
+    CenterNames,
     Graph,
     Infer,
     PredictEach,
@@ -73,6 +76,8 @@ from trainers.task import (
 )
 
 log = logging.getLogger(__name__)
+
+_EMBEDDED_AT_ONCE = 2**16
 
 ScoredSet = TypeVar("ScoredSet", PairList, ProbeSet)
 
@@ -209,6 +214,42 @@ class Recognition(ImageTask):
                 for p in (each.pairs for each in self._val)
             ),
         }
+
+    @property
+    def all_classes(self) -> CenterNames:
+        names = self.class_names
+        return range(self.num_classes) if names is None else [*map(str, names)]
+
+    def center_names(self, head: str) -> CenterNames | None:
+        classes = self.all_classes
+        if self.holdout:
+            return [classes[label] for label in np.unique(self._labels[self.holdout.kept]).tolist()]
+        return None if isinstance(classes, range) else classes[: self.num_classes]
+
+    def mean_embeddings(
+        self, wanted: Mask, infer: Infer
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield some of the wanted rows of the head at a time, with their mean embeddings."""
+        if isinstance(self.source, IterableDataset):
+            return
+        data, labels = self.train_data, self._kept.labels if self.holdout else self._labels
+        samples = np.flatnonzero(wanted[labels])
+        if damage_of(self.dataset).allowed:  # training counts them, when it meets them
+            samples = samples[[not problem_of(data, index) for index in samples.tolist()]]
+        if not len(samples):
+            return
+        samples = samples[np.argsort(labels[samples], kind="stable")]
+        log.info("Embedding %s samples, to start the centers of new classes.", f"{len(samples):,}")
+        # Each part begins with a class's first sample, so that no class is in two parts.
+        ordered = labels[samples]
+        starts = np.unique(np.searchsorted(ordered, ordered[::_EMBEDDED_AT_ONCE]))
+        for part in np.split(samples, starts[1:]):
+            embeddings = infer(self.select(data, part, labels[part]))
+            rows, row_of, sizes = torch.from_numpy(labels[part]).unique(
+                return_inverse=True, return_counts=True
+            )
+            sums = embeddings.new_zeros(len(rows), embeddings.shape[1])
+            yield rows, sums.index_add_(0, row_of, embeddings) / sizes[:, None]
 
     def file_sets(self) -> list[FileSet]:
         """Return the files of `eval.targets` and `eval.gallery`. The data set lists its own."""

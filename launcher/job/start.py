@@ -28,7 +28,7 @@ from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import STARTING_POINTS
 from launcher.runs.remote import is_remote
 from launcher.runs.sources import checkpoints_of, fetch_source
-from trainers.checkpoint.centers import EmbedsClasses, start_from_means
+from trainers.checkpoint.centers import EmbedsClasses, LeavesOutClasses, start_from_means
 from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
@@ -230,13 +230,10 @@ def _origin_of_weights(config: Tree) -> Origin:
 def _center_names(weights: str, task: Task) -> Mapping[str, CenterNames]:
     """Return the names of the centers of the run that `weights=` names, by head."""
     run = RunFolder.around(Path(weights)) if sharded_modules(task) else None
-    if run is None:
+    # A label's number is no name, since in other data it stands for another class.
+    if run is None or (offers(task, LeavesOutClasses) and isinstance(task.all_classes, range)):
         return {}
-    theirs = run.read_metadata() or {}
-    names = theirs.get("class_names")
-    # A label's number names the same class only in the same data.
-    if not names and theirs.get("num_classes") != task.data_metadata.get("num_classes"):
-        return {}
+    names = (run.read_metadata() or {}).get("class_names")
     # Without a list of their own, the centers are those of all classes, if they are as many.
     return dict.fromkeys(sharded_modules(task), names or ()) | read_center_names(run)
 

@@ -83,6 +83,10 @@ class CheckpointWriter:
     def write_tensors(self, name: str, state: Mapping[str, Any]) -> None:
         self.write_files({name: StateFile.of(state)})
 
+    def write_uncopied(self, name: str, state: Mapping[str, Any]) -> None:
+        """Write tensors before this returns, even if the snapshot has room for a copy."""
+        self._write({f"{name}.safetensors": StateFile.of(state).chunks()})
+
     def write_model(self, state: Mapping[str, Any], frozen: Mapping[str, set[str]]) -> None:
         """Write the model, but for what `FrozenWeights.store` has returned as `frozen`."""
         if not frozen:  # as a run's result is written, so that it can replace one

@@ -125,7 +125,10 @@ class TrainingState:
                 writer.adopt(model[name] for name in sharded)
                 writer.write_model(model, store.frozen.store(model, _frozen_names(self._task)))
                 writer.write_tree("state", shared | about)
-            if rows:
+            if rows and self._world.is_main and self._world.device.type == "cpu":
+                # The gathered weights already lie in the memory that this rank trains in.
+                writer.write_uncopied("shard-0", rows)
+            elif rows:
                 writer.write_tensors(f"shard-{self._world.rank}", rows)
             for name, head in self._heads.items():
                 if head.sharded or self._world.is_main:

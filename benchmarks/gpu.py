@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.checkpoints import time_model
 from benchmarks.head.contenders import Case
 from benchmarks.head.measure import measure
 from launcher.config.compose import Composer
@@ -39,6 +40,7 @@ class Sizes:
     most_classes: int
     faces: str
     steps: int
+    saved_parameters: int
 
 
 SIZES = {
@@ -50,6 +52,7 @@ SIZES = {
         most_classes=120_000_000,
         faces="model=iresnet50 dataset.image_size=112 trainer.batch_size=128",
         steps=40,
+        saved_parameters=100_000_000,
     ),
     "tiny": Sizes(
         device="cpu",
@@ -60,6 +63,7 @@ SIZES = {
         most_classes=3000,
         faces="model=convnet dataset.image_size=8 trainer.batch_size=4",
         steps=2,
+        saved_parameters=10_000,
     ),
 }
 
@@ -125,6 +129,12 @@ def loop_speed(sizes: Sizes) -> RunRow:
     return _verdict(bare <= 1.03 * ours), f"{bare / ours:.3f} times its time: {speeds}."
 
 
+def background_save(sizes: Sizes) -> RunRow:
+    with tempfile.TemporaryDirectory() as folder:
+        times = time_model(sizes.saved_parameters, sizes.device, Path(folder), rounds=3)
+    return _verdict(max(times.ratios) <= 1 / 3), str(times)
+
+
 def _bare_samples_per_second(sizes: Sizes) -> float:
     trainer = _build(sizes, "trainer.workers=0")
     model, head, device = trainer.task.model, trainer.task.head, trainer.world.device
@@ -156,6 +166,7 @@ STAGES: dict[str, tuple[str, int, Callable[[Sizes], RunRow]]] = {
     "fp32": ("The main job's accuracy is above 0.9 in fp32", 90, partial(main_job, amp="fp32")),
     "tests": ("The tests marked cuda pass", 240, tests),
     "120m": ("120M classes train on one 80 GB card", 120, most_classes),
+    "save": ("A checkpoint holds up training a third as long as torch.save", 90, background_save),
     "loop": ("IResNet-50 is within 3% of a bare loop", 120, loop_speed),
 }
 

@@ -30,7 +30,8 @@ def test_each_result_is_written_as_it_comes_and_a_failure_stops_nothing(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "found"), [("fp32", "Accuracy 0."), ("head", "times as fast"), ("loop", "against")]
+    ("name", "found"),
+    [("fp32", "Accuracy 0."), ("head", "times as fast"), ("loop", "against"), ("save", "Ratios: ")],
 )
 def test_a_benchmark_gives_its_figure(name, found, launcher, monkeypatch):
     def from_the_server(module, *arguments):

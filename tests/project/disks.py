@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+from launcher.job import build
 from trainers.checkpoint import store
 from trainers.domains.images.models import ConvNet
 
@@ -25,7 +26,14 @@ def _write_badly(path, chunks):
     return _write(path, chunks)
 
 
+def _note_processes(processes, fraction):
+    Path("processes").write_text(str(processes))
+    return 0
+
+
 class OnBadDisk(ConvNet):
     def train(self, mode=True):
         store.write_synced = _write_badly
+        if os.environ.get("DISK") == "counted":
+            build.spare_memory = _note_processes
         return super().train(mode)

@@ -58,6 +58,12 @@ def test_a_paused_run_has_waited_for_all_of_its_checkpoints(launcher):
     assert (run.record["status"], run.saved_steps) == ("paused", [2, 3])
 
 
+def test_a_sweeps_jobs_share_the_spare_memory(launcher):
+    sweep = ("-m", "seed=0", "sweep.parallel=3", "checkpoint.every=5", "output_dir=sweep")
+    launcher(*TINY, *BAD_DISK, *sweep, DISK="counted")
+    assert (launcher.cwd / "processes").read_text() == "3"
+
+
 @pytest.mark.parametrize(
     ("spare", "copied"), [(GIB, ["large", "small"]), (1000, ["small"]), (0, [])]
 )

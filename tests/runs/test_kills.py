@@ -1,6 +1,7 @@
 """Kills real processes at random moments, and expects the same bits as from an unbroken run."""
 
 import random
+import shutil
 import signal
 import time
 from collections import Counter
@@ -131,3 +132,44 @@ def test_a_run_that_restarts_itself_again_and_again_equals_an_unbroken_one(
     launcher(*settings, "output_dir=unbroken", timeout=max(180, STEPS_PER_KILL * kills))
     assert_same_run(run, Run(launcher.cwd / "unbroken"))
     print(f"\nrestarts, {ranks} rank(s), {run.record['step']} steps, equal after {dict(tally)}")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("loses_folder", [False, True])
+def test_a_kill_during_a_background_save_loses_nothing(launcher, request, ranks, loses_folder):
+    """With `loses_folder`, the machine is gone too, and only the copy in `remote_dir` is left."""
+    if not (kills := request.config.getoption("kills")):
+        pytest.skip("make kills runs this")
+    kills, chance = max(2, kills // 5), random.Random(ranks)
+    settings = (*EVERYTHING, "model._target_=disks.OnBadDisk", f"trainer.devices={ranks}")
+    settings += (f"trainer.duration={2 * STEPS_PER_KILL * (kills + 2)}steps",)
+    run, copy = Run(launcher.cwd / "run"), Run(launcher.cwd / "copy")
+    command = (*settings, "output_dir=run", *[f"remote_dir={copy.dir.as_uri()}"] * loses_folder)
+    kept = copy if loses_folder else run
+
+    def whole():
+        return [int(x.parent.name[5:]) for x in kept.dir.glob("checkpoints/step-*/manifest.json")]
+
+    for _ in range(kills):
+        earlier = max(whole(), default=0)
+        stuck = 3 * (earlier // 3 + chance.randint(2, 4))  # this checkpoint never becomes whole
+        launch = launcher.start(
+            *command, DISK="stuck", DISK_STEP=str(stuck), DISK_RANK=str(chance.randrange(ranks))
+        )
+        wait_until(lambda: max(whole(), default=0) > earlier)  # noqa: B023
+        wait_until(lambda: run.step > stuck)  # noqa: B023
+        assert (run.dir / f"checkpoints/.step-{stuck}.partial").is_dir()
+        newest, processes = max(whole()), launch.descendants()
+        launch.signal(signal.SIGKILL, whole_group=True)
+        wait_until(lambda: all_gone(processes))  # noqa: B023
+        assert newest <= max(whole()) < stuck
+        if loses_folder:
+            shutil.rmtree(run.dir)
+
+    launcher(*command, timeout=600)
+    unbroken = launcher.train(base=settings, into="unbroken")
+    assert_same_run(run, unbroken)
+    assert_same_run(kept, unbroken)
+    starts = [launch["step"] for launch in run.record["launches"]]
+    assert len(set(starts)) == kills + 1
+    print(f"\n{ranks} rank(s), {loses_folder=}: equal after resuming from steps {starts[1:]}")

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import fsdp
 from benchmarks.checkpoints import time_model
 from benchmarks.head.contenders import Case
 from benchmarks.head.measure import measure
@@ -157,6 +158,18 @@ def _bare_samples_per_second(sizes: Sizes) -> float:
     return size * sizes.steps / (time.perf_counter() - started)
 
 
+def fsdp_against_ddp(sizes: Sizes) -> RunRow:
+    on_gpu = sizes.device == "cuda"
+    ranks = min(4, torch.cuda.device_count()) if on_gpu else 2
+    if ranks < 2:
+        return "skipped", "This needs two GPUs."
+    width, depth = (512, 16) if on_gpu else (8, 2)
+    runs = (fsdp.measure(each, ranks, width, depth, sizes.device) for each in ("ddp", "fsdp"))
+    share, difference = fsdp.compare(*runs)
+    found = f"On {ranks} ranks, {share:.2f} of DDP's memory. The losses differ by {difference:.0e}."
+    return _verdict(difference < 1e-3 and share <= 2 / ranks), found
+
+
 #: By name: the target, the seconds that it may take, and the function that measures it.
 STAGES: dict[str, tuple[str, int, Callable[[Sizes], RunRow]]] = {
     "doctor": ("launcher doctor finds no fault", 240, doctor),
@@ -168,6 +181,7 @@ STAGES: dict[str, tuple[str, int, Callable[[Sizes], RunRow]]] = {
     "120m": ("120M classes train on one 80 GB card", 120, most_classes),
     "save": ("A checkpoint holds up training a third as long as torch.save", 90, background_save),
     "loop": ("IResNet-50 is within 3% of a bare loop", 120, loop_speed),
+    "fsdp": ("FSDP has DDP's losses, in half its memory on 4 GPUs", 240, fsdp_against_ddp),
 }
 
 

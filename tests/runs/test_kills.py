@@ -41,6 +41,7 @@ JOBS = {
     "default": lambda _: EVERYTHING,
     "stateful": lambda _: (*EVERYTHING, *STATEFUL),
     "gpt": lambda folder: (*small_gpt(folder), *ANY_TASK, "trainer.workers=2"),
+    "fsdp": lambda _: (*EVERYTHING, "trainer.strategy=fsdp", "optimizer=adamw", "trainer.ema=0.9"),
     "lora": lambda folder: (*lora_project(folder), *ANY_TASK),
 }
 #: The kills of each job and number of ranks. `make kills` runs every job on both.

@@ -9,6 +9,7 @@ import atexit
 import gc
 import inspect
 import os
+import platform
 from importlib import import_module
 
 _MODULES = (
@@ -19,6 +20,7 @@ _MODULES = (
     "tensorboard.plugins.hparams.metadata",
     "filelock",
     "encodings.utf_8_sig",
+    "multiprocessing.popen_forkserver",
     "numpy.ctypeslib",
 )
 
@@ -40,12 +42,16 @@ def _fill_caches() -> None:
     from launcher.config.built_in import option_defaults
     from launcher.config.schema import COMPONENTS, OPTIONS
     from launcher.job.hydra_job import hydra_defaults
+    from launcher.runs.provenance import library_versions
+    from trainers.monitor.tracker import Tracker
 
     for group in (*COMPONENTS, "tracker"):
         for name in OPTIONS[group]:
             option_defaults(group, name)
     hydra_defaults()
-    inspect.signature(object.__init__)  # the first signature of a built-in compiles a tokenizer
+    library_versions()
+    platform.platform()  # the first call starts a process
+    inspect.signature(Tracker)  # the first class without a constructor compiles a tokenizer
 
 
 _preload()

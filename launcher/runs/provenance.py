@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -19,17 +20,22 @@ _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 def provenance() -> dict[str, Any]:
     """Return the versions, the git commit and the hardware, for a run's record."""
+    commit = _git("rev-parse", "HEAD")
+    changes = commit and _git("--no-optional-locks", "status", "--porcelain", "-uno")
+    return {
+        "versions": dict(library_versions()),
+        "git": {"commit": commit, "dirty": bool(changes)} if commit else None,
+        "hardware": {"host": platform.node(), "platform": platform.platform(), "cores": cores()},
+    }
+
+
+@cache
+def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):  # a checkout needn't be installed
             versions[package] = metadata.version(package)
-    commit = _git("rev-parse", "HEAD")
-    changes = commit and _git("--no-optional-locks", "status", "--porcelain", "-uno")
-    return {
-        "versions": versions,
-        "git": {"commit": commit, "dirty": bool(changes)} if commit else None,
-        "hardware": {"host": platform.node(), "platform": platform.platform(), "cores": cores()},
-    }
+    return versions
 
 
 def cores() -> int:

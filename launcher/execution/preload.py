@@ -1,8 +1,7 @@
 """What the fork server does once, so that no job has to. Only the server imports this module.
 
-Nothing here may import the user's code, use CUDA or start a thread. Nor may it import a library
-that reads its settings from the environment as it loads, as transformers does, since a job may set
-variables of its own.
+Nothing here may import the user's code, use CUDA or start a thread. A shipped task names further
+modules in its schema's `preloaded`.
 """
 
 import atexit

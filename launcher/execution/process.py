@@ -13,12 +13,13 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from launcher import secrets
+from launcher.config.built_in import schema_of
 from launcher.config.search_path import extend_import_path
 from launcher.config.tree import is_program
 from launcher.errors import ConfigError
 from launcher.execution.masked_output import MaskedOutput, masked_here, write_to
 from launcher.execution.out_of_memory import with_memory_advice
-from launcher.execution.server import start_from_server
+from launcher.execution.server import TRAINING_PRELOAD, start_from_server
 from launcher.execution.signals import exit_now, on_signals
 from launcher.execution.watchdog import HeartbeatFile, Watchdog
 from launcher.job.debugger import Prompt
@@ -28,6 +29,7 @@ from launcher.job.program import launch_of, run_program
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import lock_folder
 from launcher.runs.stop_request import StopFile
+from trainers.schema.components import Task
 from trainers.system.signals import (
     STOP_SIGNALS,
     die_with_parent,
@@ -78,8 +80,7 @@ class JobProcess:
         heartbeats = self._watchdog.file if self._watchdog else None
         arguments = (job, sender, variables, cpus, self._prompt, streams, heartbeats)
         if from_server:
-            preloaded = launch_of(job.config).preloaded if is_program(job.config) else None
-            self._process = start_from_server(_job_main, arguments, preloaded)
+            self._process = start_from_server(_job_main, arguments, _preloaded_for(job))
         else:
             # A single job is forked directly, before torch is imported. Starting the server pays
             # only for a sweep, or where the caller may have threads or have used CUDA.
@@ -194,6 +195,15 @@ def _needs_agent(job: Job) -> bool:
     """Return whether torch's elastic agent runs the job, for its ranks or for its restarts."""
     trainer = job.config["trainer"]
     return trainer["devices"] * trainer["nodes"] > 1 or job.max_restarts > 0
+
+
+def _preloaded_for(job: Job) -> list[str]:
+    """Return the modules that the fork server imports, if this job is its first."""
+    if is_program(job.config):
+        return launch_of(job.config).preloaded
+    # A library may read the environment as it loads, and must then see the job's own variables.
+    of_task = () if job.environment else schema_of(job.config, "task", Task).preloaded
+    return [TRAINING_PRELOAD, *of_task]
 
 
 def _masks_for(job: Job) -> dict[str, str]:

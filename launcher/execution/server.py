@@ -12,6 +12,8 @@ from typing import Any
 
 from trainers.system.signals import stop_signals_blocked
 
+TRAINING_PRELOAD = "launcher.execution.preload"
+
 
 def start_from_server(
     target: Callable[..., None], arguments: tuple[Any, ...], preloaded: list[str] | None = None
@@ -22,7 +24,7 @@ def start_from_server(
     the `preloaded` modules, which by default are those of a training job.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(preloaded or ["launcher.execution.preload"])
+    context.set_forkserver_preload(preloaded or [TRAINING_PRELOAD])
     # The server would look in the working folder first, where a user's `trainers/` may hide ours.
     import_path = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     # These two must outlive a signal to the whole process group, to report how jobs ended.

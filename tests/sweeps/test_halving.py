@@ -183,6 +183,17 @@ def test_a_promoted_run_has_the_bits_of_an_unbroken_one(launcher, job):
         assert len(set(whole.series("lr").values())) > 1
 
 
+def test_a_forks_rungs_are_shares_of_its_own_steps_and_a_training_loss_is_scored(launcher):
+    job = (*REGRESSION[1:], "eval.every=null", "scheduler=constant", "trainer.duration=18steps")
+    launcher(*job, "trainer.stop_after=9", "output_dir=source")
+    fork = (*job, "fork_from=source")
+    launcher("-m", *fork, "sweep.halving=3", "output_dir=sweep")
+    every_step = launcher.train("log.every=1", base=fork).series("train/loss")
+    (run,) = runs_in(launcher.cwd / "sweep")
+    since_the_fork = sum(every_step[step] for step in (10, 11, 12)) / 3
+    assert run.record["rungs"] == {"1/9": every_step[10], "1/3": pytest.approx(since_the_fork)}
+
+
 def test_halving_runs_on_slurm(launcher, quick_slurm):  # noqa: F811
     result = launcher(*SWEEP, "+task.scores=1,2", "cluster=slurm", **quick_slurm)
     assert result.err.count("Submitted Slurm job") == 3

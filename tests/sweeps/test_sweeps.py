@@ -191,3 +191,20 @@ def test_a_run_and_a_sweep_cannot_share_a_folder(launcher):
     assert "holds a single run" in launcher.refused(*TINY, "-m", "output_dir=run")
     shutil.copytree(Path(__file__).parent / "format-1", launcher.cwd / "sweep")
     assert "holds a sweep" in launcher.refused(*TINY, "output_dir=sweep")
+
+
+WITNESS = """
+import os, sys, trainers
+
+assert "matplotlib.figure" in sys.modules and "PYTHONSAFEPATH" not in os.environ
+Witness = trainers.Callback
+"""
+
+
+def test_the_fork_server_imports_the_tasks_modules_and_not_the_users_trainers(launcher):
+    (launcher.cwd / "witness.py").write_text(WITNESS)
+    (launcher.cwd / "trainers").mkdir()
+    (launcher.cwd / "trainers/__init__.py").write_text("raise SystemExit(9)")
+    job = (*TINY, "tracker=none", "+callbacks.witness._target_=witness.Witness")
+    # With this variable, the server is a new interpreter, as it is for a user.
+    assert "finished" in launcher("-m", *job, CUDA_VISIBLE_DEVICES="").err

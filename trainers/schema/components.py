@@ -21,6 +21,10 @@ class Model(Component):
     pass
 
 
+#: The modules that draw a plot, for a task's `preloaded`.
+PLOTTING = ("matplotlib.backends.backend_agg", "matplotlib.figure")
+
+
 class Task(Component):
     #: For a shipped task, the classes of the options that fit it.
     datasets: ClassVar[tuple[type[Dataset], ...]] = (Dataset,)
@@ -38,6 +42,8 @@ class Task(Component):
     #: The `_target_` that runs an ONNX file as the task's model, if one does, and its settings.
     onnx_model: ClassVar[str | None] = None
     onnx_settings: ClassVar[tuple[str, ...]] = ()
+    #: The slow modules that a sweep imports once for all jobs. None may touch CUDA on import.
+    preloaded: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def fitting(cls, group: str) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from trainers.schema.base import Section, option, rule, setting
 from trainers.schema.components import (
+    PLOTTING,
     Balances,
     Dataset,
     Dropout,
@@ -199,3 +200,4 @@ class ImageTask(Task):
 @option("task/classification")
 class Classification(ImageTask, SmoothsLabels):
     generated_duration = "2400steps"  # what AdamW needs at its default rate
+    preloaded = ("trainers.domains.images.classification", *PLOTTING)

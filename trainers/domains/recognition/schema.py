@@ -8,7 +8,7 @@ from typing import Any
 from trainers.domains.images.schema import ImageTask, OwnImageModel
 from trainers.errors import InputError
 from trainers.schema.base import Section, option, rule, setting
-from trainers.schema.components import Checkpointing, TaskEval
+from trainers.schema.components import PLOTTING, Checkpointing, TaskEval
 from trainers.schema.field_types import FilePath
 
 
@@ -20,6 +20,7 @@ class FaceNetwork(OwnImageModel, Checkpointing):
 @option("task/recognition")
 class Recognition(ImageTask):
     keeps_classes = False  # they are people, whose names don't belong in an export
+    preloaded = ("trainers.domains.recognition.task", "trainers.partial_fc.building", *PLOTTING)
 
 
 class Verification(TaskEval):

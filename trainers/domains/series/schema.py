@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from trainers.schema.base import Section, option, rule, setting
-from trainers.schema.components import Dataset, Files, Generated, Model, Task
+from trainers.schema.components import PLOTTING, Dataset, Files, Generated, Model, Task
 
 
 class Series(Dataset):
@@ -67,3 +67,4 @@ class Forecasting(Task):
     models = (Forecaster,)
     synthetic = "synthetic_series"
     default_reader = "timeseries"
+    preloaded = ("trainers.domains.series.task", *PLOTTING)

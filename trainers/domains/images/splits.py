@@ -159,7 +159,7 @@ class ImageSplits(SplitDataset[EncodedImages]):
                 raise InputError(f"model: it takes {channels} channels, and images have 1 or 3.")
             self.preprocessing = replace(self.preprocessing, shape=(channels, height, width))
         channels, height, width = self.preprocessing.shape
-        log.info("Images are resized to %d×%d, with %d channel(s).", width, height, channels)
+        log.info("Images are resized to %d×%d, with %d channel(s).", height, width, channels)
         return {"input_shape": self.preprocessing.shape}
 
     def describe_classes(self, count: int | None, split: str) -> dict[str, Any]:

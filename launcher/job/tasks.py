@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from launcher.config.built_in import built_in_option, schema_of
+from launcher.config.built_in import built_in_option
 from launcher.config.tree import Tree, select
 from launcher.errors import ConfigError
 from launcher.job.targets import Target
@@ -30,7 +30,6 @@ from trainers.data.streams import first_samples
 from trainers.module_state import make_buffers_writable
 from trainers.optim.optimizers import OptimizerFactory
 from trainers.protocols import offers, sharded_modules
-from trainers.schema.components import Dataset, HoldsOut
 from trainers.scored_task import ScoredTask
 from trainers.system.atomic_write import replace_file
 from trainers.task import CenterNames, Task, check_model
@@ -44,6 +43,7 @@ _HOLDOUT_FILE = "holdout.json"
 _TRAINED_FILE = "trained_on.npy"
 #: For each head, the names of its rows' classes.
 _CENTER_NAMES_FILE = "center_names.json"
+_FOLD_KEYS = ("folds", "fold")
 
 
 class SavedDataset(SplitDataset[Any]):
@@ -125,20 +125,26 @@ def build_task(
 
 def build_dataset(config: Tree, run_folder: Path | None = None) -> Any:
     """Build the config's data set. `run_folder` is a trained run whose files it may read."""
-    # The task splits the data, so no shipped constructor needs to pass these on.
-    names = ("folds", "fold") if issubclass(schema_of(config, "dataset", Dataset), HoldsOut) else ()
-    dataset = Target.of(config, "dataset", skip=names).build(run_folder=run_folder)
-    for name in names:
-        setattr(dataset, name, config["dataset"][name])
+    settings = config["dataset"]
+    # The task splits the data, so a constructor need not take these and pass them on.
+    folds = {name: settings[name] for name in _FOLD_KEYS} if _has_fold_keys(config) else {}
+    target = Target.of(config, "dataset", skip=(*folds,))
+    dataset = target.build(run_folder=run_folder, **folds)
+    for name in folds.keys() - target.parameters.keys():
+        setattr(dataset, name, folds[name])
     if isinstance(dataset, SplitDataset) and isinstance(select(config, "dataset.path"), list):
         constructor = Target.of(config, "task").partial.func  # type: ignore[attr-defined]
         dataset.shares_classes = getattr(constructor, "shares_classes", None)
     return dataset
 
 
+def _has_fold_keys(config: Tree) -> bool:
+    return {"holdout", *_FOLD_KEYS} <= config["dataset"].keys()
+
+
 def check_fold_is_held_out(config: Tree, task: Task) -> None:
     """Refuse `dataset.folds` where all folds would train and be scored on the same data."""
-    has_folds = built_in_option("dataset", config["dataset"]) and select(config, "dataset.folds")
+    has_folds = _has_fold_keys(config) and config["dataset"]["folds"]
     if has_folds and not (isinstance(task, ScoredTask) and task.holdout):
         raise ConfigError(
             "dataset.folds: this job holds nothing out, since it has validation data of its own, "

@@ -133,6 +133,14 @@ def test_a_fold_that_cannot_be_held_out_is_refused(launcher, overrides, message)
     assert message in launcher.refused(*GLYPHS.split(), *overrides.split())
 
 
+def test_a_subclass_of_a_shipped_data_set_need_not_take_the_keys(launcher):
+    (launcher.cwd / "subclass.py").write_text(
+        "from trainers.domains.images.generated import Glyphs\nclass Mine(Glyphs): pass\n"
+    )
+    own = ("dataset._target_=subclass.Mine", "dataset.num_classes=12", "dataset.folds=3")
+    assert "4 identities" in launcher.train(*own).result.err
+
+
 def test_a_data_set_of_ones_own_asks_by_its_attributes():
     class Data:
         holdout, folds, fold = "auto", 4, 3

@@ -64,13 +64,11 @@ class ImageSplits(SplitDataset[EncodedImages]):
         exact_labels: bool = False,
         align: bool | None = None,
         balance: float = 0,
-        folds: int | None = None,
-        fold: int = 0,
     ) -> None:
         self._several = [] if isinstance(path, str | Path) else list(path)
         first: Any = self._several[0] if self._several else path
         super().__init__((first, val_path, test_path), max_damaged)
-        self.align, self.balance, self.folds, self.fold = align, balance, folds, fold
+        self.align, self.balance = align, balance
         #: Whether `dataset.num_classes` is given, which says that subfolders are classes.
         self.confirms_classes = num_classes is not None
         self._stated_classes, self.exact_labels = num_classes, exact_labels

@@ -54,6 +54,8 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(launcher, request, 
     if not (kills := request.config.getoption("kills")) and (job, ranks) not in QUICK:
         pytest.skip("make kills runs this")
     kills, chance = kills or QUICK[job, ranks], random.Random(ranks)
+    if job == "fsdp":
+        ranks *= 2  # one rank would have nothing to split
     settings = (*JOBS[job](launcher.cwd), f"trainer.devices={ranks}")
     settings += (f"trainer.duration={STEPS_PER_KILL * (kills + 2)}steps",)
     run, tally = Run(launcher.cwd / "run"), Counter()

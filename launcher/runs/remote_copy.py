@@ -283,7 +283,7 @@ class RunUploader(Uploader):
         super().__init__(folder, remote)
         self._launch = launch
         self._run: object = None
-        self._lock: object = None
+        self._lock: BaseFileLock | None = None
 
     def has_begun(self) -> bool:
         return _local_record(self.folder).get("launch") == self._launch
@@ -297,8 +297,7 @@ class RunUploader(Uploader):
         steps = _local_steps(self.folder)
         record = json.loads(content)
         if self._writer is None:
-            # It is held for as long as this object lives, so that no other node takes over.
-            self._lock = self._lock or transfer_lock(self.folder).acquire()
+            self._hold_lock()
             if record["status"] != "running" and self.remote.read(RUN) == content:
                 return
             self._take_over(record)
@@ -317,6 +316,17 @@ class RunUploader(Uploader):
                 self._send_checkpoint(step, paths)
         self._send_record(RUN, content)
         self._prune({*steps, best}, max(steps, default=0), files)
+
+    def close(self) -> None:
+        """Let another process copy the run."""
+        if self._lock:
+            self._lock.release()
+
+    def _hold_lock(self) -> None:
+        """Keep the other nodes from taking over, until `close` or the end of this process."""
+        self._lock = self._lock or transfer_lock(self.folder)
+        if not self._lock.is_locked:
+            self._lock.acquire()
 
     def _take_over(self, record: Tree) -> None:
         """Become the one writer of the remote folder, and learn what it holds."""
@@ -384,7 +394,8 @@ class RunUploader(Uploader):
             if match and int(match[1]) < newest and int(match[1]) not in kept:
                 replaced.append(name)
             # A finished run has a note in place of the frozen weights that are in its result.
-            if _is_frozen(name) and name not in files and f"{name.partition('.')[0]}.json" in files:
+            successors = (f"{name.removesuffix('.safetensors')}.json", "model.safetensors")
+            if _is_frozen(name) and name not in files and all(x in files for x in successors):
                 replaced.append(name)
         if replaced:
             self._check_is_writer()
@@ -461,7 +472,7 @@ class SweepUploader(Uploader):
             self._running[name] = RunUploader(folder, self.remote / name)
         self._running[name].upload()
         if has_ended and not may_be_locked(folder):  # or else its logs may still grow
-            del self._running[name]
+            self._running.pop(name).close()
             self._sent[name] = stamp
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import fsspec
@@ -127,6 +128,16 @@ def test_two_nodes_share_one_fetch_and_one_copy(launcher, url):
     assert [result.code for result in results] == [0, 0], results
     assert "Continuing from step 3" in results[0].err
     assert_is_copy(url, launcher.cwd / "run")
+
+
+def test_frozen_weights_are_there_until_the_result_replaces_them(launcher, url):
+    settings = (*OFTEN, "model=mlp", "trainer.freeze=[layers]", f"remote_dir={url}")
+    run = launcher.train(*settings, "trainer.stop_after=3")
+    shutil.rmtree(run.dir)
+    assert "Continuing from step 3" in launcher.train(*settings).result.err
+    assert [path.suffix for path in run.dir.glob("frozen/*")] == [".json"]
+    assert_is_copy(url, run.dir)
+    assert launcher("eval", f"{url}/checkpoints/step-4").out
 
 
 def test_a_run_moves_to_another_machine_and_back(launcher, url, finished):
@@ -265,7 +276,8 @@ def as_it_was(run, step, folder):
 
 def test_the_copy_is_whole_after_each_single_write(tmp_path, url, finished, monkeypatch):
     run, seen = finished[0], []
-    RunUploader(as_it_was(run, 2, tmp_path / "run"), RemoteFolder(url)).upload()
+    with closing(RunUploader(as_it_was(run, 2, tmp_path / "run"), RemoteFolder(url))) as uploader:
+        uploader.upload()
     upload, write, remove = RemoteFolder.upload, RemoteFolder.write, RemoteFolder.remove
 
     def then_check(method):

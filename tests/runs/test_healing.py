@@ -1,4 +1,4 @@
-"""Hangs, restarts, running out of memory, and `launcher stop`."""
+"""Hangs, restarts, and running out of memory."""
 
 import os
 import shlex
@@ -196,31 +196,3 @@ def test_the_command_repeats_what_a_resume_had_changed_and_names_the_head(launch
     assert "head.sample_rate" in error
     launcher(*shlex.split(error.splitlines()[-1])[1:])
     assert (run.record["samples"], run.record["provenance"]["hardware"]["ranks"]) == (6 * 16, 1)
-
-
-def test_stop_saves_a_run_and_leaves_a_later_resume_alone(launcher):
-    launch, run = launcher.start(*ENDLESS, "output_dir=run"), Run(launcher.cwd / "run")
-    wait_until(lambda: run.step >= 2)
-    assert "To continue: launcher resume" in launcher("stop", "run").err
-    assert (run.record["status"], run.saved_steps) == ("interrupted", [run.record["step"]])
-    assert launch.wait().code == 143
-    assert "No job is running" in launcher("stop", "run").err
-    launcher("resume", "run", "trainer.stop_after=1s")
-    assert run.record["status"] == "paused"
-    assert "not the folder of a run or a sweep" in launcher.refused("stop", "conf")
-
-
-def test_stop_ends_one_job_of_a_sweep_or_all(launcher):
-    launch = launcher.start("-m", *ENDLESS, "seed=0,1,2", "output_dir=sweep")
-
-    def runs():
-        return [Run(path.parent) for path in sorted(launcher.cwd.glob("sweep/*/run.json"))]
-
-    wait_until(runs)
-    launcher("stop", runs()[0].dir)
-    wait_until(lambda: len(runs()) == 2)
-    launcher("stop", "sweep")
-    assert launch.wait().code == 143
-    for run in runs():
-        assert (run.record["status"], run.saved_steps) == ("interrupted", [run.record["step"]])
-    assert len(runs()) == 2

@@ -26,6 +26,6 @@ def test_the_gpt_learns_writes_samples_and_proves_its_resume(launcher):
     run = launcher.train("trainer.duration=2560tokens", "optimizer.lr=0.03", base=base)
     assert (run.record["step"], run.record["metrics"]["tokens"]) == (40, 2560)
     assert run.record["objective"]["value"] < math.log(256) / 2
-    assert (run.dir / "train.log").read_text().count("The ") == len(run.series("val/loss"))
+    assert (run.dir / "train.log").read_text().count("sample: The ") == len(run.series("val/loss"))
     assert json.loads(launcher("eval", "run").out) == {"val/loss": run.record["objective"]["value"]}
     launcher("check", "--resume", *base)

@@ -98,7 +98,9 @@ def test_training_resume_eval_and_load_model_equal_a_plain_loop(
     assert_close(
         read_result(run.dir / "model.safetensors").state, dict(state), atol=2e-5, rtol=1e-4
     )
-    assert {name for name in state if name.endswith("weight")} <= run.weights.keys()
+    # Any reader of safetensors finds each weight, and a tied one under one of its names.
+    weights = {name: x.data_ptr() for name, x in state.items() if name.endswith("weight")}
+    assert {weights[name] for name in weights.keys() & run.weights} == set(weights.values())
     assert run.record["metrics"]["val/mse"] == score(expected)
     shutil.rmtree(run.dir / "checkpoints")
     assert json.loads(launcher("eval", "run").out)["val/mse"] == score(expected)

@@ -79,7 +79,7 @@ def test_the_run_folder(launcher):
     assert {path.name for path in run.dir.glob("[!.]*")} == {
         *("config.yaml", "run.json", "metrics.jsonl", "train.log"),
         *("tensorboard", "trackers", "checkpoints", "model.safetensors", "plots.json"),
-        *("data.json", "holdout.json", "trackers"),
+        *("data.json", "holdout.json", "center_names.json"),
     }
     record = run.record
     assert (record["format"], record["status"], record["error"]) == (3, "finished", None)

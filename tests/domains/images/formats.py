@@ -19,6 +19,7 @@ def open_data(option, path, augment=(), **settings):
     node |= {"path": path, "image_size": 4, "channels": 1, **settings}
     node |= {key: str(value) for key, value in node.items() if hasattr(value, "parent")}
     node["augment"] = node["augment"] | dict(augment)
+    del node["folds"], node["fold"]  # these are for the task
     return get_class(node.pop("_target_"))(**node)
 
 

@@ -20,7 +20,9 @@ def open_run(head, run):
     auto = getattr(transformers, f"AutoModelFor{head}")
     model, report = auto.from_pretrained(run.dir, output_loading_info=True)
     assert not any(report.values())
-    torch.testing.assert_close(model.state_dict(), run.weights, rtol=0, atol=0)
+    loaded = model.state_dict()
+    tied = {name: run.weights[stored] for name, stored in model.all_tied_weights_keys.items()}
+    torch.testing.assert_close(loaded, run.weights | tied, rtol=0, atol=0)
     return model, AutoTokenizer.from_pretrained(run.dir)
 
 

@@ -200,10 +200,13 @@ def _fork(trainer: Trainer, config: Tree, source: Path) -> None:
 def _check_last_checkpoint_is_there(run: RunFolder) -> None:
     """Refuse to fork a finished run from an earlier step, which `launcher clean` may have left."""
     record = run.read_record() if run.holds_run else {}
-    if record.get("status") == "finished" and record["step"] not in checkpoints_of(run.path):
+    saved = checkpoints_of(run.path)
+    if record.get("status") == "finished" and record["step"] not in saved:
+        earlier = f", or fork from {saved[max(saved)]}" if saved else ""
         raise ConfigError(
-            f"fork_from: {run.path} has no checkpoint of its last step, {record['step']}. Name "
-            "another of its checkpoints, or use weights= to start from its weights."
+            f"fork_from: {run.path} has no checkpoint of its last step, {record['step']}. launcher "
+            "clean removes that, and the optimizer's state with it. Use weights= to start a new "
+            f"schedule from the run's weights{earlier}."
         )
 
 

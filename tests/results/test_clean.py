@@ -35,7 +35,7 @@ def test_a_finished_run_keeps_only_what_its_result_lacks(launcher):
     assert json.loads(launcher("resume", last.dir).out)["status"] == "finished"
     # A fork would otherwise begin at step 4 without a word.
     longer = ("fork_from=runs/earlier-is-best", "trainer.duration=10steps", "output_dir=fork")
-    assert "no checkpoint of its last step, 8" in launcher.refused(*LINE, *longer)
+    assert "no checkpoint of its last step, 8. launcher clean" in launcher.refused(*LINE, *longer)
 
 
 def test_the_centers_stay_and_a_pruned_run_can_go_on(launcher):

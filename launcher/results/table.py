@@ -135,7 +135,10 @@ def _run_lines(rankings: Sequence[Ranking], metrics: Sequence[str]) -> list[list
     entries = _entries_of(rankings)
     differing = differing_runs([entry.row for entry in entries])
     last = ["verdict", "error"] if any(entry.row.verdict for entry in entries) else ["error"]
-    lines: list[list[Any]] = [[*_CSV_FIELDS, *differing.keys, *metrics, *last]]
+    fixed = [*_CSV_FIELDS, *last]
+    key_titles = _titles(differing.keys, fixed, "config.")
+    metric_titles = _titles(metrics, [*fixed, *key_titles], "metrics.")
+    lines: list[list[Any]] = [[*_CSV_FIELDS, *key_titles, *metric_titles, *last]]
     for entry, values in zip(entries, differing.values, strict=True):
         record = entry.row.record
         objective = record.get("objective") or {}
@@ -155,7 +158,8 @@ def _mean_lines(
     tables = [average_runs(ranking, over) for ranking in rankings]
     keys = list(dict.fromkeys(key for means in tables for key in means.keys))
     fields = (f"{name} {field}" for name in metrics for field in ("mean", "std", "count"))
-    lines: list[list[Any]] = [["objective", *keys, "finished", "expected", *fields]]
+    titles = _titles(keys, ["objective", "finished", "expected"], "config.")
+    lines: list[list[Any]] = [["objective", *titles, "finished", "expected", *fields]]
     for means in tables:
         objective = means.ranking.objective
         for group in means.groups:
@@ -163,6 +167,11 @@ def _mean_lines(
             line += [group.finished, group.expected]
             lines.append([*line, *(field for name in metrics for field in group.mean(name))])
     return lines
+
+
+def _titles(names: Sequence[str], taken: Sequence[str], prefix: str) -> list[str]:
+    """Return the names, with a prefix on any that another column has, such as a user's `rank`."""
+    return [prefix + name if name in taken else name for name in names]
 
 
 def _csv_cell(value: Any) -> Any:

@@ -104,6 +104,13 @@ def test_mean_and_spread_over_seeds(write_run, command):
     ]
 
 
+def test_no_two_columns_of_a_csv_share_a_name(write_run, command):
+    for rank in (4, 8):
+        write_run(f"{rank}", rank / 10, config={"rank": rank}, metrics={"rank": 7})
+    best, _ = table(command("runs", write_run.root, "--csv"))
+    assert (best["rank"], best["config.rank"], best["metrics.rank"]) == ("1", "8", "7")
+
+
 def test_json_is_each_record_plus_its_folder(write_run, command):
     folders = [write_run("deep/down/best", 0.9, extra={"kept": 1}), write_run("a", 0.1)]
     expected = [Run(folder).record | {"dir": str(folder)} for folder in folders]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from launcher.config.tree import is_program, select
+from launcher.config.tree import PROGRAM, is_program, select
 from launcher.results.comparison import Settings, differing_runs, is_bookkeeping
 from launcher.results.rows import RunRow
 from launcher.runs.rungs import how_far
@@ -132,17 +132,27 @@ def _objective_of(row: RunRow) -> RankedObjective | None:
 
 def _objectives(rows: Sequence[RunRow]) -> list[RankedObjective | None]:
     """Return each run's objective. A job that has not begun is listed with the runs like it."""
-    own = [_objective_of(row) for row in rows]
-    known = {objective for objective in own if objective}
-    if len(known) == 1:
-        return [*known] * len(rows)
-    kinds = [repr([select(row.config, key) for key in ("task", "objective")]) for row in rows]
-    by_kind = defaultdict(set)
-    for kind, objective in zip(kinds, own, strict=True):
-        if objective:
-            by_kind[kind].add(objective)
-    only = {kind: found.pop() for kind, found in by_kind.items() if len(found) == 1}
-    return [objective or only.get(kind) for kind, objective in zip(kinds, own, strict=True)]
+    by_kind: dict[str, set[RankedObjective]] = defaultdict(set)
+    for row in rows:
+        if objective := _objective_of(row):
+            by_kind[_kind(row)].add(objective)
+    known = {objective for objectives in by_kind.values() for objective in objectives}
+
+    def borrowed(row: RunRow) -> RankedObjective | None:
+        candidates = by_kind[_kind(row)]
+        if not is_program(row.config):
+            candidates = candidates or known
+        elif row.record["status"] == "finished":  # its sweep ranks no jobs
+            return None
+        return next(iter(candidates)) if len(candidates) == 1 else None
+
+    return [_objective_of(row) or borrowed(row) for row in rows]
+
+
+def _kind(row: RunRow) -> str:
+    """Return a text that runs with the same task, or of the same Hydra program, share."""
+    keys = [f"{PROGRAM}.hydra.function"] if is_program(row.config) else ["task", "objective"]
+    return repr([select(row.config, key) for key in keys])
 
 
 def _lag(entry: Entry) -> tuple[float, bool]:

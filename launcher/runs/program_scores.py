@@ -32,29 +32,38 @@ def returned_scores(value: Any) -> Scores:
     return {} if as_number(value) is None else numbers_in({_BARE: value})
 
 
+def default_objective(returned: Scores, logged: Scores) -> str | None:
+    """Return the name of a finished job's bare number or only score, or None if it has neither."""
+    if _BARE in returned:
+        return UNNAMED
+    names = list(returned or logged)
+    return names[0] if len(names) == 1 else None
+
+
 def scored(folder: RunFolder, record: Record, objective: Tree) -> Record:
     """Return the record with its scores: the last that were logged, and then the returned ones.
 
     Args:
         folder: The job's folder.
         record: The job's record. Its `returned` scores are None until the function has ended.
-        objective: The sweep's `objective` section, whose name may be None.
+        objective: The sweep's `objective` section, whose name may be None. Without a mode, the
+            record gets no objective, so that nothing ranks it.
     """
     metrics = Scores()
     for event in folder.read_events():
         metrics |= event
     step, returned = metrics.pop("step", None), dict(record["returned"] or {})
     name = objective["name"]
+    is_finished = record["status"] == "finished"
+    if not name and is_finished:
+        name = default_objective(returned, metrics)
     if _BARE in returned:
-        name = name or UNNAMED
         returned[name] = returned.pop(_BARE)
     metrics |= returned
-    is_finished = record["status"] == "finished"
-    if not name and is_finished and len(returned or metrics) == 1:
-        (name,) = returned or metrics
     value = metrics.get(name) if is_finished else None
+    ranked_by = {"name": name, "mode": objective["mode"], "value": value}
     return record | {
         "step": None if step is None else int(step),
         "metrics": metrics,
-        "objective": {"name": name, "mode": objective["mode"], "value": value} if name else None,
+        "objective": ranked_by if name and objective["mode"] else None,
     }

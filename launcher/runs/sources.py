@@ -95,12 +95,21 @@ def best_run(sweep: Path) -> Path:
     except (ValueError, LookupError, TypeError) as error:
         raise ConfigError(f"{sweep / 'sweep.json'} is damaged. Name one of its runs.") from error
     scores: dict[Objective, dict[str, float]] = {}
-    for name in filter(lambda name: RunFolder(sweep / name).holds_run, names):
-        record = RunFolder(sweep / name).read_record()
-        found = record.get("objective")
-        if record["status"] == "finished" and found and found["value"] is not None:
+    records = {
+        x: RunFolder(sweep / x).read_record() for x in names if RunFolder(sweep / x).holds_run
+    }
+    finished = {
+        name: x.get("objective") for name, x in records.items() if x["status"] == "finished"
+    }
+    for name, found in finished.items():
+        if found and found["value"] is not None:
             scores.setdefault(Objective(found["name"], found["mode"]), {})[name] = found["value"]
     remedy = "Name one of its runs; launcher runs lists them."
+    if finished and not any(finished.values()):
+        raise ConfigError(
+            f"{sweep} has no best run, since nothing ranks its jobs. Resume it with "
+            "hydra.sweeper.mode and hydra.sweeper.objective, or name one of its runs."
+        )
     if not scores:
         raise ConfigError(f"{sweep} is a sweep in which no run has finished with a score. {remedy}")
     if len(scores) > 1:
@@ -156,8 +165,9 @@ def _best_checkpoint(run: RunFolder, whole_state: bool) -> Path:
     if not whole_state and result_is_best(run, record):  # `launcher clean` keeps only one copy
         return run.path
     raise ConfigError(
-        f"{run.path}: its best checkpoint, step-{step}, was removed. For the weights that the run "
-        "ended with, name its folder, and use weights= in place of fork_from=."
+        f"{run.path}: its best checkpoint, step-{step}, was removed, as by launcher clean. For "
+        "the weights that the run ended with, name its folder, and use weights= in place of "
+        "fork_from=."
     )
 
 

@@ -31,7 +31,7 @@ from launcher.job.program import Launch, function_name
 from launcher.runs.code import Code, own_module
 from launcher.runs.differences import describe, differences, settings_hash
 from launcher.runs.folder import Record, RunFolder, Unreadable
-from launcher.runs.program_scores import scored
+from launcher.runs.program_scores import default_objective, scored
 from launcher.runs.provenance import cores
 from launcher.sweeps.command import run_sweep
 from launcher.sweeps.folder import SweepFolder
@@ -128,10 +128,6 @@ class ProgramMatrix(Matrix):
         arguments = [*(f"{key}={'null' if x is None else x}" for key, x in params), *overrides]
         redacted = [*map(secrets.redact_override, arguments)]
         super().__init__(read_axes(redacted, self._options, has_our_keys=False), {})
-        if not sweeper["mode"]:
-            self.notes["The lowest score is best. For the highest, add hydra.sweeper.mode=max."] = (
-                None
-            )
 
         self._typed = [*typed["hydra"], *typed["task"]]
         self._flags = [x for x in sys.argv[1:] if x not in (*self._typed, "-m", "--multirun")]
@@ -200,7 +196,7 @@ def _run(matrix: ProgramMatrix, code: Code) -> int:
             _note_changed_jobs(folder, points)
         for run, record in _records(folder):
             now = scored(run, record, matrix.ours["objective"])
-            if record["status"] != "running" and now["objective"] != record["objective"]:
+            if record["status"] != "running" and now != record:
                 run.write_record(now)
         folder.command["program"] = matrix.command()
         replace_file(folder.path / "multirun.yaml", OmegaConf.to_yaml(matrix.config).encode())
@@ -227,7 +223,12 @@ def _our_settings(sweeper: Tree, typed: Sequence[str]) -> Tree:
     ours = root_defaults()
     for name, key in _OUR_KEYS.items():
         assign(ours, key, sweeper[name])
-    ours["objective"]["mode"] = sweeper["mode"] or "min"  # as under Hydra's other sweepers
+    if not sweeper["mode"] and (sweeper["objective"] or sweeper["trials"]):
+        score = sweeper["objective"] or "score"
+        problems.append(
+            f"hydra.sweeper.mode: nothing says whether a high or a low {score} is better. "
+            "Add hydra.sweeper.mode=max or hydra.sweeper.mode=min."
+        )
     cluster = ours.pop("cluster")
     if cluster == "slurm" and any("hydra.sweeper.cluster." in text for text in typed):
         problems.append(
@@ -334,7 +335,7 @@ def _note_changed_jobs(folder: SweepFolder, points: Sequence[Point]) -> None:
 
 
 def _check_objective(folder: SweepFolder, ours: Tree) -> None:
-    """Refuse an objective that no finished job has, or say that the jobs have several scores."""
+    """Refuse an objective that no finished job has, or say what the jobs lack to be ranked."""
     finished = [record for _, record in _records(folder) if record["status"] == "finished"]
     if not finished or any(select(x, "objective.name") in x["metrics"] for x in finished):
         return
@@ -347,5 +348,12 @@ def _check_objective(folder: SweepFolder, ours: Tree) -> None:
         cause = f"name the score that ranks the jobs: {', '.join(known)}."
     if name or ours["sweep"]["trials"]:
         raise ConfigError(f"hydra.sweeper.objective: {cause}\nNo finished job will run again.")
-    if known:
-        print(f"note: hydra.sweeper.objective: {cause}", file=sys.stderr)
+    if not known:
+        return
+    needed = [] if ours["objective"]["mode"] else ["hydra.sweeper.mode=max or min"]
+    if not any(default_objective(record["returned"], record["metrics"]) for record in finished):
+        needed.append(f"hydra.sweeper.objective with one of {', '.join(known)}")
+    print(
+        f"note: To rank the jobs, add {', and '.join(needed)}. No finished job will run again.",
+        file=sys.stderr,
+    )

@@ -109,10 +109,14 @@ class Search:
             self._study.tell(trial, state=TrialState.PRUNED)
         elif status == "finished":
             record = RunFolder(job.directory).read_record()
-            if self._counts_steps and select(record, "objective.name") not in record["metrics"]:
-                self._new = 0  # the objective is misnamed, and the trial waits for the right name
+            lacks_score = select(record, "objective.name") not in record["metrics"]
+            if self._counts_steps and lacks_score and not self._finished_curves():
+                # The objective may be misnamed, so the trial waits for the right name. If the
+                # user repeats the command instead, the search tries another.
+                if record["launch"] == job.id:
+                    self._new = 0
                 return
-            self.complete(job, record["objective"]["value"])
+            self.complete(job, select(record, "objective.value"))
 
     def complete(self, job: Job, value: float | None) -> None:
         """End a job's trial with this score, or with None if it has no finite one."""
@@ -201,7 +205,8 @@ def read_scores(path: Path, objective: str) -> ScoreHistory:
         total_steps = select(run.read_record(), "timeline.total_steps", 1)
     except Unreadable:  # the job has not begun
         return []
-    scores = {event.get("step", 0): event[objective] for event in run.read_events(objective)}
+    events = run.read_events(objective) if objective else ()  # a program need not name it
+    scores = {event.get("step", 0): event[objective] for event in events}
     return [
         (step / total_steps, math.nan if score is None else score)
         for step, score in scores.items()

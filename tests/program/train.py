@@ -86,9 +86,10 @@ def graceful(cfg):
 
 
 def falls_behind(cfg):
-    """From the sixth trial on, it is poor, and waits to be pruned."""
-    is_late = HydraConfig.get().job.num >= 5
-    for step in range(1, 4):
+    """The sixth trial has no score. The seventh is poor, and waits to be pruned."""
+    number = HydraConfig.get().job.num
+    is_late = number > 5
+    for step in range(1, 4) if number != 5 else ():
         launcher.log(step, {"val/loss": 100 if is_late else cfg.x})
         time.sleep(60 * is_late)
 

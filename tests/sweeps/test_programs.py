@@ -1,5 +1,6 @@
 """`hydra/sweeper=launcher`, with the Hydra program in tests/program, run as a user runs it."""
 
+import csv
 import json
 import os
 import shutil
@@ -67,7 +68,7 @@ def program(tmp_path):
 
 
 def test_a_killed_sweep_resumes_and_extends_without_repeating_a_finished_job(program, launcher):
-    process = program.holding(2, "x=1,2,4", "hydra.sweeper.objective=val/loss", into=None)
+    process = program.holding(2, "x=1,2,4", into=None)
     os.killpg(process.pid, signal.SIGKILL)
     (folder,) = program.dir.glob("multirun/*/*")  # Hydra's default, which has the time in it
     assert f"add hydra.sweep.dir={folder}" in process.communicate()[1]
@@ -75,7 +76,11 @@ def test_a_killed_sweep_resumes_and_extends_without_repeating_a_finished_job(pro
     listed = {x["status"]: x for x in json.loads(launcher("runs", folder, "--json").out)}
     assert listed["interrupted"]["step"] == 2
 
-    launcher("resume", folder)
+    # Nobody has said whether a high or a low score is better.
+    assert "To rank the jobs, add hydra.sweeper.mode=max or min." in launcher("resume", folder).err
+    assert "has no best run" in launcher("diff", folder, folder, code=2).err
+    rows = list(csv.DictReader(program.lines(folder / "results.csv")))
+    assert [(x["rank"], float(x["metrics.value"])) for x in rows] == [("", 4), ("", 1), ("", 1)]
     assert program.lines("calls") == ["1.0", "2.0", "2.0", "4.0"]
     assert [event["val/loss"] for event in program.run("x-2_*").events] == [3, 2, 1]
 
@@ -88,8 +93,8 @@ def test_a_killed_sweep_resumes_and_extends_without_repeating_a_finished_job(pro
     )
     assert program.lines("calls")[4:] == ["0.0"]
     assert "Expected val/loss<5, but val/loss is 9." in shown
-    rows = [line.split(",") for line in (folder / "results.csv").read_text().splitlines()[1:]]
-    assert [(row[5], float(row[6])) for row in rows] == [("max", x) for x in (9, 4, 1, 1)]
+    rows = list(csv.DictReader(program.lines(folder / "results.csv")))
+    assert [(x["mode"], float(x["value"])) for x in rows] == [("max", x) for x in (9, 4, 1, 1)]
     assert package.load_run(folder).config.x == 0
     launcher("report", folder, "--out", "report.html")
     assert "x-4_" in (launcher.cwd / "report.html").read_text()
@@ -112,7 +117,7 @@ def test_a_job_is_reused_only_with_the_same_config_and_code(program):
     refusal = program("x=5", code=2)
     assert "__main__.py, helper.py changed since. Add hydra.sweeper.code=saved" in refusal
     program("x=5,6", "hydra.sweeper.code=saved")
-    assert program.run("x-5_*").record["objective"]["value"] == 4
+    assert program.run("x-5_*").record["metrics"]["value"] == 4
 
 
 def test_each_way_of_ending_gets_its_status_and_stops_no_other_job(program):
@@ -204,7 +209,7 @@ def test_queued_jobs_keep_the_config_and_code_of_the_launch_beside_a_trainers_pa
         (program.dir / file).write_text("[ broken")
     (program.dir / "hold-1.0").unlink()
     assert process.wait() == 0, process.communicate()
-    assert program.run("x-2_*").record["objective"]["value"] == 12
+    assert program.run("x-2_*").record["metrics"]["value"] == 12
 
 
 def test_a_library_that_pip_has_installed_in_any_folder_is_not_the_users_code(tmp_path):
@@ -216,21 +221,23 @@ def test_a_library_that_pip_has_installed_in_any_folder_is_not_the_users_code(tm
 
 
 def test_a_search_prunes_by_the_logged_curve_and_survives_a_misnamed_objective(program):
-    search = ["do=falls_behind", "x=interval(0,1)", "hydra.sweeper.trials=6"]
+    search = ["do=falls_behind", "x=interval(0,1)", "hydra.sweeper.trials=7"]
+    assert "hydra.sweeper.mode: nothing says" in program(*search, code=2)
+    search.append("hydra.sweeper.mode=min")
     shown = program(*search, "hydra.sweeper.objective=loss", code=2)
     assert "hydra.sweeper.objective: there is no metric loss. Did you mean val/loss?" in shown
     assert len(program.lines("calls")) == 1
     program(*search, "hydra.sweeper.objective=val/loss")
-    records = [program.run(f"trial-00{number}_*").record for number in range(6)]
-    assert [record["status"] for record in records] == ["finished"] * 5 + ["pruned"]
-    scores = [record["objective"]["value"] for record in records[:5]]
-    assert scores == [float(x) for x in program.lines("calls")[:5]]
+    records = [program.run(f"trial-00{number}_*").record for number in range(7)]
+    assert [record["status"] for record in records] == ["finished"] * 6 + ["pruned"]
+    scores = [record["objective"]["value"] for record in records[:6]]
+    assert scores == [*map(float, program.lines("calls")[:5]), None]
 
 
 def test_jobs_run_on_slurm(program, slurm):  # noqa: F811
     cluster = ["hydra.sweeper.cluster=slurm", "hydra.sweeper.cluster.time=7min"]
     program("x=1,2", f"token={SECRET}", *cluster, "hydra.sweeper.gpus=0", **slurm)
-    assert [program.run(f"x-{x}_*").record["objective"]["value"] for x in (1, 2)] == [4, 1]
+    assert [program.run(f"x-{x}_*").record["metrics"]["value"] for x in (1, 2)] == [4, 1]
     files = [path.read_bytes() for path in (program.dir / "out" / "slurm").iterdir()]
     assert any(b"--time=7" in content for content in files)
     assert not any(SECRET.encode() in content for content in files)

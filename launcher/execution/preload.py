@@ -6,7 +6,6 @@ modules in its schema's `preloaded`.
 
 import atexit
 import gc
-import inspect
 import os
 import platform
 from importlib import import_module
@@ -42,7 +41,6 @@ def _fill_caches() -> None:
     from launcher.config.schema import COMPONENTS, OPTIONS
     from launcher.job.hydra_job import hydra_defaults
     from launcher.runs.provenance import library_versions
-    from trainers.monitor.tracker import Tracker
 
     for group in (*COMPONENTS, "tracker"):
         for name in OPTIONS[group]:
@@ -50,7 +48,6 @@ def _fill_caches() -> None:
     hydra_defaults()
     library_versions()
     platform.platform()  # the first call starts a process
-    inspect.signature(Tracker)  # the first class without a constructor compiles a tokenizer
 
 
 _preload()

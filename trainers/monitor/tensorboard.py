@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 class TensorBoard(Tracker):
     is_local = True
 
+    def __init__(self) -> None:
+        """Take no settings. `inspect.signature` is slow on a class without a constructor."""
+
     def start(self, run: RunInfo) -> None:
         self._writer = SummaryWriter(str(run.directory / "tensorboard"), purge_step=run.first_step)
         if run.first_step == 0:

@@ -121,6 +121,10 @@ class FSDP(Parallel):
         in_blocks = {parameter for block in self._blocks for parameter in block.parameters()}
         tied = [parameter for parameter in members[None] if parameter in in_blocks]
         self._root = self._add_unit(_Root(task, tied), "the rest", members.pop(None))
+        for module in task.modules():
+            # Where transformers sees this mark, it tries to keep the ranks in step itself. Its
+            # `generate` then waits for ranks that never call it, and LayerDrop drops nothing.
+            vars(module).pop("_is_fsdp_managed_module", None)
         task.to(self.world.device)
         for parameter in task.parameters():
             if not is_dtensor(parameter):

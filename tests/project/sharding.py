@@ -93,6 +93,16 @@ class Meddles(Callback):
             context.log({"size": sum(x.abs().sum().item() for x in state.values())})
 
 
+class Generates(Callback):
+    """Calls transformers' `generate` on rank 0 alone."""
+
+    def on_evaluate(self, context):
+        if context.rank == 0:
+            prompt = torch.tensor([[2, 3]])
+            tokens = context.task.model.generate(prompt, max_new_tokens=2, pad_token_id=0)
+            context.log({"tokens_generated": float(tokens.sum())})
+
+
 class Unfreezes(Callback):
     def on_evaluate(self, context):
         if context.step == 2:

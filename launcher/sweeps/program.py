@@ -51,9 +51,11 @@ _OUR_KEYS = {
     "code": "code",
     "cluster": "cluster",
 }
-#: Where the scheduler's messages name one of our keys, and not one of the program's.
+#: Where the scheduler's messages name one of our keys, and not one of the program's. A message
+#: about one of the program's overrides begins with KEY=VALUE.
 _KEY_IN_MESSAGE = re.compile(
-    r"^(output_dir|sweep\.\w+|objective\.\w+|seed|expect|code|cluster)(?=[.:=])"
+    r"^(output_dir|sweep\.\w+|objective\.\w+|seed|expect|code|cluster)(?=(\.[\w.]+)?:)"
+    r"|^(cluster(?==slurm:)|code(?==saved:))"
     r"|(?<=Add )(sweep\.\w+|code)(?==)|(?<=or )code(?==)|(?<=more )sweep\.trials"
     r"|(?<=with )sweep\.trials|(?<=set )sweep\.parallel|(?:(?<=new )|(?<=another ))output_dir"
 )

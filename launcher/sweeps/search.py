@@ -70,9 +70,12 @@ class Search:
         self._checked_at: dict[str, float] = {}
         self._reported: dict[str, int] = {}  # how many scores, by the job's id
         self._finished: dict[int, ScoreHistory] = {}  # by the trial's number
+        #: A program's jobs that have finished without the objective, while no other has it.
+        self._unscored: list[Job] = []
+        self._may_draw = True
 
     def next_jobs(self, active: int) -> Sequence[Job]:
-        while active < self._parallel and (self._unfinished or self._new):
+        while active < self._parallel and (self._unfinished or (self._new and self._may_draw)):
             trial = self._unfinished.pop(0) if self._unfinished else self._ask()
             point = self._point(trial)
             if point.problems:
@@ -113,10 +116,13 @@ class Search:
             if self._counts_steps and lacks_score and not self._finished_curves():
                 # The objective may be misnamed, so the trial waits for the right name. If the
                 # user repeats the command instead, the search tries another.
-                if record["launch"] == job.id:
-                    self._new = 0
+                self._unscored.append(job)
+                self._may_draw &= record["launch"] != job.id
                 return
             self.complete(job, select(record, "objective.value"))
+            self._may_draw = True
+            while self._unscored:
+                self.complete(self._unscored.pop(), None)
 
     def complete(self, job: Job, value: float | None) -> None:
         """End a job's trial with this score, or with None if it has no finite one."""

@@ -3,17 +3,21 @@
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 
 import psutil
 import torch
 from safetensors.torch import load_file
+
+from trainers.system.signals import stop_signals_blocked
 
 TINY = (
     "dataset.num_classes=41",
@@ -48,7 +52,19 @@ def _run(arguments, cwd, output, environment):
     if "CUDA_VISIBLE_DEVICES" not in environment:  # those tests are about clean processes
         fork_the_sweeps_server()
     remotes.prepare()
-    main()
+    if arguments[:1] == ["train.py"]:  # a user's Hydra program
+        _run_program(arguments)
+    else:
+        main()
+
+
+def _run_program(arguments):
+    if "NEW_INTERPRETER" in os.environ:
+        os.execv(sys.executable, [sys.executable, *arguments])
+    with stop_signals_blocked():  # now, so that no job inherits what the script sets up
+        forkserver.ensure_running()
+    sys.argv, sys.path[:0] = arguments, [os.getcwd()]
+    runpy.run_path(arguments[0], run_name="__main__")
 
 
 @dataclass

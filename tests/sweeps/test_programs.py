@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -17,7 +16,7 @@ import launcher as package
 from launcher.runs.code import own_module
 from launcher.runs.program_scores import returned_scores
 from launcher.scores import FOLDER_VARIABLE, RESTART_MARK
-from tests.command import Run, all_gone, wait_until
+from tests.command import Command, Run, all_gone, wait_until
 from tests.sweeps.test_slurm import slurm  # noqa: F401
 
 SECRET = "s3cr3t-0f-the-user"
@@ -26,25 +25,19 @@ SECRET = "s3cr3t-0f-the-user"
 class Program:
     def __init__(self, folder):
         self.dir = shutil.copytree(Path(__file__).parent.parent / "program", folder / "program")
+        self.command = Command(self.dir)
 
     def start(self, *overrides, into="out", **environment):
+        """A test that depends on what the program has imported sets NEW_INTERPRETER."""
+        arguments = ["train.py", "-m", "hydra/sweeper=launcher", *overrides]
         folder = [f"hydra.sweep.dir={into}"] if into else []
-        return subprocess.Popen(
-            [sys.executable, "train.py", "-m", "hydra/sweeper=launcher", *overrides, *folder],
-            cwd=self.dir,
-            env=os.environ | environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        return self.command.start(*arguments, *folder, **environment)
 
     def __call__(self, *overrides, code=0, **keywords):
-        process = self.start(*overrides, **keywords)
-        out, err = process.communicate(timeout=180)
-        assert process.returncode == code, err
-        assert code != 2 or "Traceback" not in err
-        return out + err
+        result = self.start(*overrides, **keywords).wait()
+        assert result.code == code, result.err
+        assert code != 2 or "Traceback" not in result.err
+        return result.out + result.err
 
     def lines(self, name):
         file = self.dir / name
@@ -58,20 +51,22 @@ class Program:
         """Start a sweep, and return its process once the job with this x waits at step 2."""
         (self.dir / f"hold-{x:.1f}").touch()
         process = self.start(*overrides, **keywords)
-        wait_until(lambda: (self.dir / "held").exists() or process.poll() is not None)
+        wait_until(lambda: (self.dir / "held").exists() or not process.running)
         return process
 
 
 @pytest.fixture
 def program(tmp_path):
-    return Program(tmp_path)
+    program = Program(tmp_path)
+    yield program
+    program.command.kill_all()
 
 
 def test_a_killed_sweep_resumes_and_extends_without_repeating_a_finished_job(program, launcher):
     process = program.holding(2, "x=1,2,4", into=None)
-    os.killpg(process.pid, signal.SIGKILL)
+    process.signal(signal.SIGKILL, whole_group=True)
     (folder,) = program.dir.glob("multirun/*/*")  # Hydra's default, which has the time in it
-    assert f"add hydra.sweep.dir={folder}" in process.communicate()[1]
+    assert f"add hydra.sweep.dir={folder}" in process.wait().err
     (program.dir / "hold-2.0").unlink()
     listed = {x["status"]: x for x in json.loads(launcher("runs", folder, "--json").out)}
     assert listed["interrupted"]["step"] == 2
@@ -158,6 +153,7 @@ def test_a_job_sees_what_it_would_under_hydra_and_no_secret_is_written(program):
         *("+hydra.callbacks.noting._target_=__main__.Noting", "hydra.sweeper.parallel=2"),
         THEIRS="a-hidden-value",
         CUDA_VISIBLE_DEVICES="4,7",
+        NEW_INTERPRETER="1",
     )
     folder = program.dir / "out" / "x2.0"
     seen = json.loads((folder / "seen.json").read_text())
@@ -191,9 +187,8 @@ def test_a_job_sees_what_it_would_under_hydra_and_no_secret_is_written(program):
 def test_a_job_that_returns_when_it_is_stopped_has_not_finished(program):
     process = program.holding(1, "x=1,2", "do=graceful")
     child = psutil.Process(int(program.lines("children")[0]))
-    process.terminate()
-    process.communicate()
-    assert process.returncode == 128 + signal.SIGTERM
+    process.signal(signal.SIGTERM)
+    assert process.wait().code == 128 + signal.SIGTERM
     assert program.run("x-1_*").record["status"] == "interrupted"
     assert program.lines("calls") == ["1.0"]
     wait_until(lambda: all_gone([child]), timeout=10)
@@ -204,11 +199,12 @@ def test_queued_jobs_keep_the_config_and_code_of_the_launch_beside_a_trainers_pa
     (program.dir / "trainers" / "__init__.py").write_text("OFFSET = 10\n")
     helper = "from trainers import OFFSET\ndef loss(x):\n    return x + OFFSET\n"
     (program.dir / "helper.py").write_text(helper)
-    process = program.holding(1, "x=1,2")
+    process = program.holding(1, "x=1,2", NEW_INTERPRETER="1")
     for file in ("train.py", "helper.py", "trainers/__init__.py", "conf/config.yaml"):
         (program.dir / file).write_text("[ broken")
     (program.dir / "hold-1.0").unlink()
-    assert process.wait() == 0, process.communicate()
+    result = process.wait()
+    assert result.code == 0, result.err
     assert program.run("x-2_*").record["metrics"]["value"] == 12
 
 
@@ -251,6 +247,7 @@ def test_all_mistakes_are_found_before_any_job_starts(program):
     shown = program(*(f"hydra.sweeper.{text}" for text in wrong), code=2)
     for text in wrong:
         assert f"error: hydra.sweeper.{text.partition('=')[0]}: " in shown
+    assert "error: seed=interval(0,1): " in program("seed=interval(0,1)", code=2)  # its own key
     assert not (program.dir / "out").exists()
 
 

@@ -28,7 +28,7 @@ from launcher.runs.folder import Record, RunFolder
 from launcher.runs.inputs import STARTING_POINTS
 from launcher.runs.remote import is_remote
 from launcher.runs.sources import checkpoints_of, fetch_source
-from trainers.checkpoint.centers import EmbedsClasses, LeavesOutClasses, start_from_means
+from trainers.checkpoint.centers import EmbedsClasses, MatchesCenters, SavedNames, start_from_means
 from trainers.checkpoint.sources import Origin, fork, load_weights
 from trainers.checkpoint.store import load_newest
 from trainers.duration import Interval
@@ -36,7 +36,7 @@ from trainers.loop import Trainer
 from trainers.protocols import offers, sharded_modules
 from trainers.schema.components import Dataset
 from trainers.system.gpus import device_name
-from trainers.task import CenterNames, Task
+from trainers.task import Task
 from trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def start_run(trainer: Trainer, config: Tree, dry_run: bool = False) -> None:
     config = fetch_starting_point(config, trainer.world)
     if config["weights"]:
         origin = _origin_of_weights(config)
-        origin = replace(origin, center_names=_center_names(config["weights"], trainer.task))
+        origin = replace(origin, center_names=_center_names(config, trainer.task))
         new_rows = load_weights(trainer.state, origin, config["weights_skip"])
         heads = sharded_modules(trainer.task)
         if offers(trainer.task, EmbedsClasses) and not dry_run:
@@ -230,15 +230,19 @@ def _origin_of_weights(config: Tree) -> Origin:
     return replace(origin, same_model=not changed, classes=classes)
 
 
-def _center_names(weights: str, task: Task) -> Mapping[str, CenterNames]:
+def _center_names(config: Tree, task: Task) -> Mapping[str, SavedNames]:
     """Return the names of the centers of the run that `weights=` names, by head."""
-    run = RunFolder.around(Path(weights)) if sharded_modules(task) else None
-    # A label's number is no name, since in other data it stands for another class.
-    if run is None or (offers(task, LeavesOutClasses) and isinstance(task.all_classes, range)):
+    run = RunFolder.around(Path(config["weights"])) if sharded_modules(task) else None
+    if run is None:
         return {}
     names = (run.read_metadata() or {}).get("class_names")
     # Without a list of their own, the centers are those of all classes, if they are as many.
-    return dict.fromkeys(sharded_modules(task), names or ()) | read_center_names(run)
+    by_head = dict.fromkeys(sharded_modules(task), names or ()) | read_center_names(run)
+    if not offers(task, MatchesCenters):
+        return by_head
+    fingerprint = run.read_record()["fingerprint"]
+    settings = run.recorded_config()["dataset"], config["dataset"]
+    return {head: task.rename_centers(x, fingerprint, settings) for head, x in by_head.items()}
 
 
 def _run_at(path: Path) -> RunFolder | None:

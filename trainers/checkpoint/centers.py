@@ -1,9 +1,9 @@
 """Class centers that come from elsewhere: finds them, and loads each under its class's name."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 ARCFACE_CENTERS = "state_dict_softmax_fc.weight"
 
 Mask = NDArray[np.bool_]
+#: The name of each saved center, or None for one that is known to have none in this run.
+SavedNames = Sequence[str | int | None]
 
 
 class EmbedsClasses(Protocol):
@@ -36,12 +38,29 @@ class EmbedsClasses(Protocol):
         """Yield some of the wanted rows of the head at a time, with their mean embeddings."""
 
 
-class LeavesOutClasses(Protocol):
-    """A task whose head has rows for only some of the data's classes, since it holds others out."""
+class MatchesCenters(Protocol):
+    """A task that knows which of its classes the centers from elsewhere belong to.
 
-    @property
-    def all_classes(self) -> CenterNames:
-        """The name of each of the data's classes, in the order of the labels."""
+    Its head may have rows for only some of the data's classes, and their names may depend on the
+    other data sets in the run.
+    """
+
+    def classes_in_order(self, count: int) -> CenterNames | None:
+        """Name this many centers that are in the order of some data's labels, if that is known."""
+
+    def rename_centers(
+        self,
+        names: CenterNames,
+        fingerprint: Mapping[str, str],
+        settings: tuple[Mapping[str, Any], Mapping[str, Any]],
+    ) -> SavedNames:
+        """Return what this task calls each of an earlier run's centers, or None for the others.
+
+        Args:
+            names: What that run called them. It is empty if they had no names.
+            fingerprint: That run's fingerprint.
+            settings: The config's section `dataset`, of that run and of this one.
+        """
 
 
 @dataclass(frozen=True)
@@ -55,12 +74,12 @@ class SavedCenters:
     """
 
     shape: Shape
-    names: CenterNames | None
+    names: SavedNames | None
     blocks: Callable[[], Iterator[tuple[int, Tables]]]
 
 
 def centers_in(
-    result: Result, name: str, key: str, names: CenterNames | None
+    result: Result, name: str, key: str, names: SavedNames | None
 ) -> SavedCenters | None:
     """Return the centers that a run or an export has for the head `name`, in the table `key`."""
     shape = result.head_shape(name, key)
@@ -71,7 +90,7 @@ def centers_in(
 
 
 def load_centers(
-    task: Task, name: str, result: Result, names: CenterNames | None, same_classes: bool
+    task: Task, name: str, result: Result, names: SavedNames | None, same_classes: bool
 ) -> Mask:
     """Load the centers that suit the task's head `name`, and return which of all rows are new.
 
@@ -84,10 +103,11 @@ def load_centers(
     """
     head = sharded_modules(task)[name]
     key, shape, own = weights_key(head), weights_shape(head), task.center_names(name)
-    if ARCFACE_CENTERS in result.state:
-        own, same_classes = own or range(head.total_rows), False
-        classes = task.all_classes if offers(task, LeavesOutClasses) else own
-        saved: SavedCenters | None = _arcface_centers(result, key, classes)
+    if ARCFACE_CENTERS in result.state or offers(task, MatchesCenters):
+        own = own or range(head.total_rows)
+    saved: SavedCenters | None
+    if own and ARCFACE_CENTERS in result.state:
+        saved, same_classes = _arcface_centers(result, key, task, own), False
     else:
         saved = centers_in(result, name, key, names)
     if saved and saved.names and own:
@@ -101,20 +121,21 @@ def load_centers(
     elif same_classes and saved.shape == shape:
         result.load_head_weights(name, head)
         kept[:] = True
-    elif saved.names and own:
-        kept = _load_named(head, own, saved)
     else:
-        log.warning("Not loaded: the %s, which was trained for other classes.", name)
+        if saved.names and own:
+            kept = _load_named(head, own, saved)
+        if not kept.any():
+            log.warning("Not loaded: the %s, which was trained for other classes.", name)
     if kept.any():
         log.info("Loaded %d of the %s's %d %s.", kept.sum(), name, len(kept), key)
     return ~kept
 
 
-def _arcface_centers(result: Result, key: str, classes: CenterNames) -> SavedCenters:
+def _arcface_centers(result: Result, key: str, task: Task, own: CenterNames) -> SavedCenters:
     """Return the centers in an arcface_torch checkpoint, and in those of its other ranks.
 
     They have no names, but are in the order of the labels. So they are those of the data's
-    `classes` if there are as many of them.
+    classes if there are as many of them. `own` names the rows of the task's head.
     """
     file, saved = result.source, result.state
     files, shapes = rank_files(file), []
@@ -136,13 +157,16 @@ def _arcface_centers(result: Result, key: str, classes: CenterNames) -> SavedCen
             first += len(centers)
 
     count = sum(shape[0] for shape in shapes)
-    if count != len(classes):
+    names = own if count == len(own) else None
+    if offers(task, MatchesCenters):
+        names = task.classes_in_order(count)
+    if names is None:
         log.warning(
-            "%s and the files of its other ranks, %d in all, hold %d centers, and the data has %d "
-            "classes. If it is the data that they were trained on, a rank's file is missing.",
-            *(file, len(files), count, len(classes)),
+            "%s and the files of its other ranks, %d in all, hold %d centers, and the data has "
+            "another number of classes. If they were trained on it, a rank's file is missing.",
+            *(file, len(files), count),
         )
-    return SavedCenters((count, *shapes[0][1:]), classes if count == len(classes) else None, blocks)
+    return SavedCenters((count, *shapes[0][1:]), names, blocks)
 
 
 def _load_named(head: HasShardedState, names: CenterNames, saved: SavedCenters) -> Mask:

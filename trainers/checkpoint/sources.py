@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainers.checkpoint.centers import ARCFACE_CENTERS, Mask, load_centers
+from trainers.checkpoint.centers import ARCFACE_CENTERS, Mask, SavedNames, load_centers
 from trainers.checkpoint.matching import Match, is_named, load_matching
 from trainers.checkpoint.result import (
     TASK_PREFIX,
@@ -43,7 +43,7 @@ from trainers.module_state import (
     memory_of,
 )
 from trainers.protocols import HasEmbeddingSize, offers, sharded_modules
-from trainers.task import CenterNames, Task, enter_training_mode
+from trainers.task import Task, enter_training_mode
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Origin:
     same_model: bool = False
     advice: str = "Choose the model and the size of input that it was saved with."
     classes: str | None = None
-    center_names: Mapping[str, CenterNames] = field(default_factory=dict)
+    center_names: Mapping[str, SavedNames] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return shown_url(self.source) if "://" in self.source else self.source

@@ -1,5 +1,6 @@
 """Class centers have names: `weights=` keeps them by name, and `export` writes them."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.domains.images.formats import write_people
+from tests.domains.images.formats import insightface, noise, write_people, write_rec
 from tests.unseen import SHORT, held_out
 
 FOLDER = (
@@ -57,6 +58,34 @@ def test_known_classes_keep_their_centers_and_new_ones_start_at_their_mean(launc
     assert_close(exported(launcher, "second"), expected, rtol=0, atol=tolerance)
 
 
+def test_centers_follow_their_data_set_into_a_list_and_out_of_it(launcher):
+    def train(into, paths, *more):
+        reader = "recordio" if "packed" in paths else "image_folder"
+        data = (f"dataset={reader}", f"dataset.path={paths}", "dataset.holdout=0.25")
+        run = launcher.train(*data, *more, base=FOLDER, into=into)
+        names = json.loads((run.dir / "center_names.json").read_text())["head"]
+        return set(held_out(run)), dict(zip(map(str, names), run.rows()["centers"], strict=True))
+
+    def shared(before, after, prefix=""):
+        return [torch.equal(center, after[prefix + name]) for name, center in before.items()]
+
+    write_people(launcher.cwd / "people", 12)
+    labels = np.arange(1, 13).repeat(2).tolist()
+    write_rec(launcher.cwd / "packed", insightface(labels, map(noise, range(24))))
+    held, alone = train("alone", "people")
+    write_people(launcher.cwd / "people", 13)  # names hold although the data has changed
+    both_held, both = train("both", "[packed,people]", "weights=alone", *UNCHANGED)
+    assert all(shared(alone, both, "people/"))
+    assert {f"people/{name}" for name in held} <= both_held
+
+    # Numbers hold only in the very same data.
+    _, packed = train("packed_run", "packed", "weights=both", *UNCHANGED)
+    assert all(shared(packed, both, "packed/"))
+    write_rec(launcher.cwd / "packed", insightface(labels[:-4], map(noise, range(50, 70))))
+    _, other = train("other", "packed", "weights=packed_run", *UNCHANGED)
+    assert not any(shared(other, packed))
+
+
 def test_declined_centers_start_as_without_weights_and_old_runs_name_theirs_by_the_data(launcher):
     write_people(launcher.cwd / "people", 12)
     run = launcher.train("dataset.holdout=0.25", base=FOLDER)
@@ -89,9 +118,14 @@ def test_the_centers_of_all_of_arcface_torchs_ranks_are_read(launcher):
     expected = {name: x for name, x in expected.items() if name not in held_out(run)}
     assert_close(exported(launcher, "second"), expected)
 
+    write_people(launcher.cwd / "staff", 3)
+    launcher.train(*start, "dataset.path=[staff,people]", base=FOLDER, into="more")
+    more = exported(launcher, "more")
+    assert_close({name: more[f"people/{name}"] for name in expected}, expected)
+
     (launcher.cwd / "checkpoint_gpu_10.pt").unlink()
     run = launcher.train(*start, base=FOLDER, into="third")
-    assert "hold 21 centers, and the data has 23" in run.result.err
+    assert "hold 21 centers, and the data has another number" in run.result.err
     means = mean_directions(launcher, "run")
     assert_close(exported(launcher, "third"), {name: means[name] for name in expected})
 

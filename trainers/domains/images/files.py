@@ -65,6 +65,8 @@ class EncodedImages(LabelledImages):
 
     #: Whether the files give the images' classes.
     labelled = True
+    #: Whether they give them as numbers, and not as names.
+    is_numbered = False
     #: What the images are aligned by, if their list says where each object is.
     aligned_by: AlignedBy | None = None
     #: What the user can do about a damaged image.

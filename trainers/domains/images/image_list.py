@@ -68,7 +68,7 @@ class ListedImages(ImageFiles):
         self.numbering = Numbering.of(file, listed.labels)
         super().__init__(file.parent, listed.names, self.numbering.labels(), preprocessing)
         self.class_names = listed.classes or self.numbering.class_names()
-        self.labelled = listed.classes != []
+        self.labelled, self.is_numbered = listed.classes != [], listed.classes is None
         self.table, self._lines, self._packed = file, listed.lines, packed
         self._regions = listed.regions
         self.aligned_by = listed.regions.kind if listed.regions else None

@@ -73,6 +73,10 @@ class JoinedImages(EncodedImages):
             classes += [f"{name}/{label}" for label in own]
         return classes, numbers
 
+    def parts_kept_apart(self) -> dict[str, EncodedImages]:
+        """Return the data sets by name, or none if they share their classes."""
+        return {} if self._shares_classes else dict(zip(self._names, self._parts, strict=True))
+
     def written_classes(self) -> list[str]:
         return super().written_classes() if self._shares_classes else [*chain(*self._written)]
 

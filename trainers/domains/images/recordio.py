@@ -355,6 +355,7 @@ class Records(EncodedImages):
     """The images of one `.rec` file."""
 
     remedy = _REMEDY
+    is_numbered = True
 
     def __init__(self, path: Path, damage: Damage, preprocessing: Preprocessing) -> None:
         self._file = RecordFile(path)

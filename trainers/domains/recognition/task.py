@@ -49,6 +49,11 @@ from trainers.domains.images.decode import Preprocessing
 from trainers.domains.images.files import EncodedImages
 from trainers.domains.images.splits import ImageSplits
 from trainers.domains.images.task import Batch, ImageTask, open_images, scaled
+from trainers.domains.recognition.data_sets import (
+    data_sets_in,
+    fingerprints_of_parts,
+    rename_identities,
+)
 from trainers.domains.recognition.gallery import USUAL_FPIR_POWER, Gallery, HashedImages, ProbeSet
 from trainers.domains.recognition.pairs import TemplatePairs, can_draw_pairs
 from trainers.domains.recognition.verification_sets import (
@@ -206,8 +211,10 @@ class Recognition(ImageTask):
 
     def fingerprint(self) -> dict[str, str]:
         gallery = {"gallery": fingerprint_of(self._gallery.images.data)} if self._gallery else {}
+        parts = fingerprints_of_parts(self.source) if isinstance(self.source, EncodedImages) else {}
         return gallery | {
             "training data": fingerprint_of(self.source),
+            **parts,
             "classes": self._classes_fingerprint(),
             "validation data": "; ".join(
                 f"{fingerprint_of(p.images)}, pairs {digest(p.members.tobytes() + bytes(p.same))}"
@@ -216,15 +223,40 @@ class Recognition(ImageTask):
         }
 
     @property
-    def all_classes(self) -> CenterNames:
+    def _all_classes(self) -> CenterNames:
         names = self.class_names
         return range(self.num_classes) if names is None else [*map(str, names)]
 
     def center_names(self, head: str) -> CenterNames | None:
-        classes = self.all_classes
+        classes = self._all_classes
         if self.holdout:
             return [classes[label] for label in np.unique(self._labels[self.holdout.kept]).tolist()]
         return None if isinstance(classes, range) else classes[: self.num_classes]
+
+    def classes_in_order(self, count: int) -> CenterNames | None:
+        """Name the data's classes if it has this many, or else those of the one set that has."""
+        if len(self._all_classes) == count:
+            return self._all_classes
+        parts = data_sets_in(self.source) if isinstance(self.source, EncodedImages) else {}
+        fitting = [prefix for prefix, part in parts.items() if part.num_classes == count]
+        if len(fitting) != 1:
+            return None
+        return [fitting[0] + label for label in parts[fitting[0]].written_classes()]
+
+    def rename_centers(
+        self,
+        names: CenterNames,
+        fingerprint: Mapping[str, str],
+        settings: tuple[Mapping[str, Any], Mapping[str, Any]],
+    ) -> Sequence[str | int | None]:
+        """Return what this task calls each of an earlier run's centers, or None for the others."""
+        if not isinstance(self.source, EncodedImages):
+            return names if self.class_names else ()  # a label's number is no name
+        is_alike = fingerprint.get("classes") == self._classes_fingerprint()
+        if is_alike and list(names) == list(self.center_names("head") or ()):
+            return names
+        renamed = rename_identities(names, fingerprint, settings, self.source)
+        return renamed if self.class_names else [name and int(name) for name in renamed]
 
     def mean_embeddings(
         self, wanted: Mask, infer: Infer

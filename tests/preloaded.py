@@ -43,6 +43,7 @@ _LIBRARIES = (
         "launcher.sweeps.command",
     ),
     *("launcher.cli.inference", "launcher.cli.check", "filelock", "tests.remotes"),
+    *("pdb", "PIL.BmpImagePlugin", "PIL.GifImagePlugin", "PIL.JpegImagePlugin"),
 )
 _LEFT_TO_THE_JOB = ("triton", "wandb", "timm", "onnx")
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from tests.command import assert_same_run
+from tests.command import TINY, assert_same_run
 from tests.fake_cuda import FakeCuda
 from tests.project.own_data import Batched, Noisy, Shuffled
 from tests.training.building import REGRESSION, trainer_of
@@ -57,6 +57,14 @@ def test_the_generators_of_many_joined_data_sets_are_seeded_too():
     draws = [sample[0] for batch in first for sample in batch]
     assert draws == [sample[0] for batch in again for sample in batch]
     assert len(set(draws)) == len(draws)
+
+
+@pytest.mark.parametrize("task", ["recognition", "classification"])
+def test_reading_leaves_a_generator_of_the_model_alone(task):
+    trainer = trainer_of(f"task={task}", *TINY[:4], "trainer.batch_size=8", "eval.every=1")
+    trainer.task.model.noise = random.Random(3)
+    trainer.train_until(2)
+    assert trainer.task.model.noise.random() == random.Random(3).random()
 
 
 def test_a_batch_is_read_by_getitems(launcher):

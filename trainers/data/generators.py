@@ -14,7 +14,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any, Generic, TypeGuard
 
 import numpy as np
@@ -27,6 +35,7 @@ from trainers.seeds import Keys, derive_seed, seed_globals
 RandomGenerator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
 _HOLD_NO_GENERATOR = (
+    *(MethodDescriptorType, WrapperDescriptorType),
     *(str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor),
     *(ModuleType, CodeType, FrameType, logging.Logger, random.SystemRandom),
 )
@@ -164,6 +173,8 @@ def _reachable(data: object, collate: object = None) -> Iterator[object]:
         thing = waiting.pop()
         if isinstance(thing, _HOLD_NO_GENERATOR) or id(thing) in seen:
             continue
+        if isinstance(thing, MethodType) and thing == collate:
+            continue  # the data may hold it too, and it leads to the whole task with its model
         seen[id(thing)] = thing
         yield thing
         if not _can_be_seeded(thing):

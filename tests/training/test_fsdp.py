@@ -47,7 +47,9 @@ def compare(launcher, *settings, tolerance=1e-4, resume=True):
     assert_alike(run, expected, tolerance)
     if resume:
         launcher.train(FSDP, "trainer.stop_after=3", base=settings)
-        assert_same_run(launcher.train(FSDP, base=settings), run)
+        resumed = launcher.train(FSDP, base=settings)
+        assert_same_run(resumed, run)
+        assert "starts anew" not in resumed.result.err
     return run
 
 

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed._composable_state import _State as FSDPState
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset, IterableDataset
@@ -34,9 +35,10 @@ log = logging.getLogger(__name__)
 Group = dict[str, Any]
 
 # The loader saves a stream's state, from the worker that reads it. Classes, Python's modules and
-# loggers belong to the whole process, and lead to everything else in it.
+# loggers belong to the whole process, and lead to everything else in it. FSDP's state on a module
+# leads back to the whole task.
 _NEVER_SEARCHED = (
-    *(IterableDataset, type, ModuleType, logging.Logger),
+    *(IterableDataset, type, ModuleType, logging.Logger, FSDPState),
     *(torch.Tensor, np.ndarray, np.generic, str, bytes, int, float, type(None)),
 )
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))

@@ -192,7 +192,7 @@ def _set_metadata(
     """Give the data set what it would otherwise have to learn from the training data."""
     metadata = file.config.data
     if offers(dataset, AdaptsToModel):
-        metadata = dataset.describe_inputs(input_shape, request.given)
+        metadata = metadata | dataset.describe_inputs(input_shape, request.given)
         if schema_of(config, "task", TaskSchema).keeps_classes:
             metadata |= _classes(dataset, config, request, file, output_size)
     if not isinstance(dataset, SplitDataset):

@@ -93,8 +93,13 @@ def test_training_eval_and_predict_see_the_crops(launcher):
         np.load(launcher.cwd / "a.npy"), whole["embedding"][order], atol=1e-6
     )
     launcher("export", "run", "--out", "model.safetensors")
-    how = metadata_of(launcher.cwd / "model.safetensors")["preprocessing"]["alignment"]
-    assert how == {"by": "landmarks", "side": 112, "landmarks": TEMPLATE.tolist()}
+    launcher("export", "model.safetensors", "--out", "again.safetensors")
+    for name in ("model.safetensors", "again.safetensors"):
+        how = metadata_of(launcher.cwd / name)["preprocessing"]["alignment"]
+        assert how == {"by": "landmarks", "side": 112, "landmarks": TEMPLATE.tolist()}
+    (launcher.cwd / "boxes.csv").write_text("path,x,y,w,h\n0.png,1,2,30,30")
+    boxed = launcher("predict", "model.safetensors", "boxes.csv", "--out", "c.npy")
+    assert "by their box" in boxed.err
 
 
 def test_a_run_that_began_without_alignment_goes_on_without_it(launcher):
@@ -155,6 +160,7 @@ def test_moved_landmarks_are_other_data_and_two_faces_in_a_photo_are_no_overlap(
         ('path,label,bbox\n0.png,a,"[1,2,3,4]"', "bbox may belong"),
         ("0.png 0 1 2 3 4 5 6 7 8 9 10", "line 1: 11 numbers follow the path"),
         ("path,label,x,y,w,h\n0.png,a,1,2,9,9\n1.png,b,1,,9,9", "line 3: expected a number"),
+        (f"path,label,x1,y1,x2,y2,{POINTS}\n0.png,a{',9,30' * 7}", "two columns are called x1"),
         ("path,label,x,y,w,h\n0.png,a,1,2,9,nan", "line 2: a coordinate is not finite"),
         ("path,label,x1,y1,x2,y2\n0.png,a,0.1,0.1,0.9,0.9", "line 2: the box is empty"),
         (f"path,label,{POINTS}\n0.png,a{',0.5' * 10}", "line 2: the landmarks are nearly one"),

@@ -54,6 +54,11 @@ class RegionColumns:
     @property
     def positions(self) -> list[int]:
         names = list(map(folded, self.table.names))
+        for name in self.names:
+            # A box and landmarks may both have an x1. pandas calls the second one x1.1.
+            if names.count(name) > 1 or f"{name}.1" in names:
+                problem = f"two columns are called {name}. Call a box's left, top, right, bottom."
+                raise self.table.error(self.table.start, problem)
         return [names.index(name) for name in self.names]
 
     def read(self, lines: np.ndarray, cells: list[pa.Array]) -> NDArray[np.float32]:

@@ -99,13 +99,18 @@ class ImageSplits(SplitDataset[EncodedImages]):
         return other
 
     def note_alignment(self, images: EncodedImages, path: Path) -> None:
-        """Warn if the model is trained on aligned images, and nothing aligns these."""
+        """Warn if the model is trained on aligned images, and these aren't aligned that way."""
         # Metadata that isn't there yet would open the training data, which may be gone.
         aligned_by = vars(self).get("metadata", {}).get("aligned_by")
         if aligned_by and not images.aligned_by:
             log.warning(
                 f"The training images are cut out by their {aligned_by}, but those of {path} are "
                 "used whole. Unless they are such crops already, give a list with those columns."
+            )
+        elif aligned_by and images.aligned_by != aligned_by:
+            log.warning(
+                f"The training images are cut out by their {aligned_by}, but those of {path} by "
+                f"their {images.aligned_by}, so they will match less well. Give the same columns."
             )
 
     def files_of(self, split: str) -> list[FileSet]:

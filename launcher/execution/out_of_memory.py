@@ -27,7 +27,9 @@ def with_memory_advice(outcome: Outcome, job: Job) -> Outcome:
             command = _command_with_smaller_batches(job, folder)
     ways = ["mixed precision", "more trainer.devices"]
     if not job.action:
-        ways += ["trainer.activation_checkpointing", "trainer.strategy=fsdp"]
+        ways.append("trainer.activation_checkpointing")
+        if job.config["trainer"]["strategy"] != "fsdp":
+            ways.append("trainer.strategy=fsdp")
     if not command and job.config["trainer"]["batch_size"] > 1:
         ways.insert(0, "a lower trainer.batch_size")
     if "head" in job.config:

@@ -49,7 +49,7 @@ class Source:
                 raise ConfigError(f"--config-dir: there is no folder {folder}.")
         search_path = SearchPath([f"file://{os.path.realpath(folder)}" for folder in folders])
         if self.saved:
-            saved = _with_new_start(read_saved(Path(self.saved).expanduser()), overrides)
+            saved = _with_new_start(read_saved(os.path.expanduser(self.saved)), overrides)
         if saved and is_whole(saved):
             search_path = _with_hydra_searchpath(search_path, {}, overrides)
             return Composer(search_path, BUILT_IN_ROOT, saved, _find_start)
@@ -101,9 +101,9 @@ def _with_hydra_searchpath(
     return SearchPath([*search_path.uris, *uris])
 
 
-def read_saved(path: Path) -> Tree:
+def read_saved(source: str) -> Tree:
     """Read the config in a run's folder, or in a YAML or JSON file, for a new run."""
-    path = resolve_source(path)
+    path = resolve_source(source)
     file = path / "config.yaml" if path.is_dir() else path
     if file.name == "config.yaml" and RunFolder(file.parent).holds_run:
         saved = RunFolder(file.parent).read_config(any_edit=True)

@@ -1,6 +1,7 @@
 """What a launch needs for the tests of `remote_dir`. tests/command.py calls `prepare`."""
 
 import os
+import time
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -25,6 +26,11 @@ class Guarded(LocalFileSystem):
 
 def prepare():
     fsspec.register_implementation("guarded", Guarded)
+    if "UPLOAD_SECONDS" in os.environ:
+        from launcher.runs.remote_copy import RunUploader
+
+        upload, seconds = RunUploader._send_checkpoint, float(os.environ["UPLOAD_SECONDS"])
+        RunUploader._send_checkpoint = lambda *x: time.sleep(seconds) or upload(*x)
     if "OUTAGE_SECONDS" in os.environ:
         from launcher.execution import mirror
 

@@ -168,4 +168,6 @@ def source_argument(text: str) -> Path | str:
 
 def path_argument(text: str) -> Path:
     """Convert an argument to an absolute path, as a `type` for argparse."""
+    if "://" in text:  # which would become a local folder with the protocol's name
+        raise argparse.ArgumentTypeError("give a local path, and not a URL")
     return Path(os.path.abspath(os.path.expanduser(text)))

@@ -48,7 +48,10 @@ def define_runs(parser: argparse.ArgumentParser) -> None:
 def _list_runs(args: argparse.Namespace) -> int:
     # Hydra may put overrides into a folder's name.
     filters = [word for word in args.words if "=" in word and not os.path.isdir(word)]
-    folders = [path_argument(word) for word in args.words if word not in filters]
+    try:
+        folders = [path_argument(word) for word in args.words if word not in filters]
+    except argparse.ArgumentTypeError as error:
+        raise ConfigError(f"runs: {error}.") from error
     if not folders:
         raise ConfigError("runs: name a folder, as in: launcher runs outputs optimizer=sgd")
     if args.form == "json" and (args.metric or args.mean_over):

@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.cli.parser import path_argument
 from launcher.errors import ConfigError
 from launcher.runs.folder import RunFolder
-from launcher.runs.lock import may_be_locked
+from launcher.runs.lock import TRANSFER_LOCK, may_be_locked
 from launcher.runs.stop_request import request_stop
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -30,7 +30,7 @@ def _stop(args: argparse.Namespace) -> int:
             f"{folder} is not the folder of a run or a sweep. A new job has none until it is "
             "built. To list the runs below a folder, use: launcher runs DIR"
         )
-    is_locked = may_be_locked(folder)
+    is_locked = _is_busy(folder)
     if is_locked or submissions or _may_be_restarting(folder):
         try:
             if folder.is_dir():  # a sweep's job has none while it waits
@@ -42,7 +42,7 @@ def _stop(args: argparse.Namespace) -> int:
         print(f"No job is running in {folder}.", file=sys.stderr)
         return 0
     print(f"Waiting for {folder} to save and stop. Ctrl-C ends only this wait.", file=sys.stderr)
-    while is_locked and may_be_locked(folder):
+    while is_locked and _is_busy(folder):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     if wait_for_slurm:
         wait_for_slurm()
@@ -52,9 +52,21 @@ def _stop(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_busy(folder: Path) -> bool:
+    """Return whether a launch uses the folder, or still sends its last files to `remote_dir`."""
+    if may_be_locked(folder):
+        return True
+    sweep = _sweep_around(folder)  # one that goes on also goes on copying its jobs
+    return may_be_locked(folder, TRANSFER_LOCK) and not (sweep and may_be_locked(sweep))
+
+
+def _sweep_around(folder: Path) -> Path | None:
+    return next((x for x in folder.parents if (x / "sweep.json").is_file()), None)
+
+
 def _submissions(folder: Path) -> list[Path]:
     """Return the files that name the Slurm jobs of a run, a sweep or one job of a sweep."""
-    if sweep := next((x for x in folder.parents if (x / "sweep.json").is_file()), None):
+    if sweep := _sweep_around(folder):
         name = str(folder.relative_to(sweep)).replace("/", "_")
         if (file := sweep / "slurm" / f"{name}.submitted").is_file():
             return [file, *folder.glob("slurm/*.submitted")]

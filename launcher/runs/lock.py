@@ -12,6 +12,8 @@ from launcher.runs.stop_request import StopFile
 
 # The processes of a job that was just killed may need a moment to go.
 _SECONDS_TO_WAIT = 1
+#: The file that is locked while a folder is copied to or from `remote_dir`.
+TRANSFER_LOCK = ".remote.lock"
 
 
 class FolderLock:
@@ -66,10 +68,10 @@ def lock_folder(folder: Path) -> FolderLock:
         raise ConfigError(f"output_dir: can't write to {folder}: {error.strerror}.") from error
 
 
-def may_be_locked(folder: Path) -> bool:
+def may_be_locked(folder: Path, name: str = ".lock") -> bool:
     """Return whether a launch may hold the folder's lock, without writing to the folder."""
     try:
-        with (folder / ".lock").open("rb") as file:
+        with (folder / name).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)

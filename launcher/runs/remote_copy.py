@@ -28,7 +28,7 @@ from launcher.config.tree import Tree
 from launcher.errors import ConfigError
 from launcher.runs.differences import settings_hash
 from launcher.runs.folder import RunFolder
-from launcher.runs.lock import may_be_locked
+from launcher.runs.lock import TRANSFER_LOCK, may_be_locked
 from launcher.runs.remote import RemoteError, RemoteFile, RemoteFolder
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def transfer_lock(folder: Path) -> "BaseFileLock":
     """Return the lock by which a job's nodes take turns to copy their shared folder."""
     from filelock import FileLock  # slow to import
 
-    return FileLock(folder / ".remote.lock", thread_local=False, preserve_lock_file=True)
+    return FileLock(folder / TRANSFER_LOCK, thread_local=False, preserve_lock_file=True)
 
 
 def is_copied(name: str) -> bool:
@@ -532,7 +532,7 @@ def _check_fits(remote: RemoteFolder, config: Tree) -> None:
 
 def _is_ahead(record: Tree, files: Files, folder: Path) -> bool:
     """Return whether the remote run with this record and these files is further than the local."""
-    if RunFolder(folder).read_record()["status"] in ("finished", "pruned"):
+    if RunFolder(folder).read_record()["status"] == "finished":
         return False
     newest = max(_usable_checkpoints(files, folder), default=-1)
     return record.get("status") == "finished" or newest > max(_local_steps(folder), default=-1)

@@ -159,18 +159,25 @@ def resume_sweep(
         repeated = [*search["overrides"], *overrides, f"output_dir={quoted(str(path))}"]
         return sweep(source, source.composer(repeated), repeated, junit)
 
+    search_path = Source(config_dirs, BUILT_IN_ROOT).composer(overrides).search_path
+
+    def compose(name: str) -> Tree:
+        frozen = folder.jobs[name]["config"]
+        kept = {"halving": folder.command.get("halving")}
+        frozen = frozen | {"sweep": frozen["sweep"] | kept}
+        return Composer(search_path, BUILT_IN_ROOT, frozen).compose(overrides, complete=False)
+
+    if remote := remote_of(compose(folder.command["jobs"][0])):
+        prepare_sweep(remote, path)  # it may have got further on another machine
+        folder.load()
     with lock_folder(path) as lock:
         configs, parallel = {}, folder.command["parallel"]
-        search_path = Source(config_dirs, BUILT_IN_ROOT).composer(overrides).search_path
         hashed = set()
         for name in folder.command["jobs"]:
             with suppress(Unreadable):  # the job has not begun
                 hashed |= hashed_keys(RunFolder(path / name).read_record())
         for name in folder.command["jobs"]:
-            frozen = folder.jobs[name]["config"]
-            kept = {"halving": folder.command.get("halving")}
-            frozen = frozen | {"sweep": frozen["sweep"] | kept}
-            config = Composer(search_path, BUILT_IN_ROOT, frozen).compose(overrides, complete=False)
+            config = compose(name)
             stored = folder.comparable_config(name, config)
             if changes := result_changing(stored, config, hashed=hashed):
                 raise ConfigError(

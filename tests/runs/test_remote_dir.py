@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from launcher.errors import ConfigError
+from launcher.runs.folder import RunFolder
 from launcher.runs.remote import RemoteError, RemoteFolder
 from launcher.runs.remote_copy import RunUploader, fetch_run
 from tests.command import TINY, Command, Run, all_gone, assert_same_run, wait_until
@@ -175,8 +176,8 @@ def test_eval_and_a_new_run_read_a_url_as_they_read_the_folder(launcher, finishe
     assert f"weights: {url}" in (tuned.dir / "config.yaml").read_text()
     assert "Not loaded" not in tuned.result.err
 
-    fork = (*OFTEN, f"fork_from={url}/checkpoints/step-4", "trainer.stop_after=5")
-    launcher.train(*fork, into="fork")
+    fork = (f"fork_from={url}/checkpoints/step-4", "trainer.stop_after=5")
+    launcher.train(*fork, base=("--from", url), into="fork")
     launcher("resume", "fork", XDG_CACHE_HOME=str(launcher.cwd / "another-machine"))
     torch.testing.assert_close(Run(launcher.cwd / "fork").rows(), run.rows(), rtol=0, atol=0)
     assert f"{url}/checkpoints/step-3 does not" in launcher.refused(
@@ -205,6 +206,29 @@ def test_a_sweep_gives_each_job_its_place_and_resumes_from_there(launcher, url, 
     assert f"remote_dir: {url}/{second.dir.name}" in (second.dir / "config.yaml").read_text()
     assert_is_copy(url, launcher.cwd / "sweep")
     assert "holds a sweep" in launcher.refused(*TINY, f"remote_dir={url}")
+
+
+def test_a_sweep_comes_back_with_its_new_jobs_and_a_pruned_one_that_went_on(launcher, url):
+    sweep = (*TINY, *OFTEN, "-m", f"remote_dir={url}")
+    launcher(*sweep, "seed=0", "trainer.stop_after=2", "output_dir=here")
+    RunFolder(next(launcher.cwd.glob("here/*/run.json")).parent).write_status("pruned")
+    launcher(*sweep, "seed=0,1", "output_dir=there")
+
+    def records(folder):
+        return {x.parent.name: x.read_text() for x in launcher.cwd.glob(f"{folder}/*/run.json")}
+
+    launcher("resume", "here")
+    assert records("here") == records("there")  # so nothing was trained again
+
+
+def test_stop_waits_for_the_last_checkpoint_to_arrive(launcher, url):
+    settings = ("checkpoint.every=null", f"remote_dir={url}", "output_dir=run")
+    launch = launcher.start(*ENDLESS, *settings, UPLOAD_SECONDS="0.5")
+    run = Run(launcher.cwd / "run")
+    wait_until(lambda: run.step >= 2)
+    launcher("stop", "run")
+    assert whole_steps(url) == [run.record["step"]]
+    assert launch.wait().code == 143
 
 
 def test_training_goes_on_through_an_outage_which_is_reported(launcher, storage, url):
@@ -370,6 +394,11 @@ def test_credentials_in_the_url_are_written_nowhere(launcher):
 def test_a_place_that_cannot_work_is_refused(launcher, arguments, message):
     assert message in launcher.refused(*TINY, *arguments)
     assert not (launcher.cwd / "s3:").exists()
+
+
+@pytest.mark.parametrize("command", ["runs", "export run --out"])
+def test_a_url_is_never_taken_for_a_local_path(launcher, command):
+    assert "not a URL" in launcher.refused(*command.split(), "s3://bucket/model.safetensors")
 
 
 @pytest.mark.parametrize(("protocol", "extra"), [("s3", "s3"), ("gs", "gcs")])

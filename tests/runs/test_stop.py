@@ -39,7 +39,6 @@ def test_stop_reaches_the_jobs_of_a_users_program(launcher):
     program = Program(launcher.cwd)
     process = program.holding(1, "x=1,2")
     launcher("stop", program.dir / "out")
-    process.communicate()
-    assert process.returncode == 128 + signal.SIGTERM
+    assert process.wait().code == 128 + signal.SIGTERM
     assert program.run("x-1_*").record["status"] == "interrupted"
     assert program.lines("calls") == ["1.0"]

@@ -233,7 +233,7 @@ def _origin_of_weights(config: Tree) -> Origin:
 def _center_names(config: Tree, task: Task) -> Mapping[str, SavedNames]:
     """Return the names of the centers of the run that `weights=` names, by head."""
     run = RunFolder.around(Path(config["weights"])) if sharded_modules(task) else None
-    if run is None:
+    if run is None or run.holds_program():
         return {}
     names = (run.read_metadata() or {}).get("class_names")
     # Without a list of their own, the centers are those of all classes, if they are as many.

@@ -27,7 +27,7 @@ _INSTALLED_IN = Path(__file__).absolute().parents[2]
 _LIBRARY_FOLDERS = (
     Path(sysconfig.get_path("stdlib")),
     _INSTALLED_IN / "launcher",
-    _INSTALLED_IN / "trainers",
+    Path(trainers.__file__).absolute().parent,  # another clone's, if that is the installed one
     _INSTALLED_IN / "hydra_plugins",
 )
 _IMPORT = re.compile(

@@ -80,7 +80,7 @@ def stuck_in_rank(pid: int, name: str, file: int) -> list[Stuck]:
         frame.filename.endswith("/torch/utils/data/dataloader.py") or frame.name == "in_fork"
         for frame in rank.frames
     )
-    if not waits_for_data:
+    if rank.was_suspended or not waits_for_data:
         return [rank]
     names = {int(number): reader for number, reader in _READER.findall(_read(file, 0))}
     readers = [_ask(x, f"{names[x.pid]} of {name}", file) for x in children if x.pid in names]

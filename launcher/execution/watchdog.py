@@ -246,13 +246,16 @@ class Watchdog:
         if not self._signal and (waits_for_other_job or is_debugged):
             self._signs_of_progress += 1
             return None
-        stuck.sort(key=lambda process: process.waits_for_file_lock)
+        suspended = [process for process in stuck if process.was_suspended]
+        stuck = suspended or sorted(stuck, key=lambda process: process.waits_for_file_lock)
         shown = stuck[:_MOST_RANKS_SHOWN]
         who = " and ".join(process.place for process in shown)
         if len(stuck) > len(shown):
             who += f" and {len(stuck) - len(shown)} more,"
         is_tie = size > 1 and all(node.most_collectives == fewest for node in self._nodes)
-        note = " No rank is ahead of another, so any of them may be the cause." if is_tie else ""
+        note = ""
+        if is_tie and not suspended:
+            note = " No rank is ahead of another, so any of them may be the cause."
         return self._outcome(who, note, "".join(process.format() for process in shown))
 
     def _blame_other_node(self) -> Outcome:

@@ -39,6 +39,12 @@ def spins():
         pass
 
 
+def suspends_its_rank():
+    time.sleep(0.5)  # until the rank waits for this loader worker
+    os.kill(os.getppid(), signal.SIGSTOP)
+    sleeps()
+
+
 def dies():
     os.kill(os.getpid(), signal.SIGKILL)
 

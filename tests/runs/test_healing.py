@@ -64,6 +64,14 @@ def test_a_stuck_loader_worker_is_named_and_killed(launcher):
     wait_until(lambda: all_gone(processes), timeout=20)
 
 
+def test_a_suspended_rank_is_named_and_not_the_worker_that_it_was_waiting_for(launcher):
+    settings = (*RANKS, "trainer.workers=1", "eval.every=null", "checkpoint.every=null")
+    trouble = " ".join(f"suspends_its_rank@sample{index}" for index in range(48, 56))
+    run = launcher.train(*settings, base=BASE, TROUBLE=trouble, TROUBLE_RANK="1", code=1)
+    assert "=2s: rank 1, suspended in " in run.record["error"]
+    assert run.result.err.count("Stack of rank") == 1
+
+
 def test_a_slow_rank_that_makes_progress_is_not_ended(launcher):
     trouble = {"TROUBLE": "computes@build prints@eval4 writes@save2", "SECONDS": "3"}
     run = launcher.train(*RANKS, base=BASE, **trouble)

@@ -71,10 +71,10 @@ omniglot: $(VENV)/.base ## Train on DATA=folder with omniglot_train/, omniglot_v
 	$(BIN)/python -m launcher experiment=omniglot "dataset.path=$(DATA)/omniglot_train" \
 		"eval.targets=$(DATA)/pairs.txt" "eval.images=$(DATA)/omniglot_verify" $(ARGS)
 
-accuracy: ## The same on three seeds, for our head's dtypes and for the usual design
-	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2 head=partial_fc,usual \
-		head.dtype=fp32,bf16 head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
-	$(MAKE) omniglot ARGS="-m seed=0,1,2 head.dtype=int8 head.momentum=0 head.lr_scale=10 \
+accuracy: ## The same on six seeds, for our head in fp32 and int8 and for the usual design
+	$(MAKE) omniglot ARGS="-m -cd benchmarks/conf seed=0,1,2,3,4,5 head=partial_fc,usual \
+		head.sample_rate=0.2 sweep.parallel=2 $(ARGS)"
+	$(MAKE) omniglot ARGS="-m seed=0,1,2,3,4,5 head.dtype=int8 head.momentum=0 head.lr_scale=10 \
 		sweep.parallel=2 $(ARGS)"
 
 noisy-labels: $(VENV)/.base ## The same with 10% of the labels swapped, for sub-centers and filtering

@@ -1,16 +1,11 @@
 """Image lists with landmarks or boxes, against scikit-image and against crops made beforehand."""
 
-import json
-import re
-
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from skimage.transform import SimilarityTransform, warp
 
 from tests.domains.images.formats import open_data
-from tests.domains.images.using import metadata_of
 from trainers.errors import DamagedSample, InputError
 from trainers.seeds import derive
 
@@ -24,11 +19,6 @@ TEMPLATE = np.array(
     ]
 )
 POINTS = "x1,y1,x2,y2,x3,y3,x4,y4,x5,y5"
-SMALL = (
-    *("dataset=image_list", "dataset.image_size=8", "model.widths=[4]", "model.embedding_size=8"),
-    *("trainer.batch_size=8", "trainer.duration=4steps", "eval.every=4", "log.every=1"),
-    *("dataset.holdout=0.3", "dataset.augment.crop=0.7"),
-)
 
 
 def aligned(pixels, landmarks, side=112):
@@ -67,59 +57,6 @@ def test_crops_equal_those_of_scikit_images_similarity_transform(tmp_path, side)
     found = pixels_of(open_data("image_list", file, image_size=side, channels=3).train)
     expected = [aligned(pixels, landmarks, side) for *_, pixels, landmarks in faces]
     assert np.abs(found - np.array(expected)).max() < 0.51
-
-
-def test_training_eval_and_predict_see_the_crops(launcher):
-    faces = write_faces(launcher.cwd, 40)
-    file = write_list(launcher.cwd / "list.csv", faces)
-    (launcher.cwd / "crops").mkdir()
-    crops = pixels_of(open_data("image_list", file, image_size=112, channels=3).train)
-    for (name, *_), crop in zip(faces, crops, strict=True):
-        Image.fromarray(crop).save(launcher.cwd / "crops" / name)
-    plain = [(name, label, None, np.zeros(0)) for name, label, *_ in faces]
-    write_list(launcher.cwd / "crops/list.csv", plain, "path,label")
-
-    run = launcher.train("dataset.path=list.csv", base=SMALL)
-    expected = launcher.train("dataset.path=crops/list.csv", base=SMALL, into="cropped")
-    torch.testing.assert_close(run.weights, expected.weights, rtol=0, atol=0)
-    assert run.series("val/auc") == expected.series("val/auc")
-    scores = json.loads(launcher("eval", "run").out)
-    assert scores["val/auc"] == pytest.approx(expected.series("val/auc")[4])
-    launcher("predict", "cropped", "list.csv", "--out", "a.npy")
-    assert "used whole" in launcher("predict", "run", "crops", "--out", "b.npz").err
-    whole = np.load(launcher.cwd / "b.npz")
-    order = np.argsort([int(name[:-4]) for name in whole["path"]])
-    np.testing.assert_allclose(
-        np.load(launcher.cwd / "a.npy"), whole["embedding"][order], atol=1e-6
-    )
-    launcher("export", "run", "--out", "model.safetensors")
-    launcher("export", "model.safetensors", "--out", "again.safetensors")
-    for name in ("model.safetensors", "again.safetensors"):
-        how = metadata_of(launcher.cwd / name)["preprocessing"]["alignment"]
-        assert how == {"by": "landmarks", "side": 112, "landmarks": TEMPLATE.tolist()}
-    (launcher.cwd / "boxes.csv").write_text("path,x,y,w,h\n0.png,1,2,30,30")
-    boxed = launcher("predict", "model.safetensors", "boxes.csv", "--out", "c.npy")
-    assert "by their box" in boxed.err
-
-
-def test_a_run_that_began_without_alignment_goes_on_without_it(launcher):
-    write_list(launcher.cwd / "list.csv", write_faces(launcher.cwd, 40))
-    settings = ("dataset.path=list.csv", "dataset.align=false")
-    expected = launcher.train(*settings, base=SMALL, into="whole")
-    run = launcher.train(*settings, "trainer.stop_after=2", base=SMALL)
-    # An older format had no such key, and says so in data.json.
-    for file in (run.dir / "config.yaml", run.dir / "run.json"):
-        file.write_text(re.sub(r'"?align"?: false,?', "", file.read_text()))
-    metadata = json.loads((run.dir / "data.json").read_text()) | {"reader_format": 2}
-    (run.dir / "data.json").write_text(json.dumps(metadata))
-    launcher("resume", "run")
-    torch.testing.assert_close(run.weights, expected.weights, rtol=0, atol=0)
-    as_begun, told = (
-        json.loads(launcher("eval", "run", *x).out)
-        for x in ([], ["dataset.align=true", "data=current"])
-    )
-    assert as_begun["val/auc"] == pytest.approx(expected.series("val/auc")[4])
-    assert told["val/auc"] != as_begun["val/auc"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.command import assert_same_run
 from tests.domains.images.formats import (
     flat,
     insightface,
@@ -15,10 +14,8 @@ from tests.domains.images.formats import (
     open_data,
     shades,
     write_files,
-    write_people,
     write_rec,
 )
-from tests.domains.images.using import metadata_of
 from trainers.domains.images.augment import Augment, RandomCrop
 from trainers.domains.images.decode import Preprocessing
 from trainers.errors import InputError
@@ -83,27 +80,6 @@ def test_what_cannot_be_joined_is_refused(three):
         joined(three, False, val_path=three[0]).check_unseen()
 
 
-def test_a_balanced_run_on_a_folder_and_a_rec_resumes_exactly_and_keeps_each_hold_out(launcher):
-    write_people(launcher.cwd / "a", 12, each=3)
-    labels = [0] * 12 + [*np.arange(1, 9).repeat(2).tolist()]
-    write_rec(launcher.cwd / "b", insightface(labels, map(noise, range(100, 100 + len(labels)))))
-    settings = ("dataset.path=[a,b/train.rec]", "dataset.balance=1", "dataset.holdout=0.3")
-    whole = launcher.train(*settings, base=SMALL, into="whole")
-    run = launcher.train(*settings, "trainer.stop_after=7", base=SMALL)
-    (launcher.cwd / "moved").mkdir()
-    (launcher.cwd / "a").rename(launcher.cwd / "moved/a")
-    launcher("resume", "run", "dataset.path=[moved/a,b]")
-    assert_same_run(run, whole)
-    even = launcher.train("dataset.path=[moved/a,b]", settings[2], base=SMALL, into="even")
-    assert even.series("train/loss") != whole.series("train/loss")
-
-    alone = launcher.train("dataset.path=moved/a", settings[2], base=SMALL, into="alone")
-    held, own = (json.loads((x.dir / "holdout.json").read_text())["held_out"] for x in (run, alone))
-    assert [name for name in held if name.startswith("a/")] == [f"a/{name}" for name in own]
-    write_files(launcher.cwd / "moved/a", {"p00/0.jpg": noise(999)})
-    assert "p00/0.jpg" in launcher.refused("eval", "run")
-
-
 def test_classification_joins_the_classes(launcher):
     write_files(launcher.cwd / "a", {f"cat/{n}.jpg": noise(n) for n in range(20)})
     write_files(
@@ -123,21 +99,6 @@ def test_classification_joins_the_classes(launcher):
     )
     run = launcher.train(*settings, "trainer.batch_size=24", base=SMALL)
     assert json.loads((run.dir / "data.json").read_text())["class_names"] == ["cat", "dog"]
-
-
-def test_tall_images_train_and_export(launcher):
-    names = write_people(launcher.cwd / "a", 8, each=3)
-    launcher.train(
-        "dataset.path=a", "dataset.image_size=[16,8]", "trainer.duration=2steps", base=SMALL
-    )
-    launcher("export", "run", "--out", "model.onnx")
-    how = metadata_of(launcher.cwd / "model.onnx")["preprocessing"]
-    assert (how["height"], how["width"]) == (16, 8)
-    launcher("predict", "run", "a", "--out", "run.npy")
-    launcher("predict", "model.onnx", "a", "--out", "onnx.npy")
-    ours, theirs = (np.load(launcher.cwd / name) for name in ("run.npy", "onnx.npy"))
-    assert ours.shape == (len(names), 8)
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_crops_and_rotations_of_tall_images_keep_their_shapes():

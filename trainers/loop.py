@@ -129,7 +129,7 @@ class Trainer:
         self._report(self._baseline or {})
         try:
             ending = self._train(stop, self.settings.stop_after, self.save, after_step, pause_at)
-        except Exception:
+        except (Exception, SystemExit):
             with suppress(Exception):  # the first error is the one to report
                 self.store.wait()  # a checkpoint from before the error is worth keeping
             raise

@@ -5,9 +5,10 @@ import os
 import time
 from pathlib import Path
 
+from mine import Faulty
+
 from launcher.job import build
 from trainers.checkpoint import store
-from trainers.domains.images.models import ConvNet
 
 _write = store.write_synced
 
@@ -31,7 +32,7 @@ def _note_processes(processes, fraction):
     return 0
 
 
-class OnBadDisk(ConvNet):
+class OnBadDisk(Faulty):
     def train(self, mode=True):
         store.write_synced = _write_badly
         if os.environ.get("DISK") == "counted":

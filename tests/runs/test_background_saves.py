@@ -58,6 +58,12 @@ def test_a_paused_run_has_waited_for_all_of_its_checkpoints(launcher):
     assert (run.record["status"], run.saved_steps) == ("paused", [2, 3])
 
 
+@pytest.mark.parametrize("fault", ["raise", "exit"])
+def test_a_failed_run_has_waited_for_the_checkpoint_from_before_its_error(launcher, fault):
+    run = launcher.train(*BAD_DISK, "checkpoint.every=2", DISK="slow", FAULT=fault, code=1)
+    assert (run.record["status"], run.saved_steps) == ("failed", [2])
+
+
 def test_a_sweeps_jobs_share_the_spare_memory(launcher):
     sweep = ("-m", "seed=0", "sweep.parallel=3", "checkpoint.every=5", "output_dir=sweep")
     launcher(*TINY, *BAD_DISK, *sweep, DISK="counted")

@@ -140,12 +140,16 @@ class RemoteFolder:
                 filesystem.get_file(f"{root}/{name}".rstrip("/"), str(partial))
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete these files in their order, and the folders that they leave empty."""
+        """Delete these files in their order, with their unfinished writes and emptied folders."""
         with self._connected() as (filesystem, root):
             for path in (f"{root}/{name}" for name in names):
                 with suppress(FileNotFoundError):
                     filesystem.rm_file(path)
-                if not filesystem.async_impl and (folder := os.path.dirname(path)) != root:
+                if filesystem.async_impl:
+                    continue
+                with suppress(FileNotFoundError):
+                    filesystem.rm_file(_partial_path(path))
+                if (folder := os.path.dirname(path)) != root:
                     with suppress(OSError):
                         filesystem.rmdir(folder)
 
@@ -188,8 +192,7 @@ class RemoteFolder:
             if filesystem.async_impl:
                 yield filesystem, path
                 return
-            folder, file = os.path.split(path)
-            partial = f"{folder}/.{file}.partial"
+            folder, partial = os.path.dirname(path), _partial_path(path)
             filesystem.makedirs(folder, exist_ok=True)
             yield filesystem, partial
             if _is_local(filesystem):
@@ -201,6 +204,11 @@ class RemoteFolder:
     def _error(self, error: Exception) -> RemoteError:
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
         return RemoteError(f"{self}: {cause}.")
+
+
+def _partial_path(path: str) -> str:
+    folder, file = os.path.split(path)
+    return f"{folder}/.{file}.partial"
 
 
 def _is_local(filesystem: Any) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from safetensors.torch import load_file
 
 from launcher.errors import ConfigError
@@ -32,8 +33,9 @@ class Storage:
     """Hands out URLs, and can be unreachable for a while."""
 
     def __init__(self, folder, server=None):
-        self._folder, self._server = folder / "up" / "storage", server
-        self._folder.mkdir(parents=True)
+        self._link, self._server = folder / "link", server
+        self._folder = self._link / "storage"
+        (folder / "disk" / "storage").mkdir(parents=True)
         self.environment = server.environment if server else {}
 
     def new_url(self):
@@ -44,16 +46,19 @@ class Storage:
         if self._server:
             self._server.stop()
         else:
-            link = self._folder.parent
-            link.rename(link.with_name("down"))
-            link.symlink_to(link)  # a loop, which not even root gets through
+            self._point_to("link")  # a loop, which not even root gets through
 
     def come_back(self):
         if self._server:
             self._server.start()
-        elif (link := self._folder.parent).is_symlink():
-            link.unlink()
-            link.with_name("down").rename(link)
+        else:
+            self._point_to("disk")
+
+    def _point_to(self, name):
+        """Replace the link in one step, so that a job never finds the storage deleted."""
+        new = self._link.with_name("new")
+        new.symlink_to(name)
+        new.replace(self._link)
 
 
 @pytest.fixture(scope="module")
@@ -348,6 +353,25 @@ def test_a_checkpoint_that_is_pruned_meanwhile_arrives(tmp_path, url, finished, 
     uploader.upload()
     fetch_run(RemoteFolder(url), tmp_path / "fetched")
     Checkpoint(tmp_path / "fetched/checkpoints/step-4").verify()
+
+
+def test_a_write_that_an_outage_cut_off_goes_with_its_checkpoint(tmp_path, finished, monkeypatch):
+    folder, copy = as_it_was(finished[0], 2, tmp_path / "run"), tmp_path / "copy"
+    move = LocalFileSystem.mv
+
+    def fail_in_checkpoints(filesystem, source, target):
+        if "/checkpoints/" in target:
+            raise OSError("planted")
+        move(filesystem, source, target)
+
+    with closing(RunUploader(folder, RemoteFolder(copy.as_uri()))) as uploader:
+        with monkeypatch.context() as patch, pytest.raises(RemoteError, match="planted"):
+            patch.setattr(LocalFileSystem, "mv", fail_in_checkpoints)
+            uploader.upload()
+        shutil.rmtree(folder / "checkpoints/step-2")
+        shutil.copytree(finished[0].checkpoint(4), folder / "checkpoints/step-4")
+        uploader.upload()
+    assert os.listdir(copy / "checkpoints") == ["step-4"]
 
 
 def test_a_launch_that_was_replaced_writes_no_more(tmp_path, url, finished):

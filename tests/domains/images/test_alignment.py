@@ -94,6 +94,8 @@ def test_moved_landmarks_are_other_data_and_two_faces_in_a_photo_are_no_overlap(
     [
         ("path,label,nose_x,nose_y,eye_x,eye_y\n0.png,a,1,2,3,4", "nose_x may belong"),
         ("path,label,face_x,face_y,face_w,face_h\n0.png,a,1,2,3,4", "face_x may belong"),
+        ("path,label,left,top,right,botom\n0.png,a,1,2,3,4", "left may belong"),
+        ("path,label,x,y,w\n0.png,a,1,2,3", "x may belong"),
         ('path,label,bbox\n0.png,a,"[1,2,3,4]"', "bbox may belong"),
         ("0.png 0 1 2 3 4 5 6 7 8 9 10", "line 1: 11 numbers follow the path"),
         ("path,label,x,y,w,h\n0.png,a,1,2,9,9\n1.png,b,1,,9,9", "line 3: expected a number"),

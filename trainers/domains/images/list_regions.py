@@ -96,6 +96,10 @@ def refuse_unknown_coordinates(table: Table, path_column: int, known: Collection
     suspects = list(filter(_MAY_BE_REGION.search, names))
     if points and 2 * len(points + sizes) >= _FEWEST_COORDINATES:
         suspects += points
+    for box in (*_EDGES, *_CORNER_AND_SIZE):
+        present = [name for name in box if name in names]
+        if len(present) == len(box) - 1:  # the fourth is missing or mistyped
+            suspects += present
     if suspects:
         problem = f"the column {suspects[0]} may belong to landmarks or a box."
         raise table.error(table.start, f"{problem} {_REMEDY}")

@@ -169,6 +169,8 @@ def test_labels_may_start_at_one_or_have_gaps(tmp_path, written, stated):
         (CLEAN.encode("latin-1", "ignore"), None, "line 2: not UTF-8"),
         (CLEAN.encode("utf-16"), None, "line 1: not UTF-8"),
         ("\n\n", None, "holds no images"),
+        ("path,label\n", None, "holds no images"),
+        ("path,label,x,y,w,h\n", None, "holds no images"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -331,6 +331,10 @@ def _open_list(path: Path) -> Table:
     table = Table(path, _names_a_file, SEPARATORS)
     if not table.start:
         table = Table(path, lambda row: len(row) > 1 and row[-1].isdecimal(), SEPARATORS)
+    if not table.start and len(table.head) == 1:
+        (row,) = table.head.values()
+        if any(folded(cell) in _PATH_NAMES for cell in row):  # a header without rows
+            table.head = {}
     return table
 
 

@@ -365,9 +365,10 @@ def test_a_write_that_an_outage_cut_off_goes_with_its_checkpoint(tmp_path, finis
         move(filesystem, source, target)
 
     with closing(RunUploader(folder, RemoteFolder(copy.as_uri()))) as uploader:
-        with monkeypatch.context() as patch, pytest.raises(RemoteError, match="planted"):
-            patch.setattr(LocalFileSystem, "mv", fail_in_checkpoints)
+        monkeypatch.setattr(LocalFileSystem, "mv", fail_in_checkpoints)
+        with pytest.raises(RemoteError, match="planted"):
             uploader.upload()
+        monkeypatch.undo()
         shutil.rmtree(folder / "checkpoints/step-2")
         shutil.copytree(finished[0].checkpoint(4), folder / "checkpoints/step-4")
         uploader.upload()

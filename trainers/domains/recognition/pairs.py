@@ -89,8 +89,10 @@ def images_to_compare(labels: Indices, drawn: Indices, at_most: int) -> Indices:
 
 def _distinct(left: Indices, right: Indices, valid: NDArray[np.bool_]) -> Indices:
     """Return the valid pairs in their order, each only once."""
-    pairs = np.sort(np.stack([left, right], axis=1)[valid], axis=1)
-    return pairs[np.sort(np.unique(pairs, axis=0, return_index=True)[1])]
+    low, high = np.minimum(left, right)[valid], np.maximum(left, right)[valid]
+    keys = low * (high.max(initial=0) + 1) + high  # numbers sort far faster than rows
+    first = np.sort(np.unique(keys, return_index=True)[1])
+    return np.stack([low[first], high[first]], axis=1)
 
 
 class _BinImages(EncodedImages):

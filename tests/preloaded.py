@@ -124,6 +124,7 @@ def import_all():
     os.fsync = lambda _: None  # It guards against a power cut, which no launch here meets.
     del Singleton._instances[Plugins]
     gc.freeze()
+    gc.set_threshold(20_000)  # a launch is too short for frequent collections to free much
     gc.enable()
     move_to_huge_pages()
 

@@ -1,5 +1,6 @@
 """No key is accepted and ignored: under each option that has it, another value trains otherwise."""
 
+import copy
 import re
 from contextlib import closing
 from functools import cache
@@ -125,8 +126,13 @@ def small_config(choice, needs):
 
 
 @cache
+def composed(overrides):
+    return COMPOSER.compose([*overrides, "tracker=none"])
+
+
+@cache
 def outcome(overrides):
-    config = COMPOSER.compose([*overrides, "tracker=none"])
+    config = copy.deepcopy(composed(overrides))
     trainer = build.build_trainer(config, World(torch.device("cpu")), Path())
     stepper, data, seen = trainer.stepper, trainer.task.train_data, []
     steps = (
@@ -151,7 +157,7 @@ def outcome(overrides):
 def test_another_value_trains_otherwise(choice, key):
     needs = " ".join(extra for part, extra in NEEDS.items() if part in f"{choice} {key}")
     base = small_config(choice, needs)
-    value = select(COMPOSER.compose(base), key)
+    value = select(composed(base), key)
     if key in OTHER:
         other = OTHER[key]
     elif isinstance(value, bool):

@@ -8,7 +8,7 @@ WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: help run test lint format docs gpu bench bench-data bench-launcher kills acceptance omniglot \
 	accuracy noisy-labels large reference install-test oldest-test hydra-test slurm-test check-options \
-	bench-sweeps domains-test browser-test bench-checkpoints bench-fsdp s3-test
+	bench-sweeps domains-test browser-test bench-checkpoints bench-fsdp s3-test slow-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -17,7 +17,11 @@ run: $(VENV)/.base ## Train the default job; add overrides with ARGS="optimizer=
 	$(BIN)/python -m launcher $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; they need no data, network or GPU
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal \
+		-m "not slow" $(ARGS)
+
+slow-test: ## Run the few slow tests that make test leaves out; CI runs both
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 lint: $(VENV)/.dev ## Check style, types and layers
 	$(BIN)/ruff format --check .
@@ -106,7 +110,7 @@ domains-test: $(VENV)/.dev ## Delete each of DOMAINS from a copy of the tree, an
 oldest-test: ## Run the tests on the oldest release of each dependency that we accept
 	mkdir -p .venv-oldest
 	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/constraints.txt
-	PIP_CONSTRAINT=.venv-oldest/constraints.txt $(MAKE) test VENV=.venv-oldest
+	PIP_CONSTRAINT=.venv-oldest/constraints.txt $(MAKE) test slow-test VENV=.venv-oldest
 
 hydra-test: $(VENV)/.dev ## Run the config tests on the newest pre-release of Hydra
 	$(BIN)/python -m pip install -q --pre --upgrade --target $(VENV)/newest-hydra hydra-core

@@ -16,6 +16,7 @@ def statuses(checks):
     return {check["name"]: check["status"] for check in checks}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_every_check(launcher):
     report = json.loads(launcher("doctor", "--json", CUDA_VISIBLE_DEVICES="").out)
     names = "versions,devices,cores,amp=fp32,amp=bf16,amp=fp16,head torch,ranks"

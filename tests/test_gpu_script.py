@@ -29,6 +29,7 @@ def test_each_result_is_written_as_it_comes_and_a_failure_stops_nothing(tmp_path
     assert [(row[0], row[2]) for row in rows(table)] == [(name, "not run") for name in gpu.STAGES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "found"),
     [("fp32", "Accuracy 0."), ("head", "times as fast"), ("loop", "against"), ("save", "Ratios: ")],

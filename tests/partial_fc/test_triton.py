@@ -26,6 +26,7 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_in_the_interpreter_the_kernels_match_the_reference_and_train_a_run(launcher, request):
     brief = ("trainer.duration=2steps", "eval.every=null", "log.every=1", "tracker=none")
     plain, fused = launcher.train(*brief), Run(launcher.cwd / "fused")
@@ -49,6 +50,7 @@ def test_in_the_interpreter_the_kernels_match_the_reference_and_train_a_run(laun
 NOISY = {"sub_centers": 3, "filter_threshold": 0.4, "dtype": "bf16", **RULES["adamw"]}
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("architecture", "dtype", "ranks", "batch", "settings"),

@@ -14,6 +14,7 @@ from tests.command import Run
 SECRET = "s3cr3t-value"
 
 
+@pytest.mark.slow
 def test_a_resume_continues_the_tracked_run_and_a_fork_gets_its_own(launcher):
     def rows(query):
         with closing(sqlite3.connect(launcher.cwd / "mlflow.db")) as database:

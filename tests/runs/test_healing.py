@@ -72,6 +72,7 @@ def test_a_suspended_rank_is_named_and_not_the_worker_that_it_was_waiting_for(la
     assert run.result.err.count("Stack of rank") == 1
 
 
+@pytest.mark.slow
 def test_a_slow_rank_that_makes_progress_is_not_ended(launcher):
     trouble = {"TROUBLE": "computes@build prints@eval4 writes@save2", "SECONDS": "3"}
     run = launcher.train(*RANKS, base=BASE, **trouble)

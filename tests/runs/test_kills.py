@@ -48,6 +48,7 @@ JOBS = {
 QUICK = {("default", 1): 4, ("stateful", 2): 2, ("gpt", 1): 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("job", JOBS)
 def test_a_run_killed_again_and_again_equals_an_unbroken_one(launcher, request, job, ranks):

@@ -163,6 +163,7 @@ def test_killing_the_parent_leaves_no_process(launcher, number):
     wait_until(lambda: all_gone(processes), timeout=20)
 
 
+@pytest.mark.slow
 def test_where_there_may_be_gpus_ranks_can_still_use_cuda(launcher):
     base = ("-cd", "conf", "task=regression", "model=moody", "trainer.devices=2", "tracker=none")
     run = launcher.train(base=base, CUDA_VISIBLE_DEVICES="98,99")
@@ -200,6 +201,7 @@ def torchrun(cwd, arguments):
     main(arguments)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_train_as_two_nodes(launcher, on_one_node):
     host, port = free_address().split(":")
     flags = ["--nnodes=2", "--nproc-per-node=1", f"--master-addr={host}", f"--master-port={port}"]

@@ -56,6 +56,7 @@ def test_a_signal_saves_the_step_in_hand(launcher, name):
     assert "launcher resume" in run.result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nohup", [False, True])
 def test_a_closed_terminal_saves_the_run_and_under_nohup_leaves_it_running(tmp_path, nohup):
     reader, writer = pty.openpty()

@@ -123,6 +123,7 @@ def test_a_refusal_by_sbatch_is_passed_on(launcher, slurm):
     assert "invalid partition" in run.result.err.lower()
 
 
+@pytest.mark.slow
 def test_the_time_limits_warning_saves_and_requeues(launcher, slurm):
     (launcher.cwd / "patient.py").write_text(PATIENT)
     base = ("-cd", "conf", "model=faulty", "model._target_=patient.Model", *SMALL)

@@ -127,6 +127,7 @@ def test_a_partial_fc_head_under_lamb_and_weights_from_the_run(launcher):
     assert_close(tuned.weights, run.weights, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("project", "tolerance"), [(small_gpt, 1e-2), (lora_project, 1e-3)])
 def test_the_examples_need_only_the_one_override(launcher, project, tolerance):
     settings = (*project(launcher.cwd), "trainer.duration=2steps", "eval.every=2", "log.every=1")

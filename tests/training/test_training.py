@@ -110,6 +110,7 @@ def test_the_run_folder(launcher):
     assert b"optimizer.lr" in board.PluginTagToContent("hparams")["_hparams_/session_start_info"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_in_place_of_log_lines(tmp_path):
     reader, writer = pty.openpty()
     command = [sys.executable, "-m", "launcher", *TINY, "output_dir=run"]
@@ -169,6 +170,7 @@ def test_clipping_spares_the_centers(launcher):
     assert not torch.equal(clipped.weights["embed.weight"], free.weights["embed.weight"])
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_as_the_plain_one_does(launcher):
     plain = launcher.train(base=REGRESSION, into="plain")
     cache = launcher.cwd / "inductor"

@@ -114,7 +114,7 @@ oldest-test: ## Run the tests on the oldest release of each dependency that we a
 
 hydra-test: $(VENV)/.dev ## Run the config tests on the newest pre-release of Hydra
 	$(BIN)/python -m pip install -q --pre --upgrade --target $(VENV)/newest-hydra hydra-core
-	PYTHONPATH=$(abspath $(VENV))/newest-hydra $(MAKE) test \
+	PYTHONPATH=$(abspath $(VENV))/newest-hydra $(MAKE) test slow-test \
 		ARGS="tests/config tests/sweeps tests/test_api.py $(ARGS)"
 
 slurm-test: $(VENV)/.dev ## Run the Slurm tests on a real, private Slurm; needs root

@@ -25,6 +25,7 @@ from trainers.checkpoint.result import RESULT, read_result
 from trainers.checkpoint.state_file import CHECKSUM
 from trainers.checkpoint.store import MANIFEST, Checkpoint
 from trainers.errors import InputError
+from trainers.system.atomic_write import partial_path
 
 #: What a killed job has left of a checkpoint, or what a resume has set aside.
 _LEFTOVER = re.compile(r"\.step-\d+\.partial|damaged-step-\d+")
@@ -52,7 +53,7 @@ class Cleaning:
             # Renamed first, so that a half-deleted folder never looks like a checkpoint.
             for folder in self.folders:
                 is_leftover = _LEFTOVER.fullmatch(folder.name)
-                aside = folder if is_leftover else folder.with_name(f".{folder.name}.partial")
+                aside = folder if is_leftover else partial_path(folder)
                 if aside in hidden:
                     shutil.rmtree(aside)
                     hidden.remove(aside)

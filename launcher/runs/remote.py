@@ -16,7 +16,7 @@ from launcher.config.tree import Tree, escape, is_program
 from launcher.errors import ConfigError
 from launcher.extras import require_extra
 from launcher.secrets import without_secrets
-from trainers.system.atomic_write import replacing, sync
+from trainers.system.atomic_write import partial_path, replacing, sync
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 #: These have no folders to list, so they can only name a single file of weights.
@@ -207,8 +207,8 @@ class RemoteFolder:
 
 
 def _partial_path(path: str) -> str:
-    folder, file = os.path.split(path)
-    return f"{folder}/.{file}.partial"
+    folder, file = os.path.split(path)  # an fsspec path may not survive being made a Path
+    return f"{folder}/{partial_path(Path(file))}"
 
 
 def _is_local(filesystem: Any) -> bool:

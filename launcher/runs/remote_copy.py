@@ -30,6 +30,7 @@ from launcher.runs.differences import settings_hash
 from launcher.runs.folder import RunFolder
 from launcher.runs.lock import TRANSFER_LOCK, may_be_locked
 from launcher.runs.remote import RemoteError, RemoteFile, RemoteFolder
+from trainers.system.atomic_write import partial_path
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -199,7 +200,7 @@ def _fetch_sweeps_files(remote: RemoteFolder, names: list[str], folder: Path) ->
 def _fetch_checkpoint(remote: RemoteFolder, names: list[str], target: Path) -> None:
     if _content(target / MANIFEST) == remote.read(names[-1]):
         return
-    partial = target.with_name(f".{target.name}.partial")
+    partial = partial_path(target)
     shutil.rmtree(partial, ignore_errors=True)
     in_parallel(lambda name: remote.download(name, partial / os.path.basename(name)), names)
     shutil.rmtree(target, ignore_errors=True)

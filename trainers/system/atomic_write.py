@@ -17,10 +17,15 @@ def sync(file_or_folder: Path) -> None:
     heartbeat.beat()  # a slow disk shows no other sign of progress
 
 
+def partial_path(path: Path) -> Path:
+    """Return the hidden name that a file or a folder has while it is not whole."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to write, which then replaces `path`. A crash leaves the old or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_path(path)
     try:
         yield partial
         sync(partial)

@@ -140,12 +140,15 @@ class RemoteFolder:
                 filesystem.get_file(f"{root}/{name}".rstrip("/"), str(partial))
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete these files in their order, with their unfinished writes and emptied folders."""
+        """Delete these files in their order, and the folders that they leave empty.
+
+        If an outage has cut off the write of one, its half-written copy is deleted too.
+        """
         with self._connected() as (filesystem, root):
             for path in (f"{root}/{name}" for name in names):
                 with suppress(FileNotFoundError):
                     filesystem.rm_file(path)
-                if filesystem.async_impl:
+                if filesystem.async_impl:  # an object store has neither such copies nor folders
                     continue
                 with suppress(FileNotFoundError):
                     filesystem.rm_file(_partial_path(path))

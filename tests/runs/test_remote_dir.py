@@ -46,7 +46,7 @@ class Storage:
         if self._server:
             self._server.stop()
         else:
-            self._point_to("link")  # a loop, which not even root gets through
+            self._point_to(self._link.name)  # a loop, which not even root gets through
 
     def come_back(self):
         if self._server:
@@ -355,7 +355,7 @@ def test_a_checkpoint_that_is_pruned_meanwhile_arrives(tmp_path, url, finished, 
     Checkpoint(tmp_path / "fetched/checkpoints/step-4").verify()
 
 
-def test_a_write_that_an_outage_cut_off_goes_with_its_checkpoint(tmp_path, finished, monkeypatch):
+def test_pruning_a_checkpoint_deletes_its_half_written_files(tmp_path, finished, monkeypatch):
     folder, copy = as_it_was(finished[0], 2, tmp_path / "run"), tmp_path / "copy"
     move = LocalFileSystem.mv
 

@@ -90,7 +90,8 @@ def images_to_compare(labels: Indices, drawn: Indices, at_most: int) -> Indices:
 def _distinct(left: Indices, right: Indices, valid: NDArray[np.bool_]) -> Indices:
     """Return the valid pairs in their order, each only once."""
     low, high = np.minimum(left, right)[valid], np.maximum(left, right)[valid]
-    keys = low * (high.max(initial=0) + 1) + high  # numbers sort far faster than rows
+    # Each pair becomes one integer, since np.unique is far slower on rows.
+    keys = low * (high.max(initial=0) + 1) + high
     first = np.sort(np.unique(keys, return_index=True)[1])
     return np.stack([low[first], high[first]], axis=1)
 
